@@ -1,0 +1,77 @@
+"""Time several ways of doing one piece of work, interleaved, and print them as a table."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+# A contender is repeated until it has had this long, so slow baselines run only once or twice.
+_SECONDS_EACH = 2.0
+_MOST_ROUNDS = 50
+# A first call this slow is mostly work, not warm-up, so a peer's is kept as its time.
+_SLOW_SECONDS = 10.0
+
+
+class Contender(NamedTuple):
+    """One way to do the work. `run` returns once its answer is ready, or returns JAX arrays."""
+
+    name: str
+    run: Callable[[], Any]
+    # Distance of an answer from the truth, in the unit that `Case.accuracy` names.
+    error: Callable[[Any], float] | None = None
+    # The least that this contender's time over jaxgrad's should be.
+    target: float | None = None
+    # For a contender too slow to do all of the work: the share that `run` does.
+    share: float = 1.0
+    # Whether the first call compiles, and so never stands for a warm one.
+    compiles: bool = False
+
+
+class Case(NamedTuple):
+    """A piece of work and its contenders, jaxgrad first."""
+
+    title: str
+    accuracy: str
+    contenders: list[Contender]
+
+
+def clock(run: Callable[[], Any]) -> tuple[float, Any]:
+    """Return the seconds that one call takes, and its answer."""
+    start = time.perf_counter()
+    answer = jax.block_until_ready(run())
+    return time.perf_counter() - start, answer
+
+
+def race(case: Case, first_call: float | None = None) -> None:
+    """Time `case` and print its table. `first_call` is jaxgrad's, from a new process."""
+    firsts, answers = zip(*(clock(each.run) for each in case.contenders), strict=True)
+    times = [
+        [first] if first > _SLOW_SECONDS and index and not each.compiles else []
+        for index, (each, first) in enumerate(zip(case.contenders, firsts, strict=True))
+    ]
+    for _ in range(_MOST_ROUNDS):
+        for each, seconds in zip(case.contenders, times, strict=True):
+            if sum(seconds) < _SECONDS_EACH:
+                seconds.append(clock(each.run)[0])
+
+    print(f"\n### {case.title}\n")
+    print(f"| | warm time | over jaxgrad's | target | {case.accuracy} |\n|---|---|---|---|---|")
+    ours = statistics.median(times[0])
+    for each, seconds, answer in zip(case.contenders, times, answers, strict=True):
+        warm = statistics.median(seconds) / each.share
+        name = each.name + (f" (scaled from {each.share:.2%})" if each.share < 1 else "")
+        verdict = "met" if warm / ours >= (each.target or 0) else "MISSED"
+        target = f"{each.target:.3g}×, {verdict}" if each.target else ""
+        error = f"{each.error(answer):.2g}" if each.error else ""
+        print(f"| {name} | {_duration(warm)} | {_figure(warm / ours)}× | {target} | {error} |")
+    print(f"\njaxgrad's first call: {_duration(first_call or firsts[0])}.", flush=True)
+
+
+def _duration(seconds: float) -> str:
+    return f"{_figure(seconds)} s" if seconds >= 1 else f"{_figure(seconds * 1e3)} ms"
+
+
+def _figure(number: float) -> str:
+    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"

@@ -1,0 +1,47 @@
+"""Every choice that depends on the hardware, in one place."""
+
+from typing import NamedTuple
+
+import jax
+
+
+class Tuning(NamedTuple):
+    """The sizes and strategies that suit one kind of device."""
+
+    # Bytes in one block of rows. A CPU reads a block twice, so it must stay in a core's cache;
+    # a GPU only needs its temporaries bounded.
+    block_bytes: int
+
+    # For an outermost `jax.jit` around a `while_loop`; a nested `jit` refuses them.
+    loop_options: dict[str, str | int]
+
+
+_CPU = Tuning(
+    block_bytes=256 << 10,
+    loop_options={},
+)
+
+_GPU = Tuning(
+    block_bytes=1 << 30,
+    # Captured as a CUDA graph, a loop does not wait for the host on every turn.
+    loop_options={
+        "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE",
+        "xla_gpu_graph_min_graph_size": 1,
+    },
+)
+
+
+def tuning() -> Tuning:
+    """Return the tuning for the device that JAX computes on."""
+    return _GPU if default_device().platform == "gpu" else _CPU
+
+
+def default_device() -> jax.Device:
+    """Return the device that new arrays go to, honouring `jax.default_device`."""
+    chosen = jax.config.jax_default_device
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def has_fused_kernels() -> bool:
+    """Whether the device is a Hopper GPU, the kind that the Pallas kernels were checked on."""
+    return getattr(default_device(), "compute_capability", None) == "9.0"

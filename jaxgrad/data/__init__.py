@@ -1,0 +1,1 @@
+"""How rows reach the maths: checks, blocks and minibatches."""
