@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-Table = np.ndarray | jax.Array
+from jaxgrad.data.tables import Table
 
 # Rows searched at once for NaN, so that the search needs little memory beside the data.
 _SEARCH_ROWS = 65_536
@@ -54,8 +54,9 @@ def check_finite(name: str, table: Table, columns: Sequence[Any] | None = None) 
             bad = ~np.asarray(finite)
             firsts = np.where(counts > 0, firsts, start + bad.argmax(axis=0))
             counts += bad.sum(axis=0)
+    names = range(len(counts)) if columns is None else columns
     faults = [
-        f"column {int(j) if columns is None else columns[j]!r} ({describe_rows(counts[j], firsts[j])})"
+        f"column {names[j]!r} ({describe_rows(counts[j], firsts[j])})"
         for j in np.flatnonzero(counts)
     ]
     if faults:

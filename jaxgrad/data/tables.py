@@ -1,0 +1,71 @@
+"""Turn what users pass as a table into a 2-D float array, without copying one that already is."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Table = np.ndarray | jax.Array
+
+
+def as_table(name: str, values: Any) -> Table:
+    """Return `values` as a float32 or float64 array of rows: JAX if it was, else NumPy.
+
+    Other numbers get the narrowest of the two types that loses no digit. Missing values become
+    NaN, which is for `check_finite` to refuse.
+    """
+    if hasattr(values, "tocsr"):
+        raise TypeError(f"{name} is sparse, and dense data is required. Pass {name}.toarray().")
+    table = values if isinstance(values, jax.Array) else _as_numpy(name, values)
+    if table.ndim != 2:
+        raise ValueError(
+            f"{name} has shape {table.shape}, but a 2D array of rows and columns is needed. "
+            f"Reshape your data: {name}.reshape(-1, 1) if it is one column, "
+            f"{name}.reshape(1, -1) if it is one row."
+        )
+    if 0 in table.shape:
+        missing = "feature(s)" if len(table) else "row(s)"
+        raise ValueError(
+            f"{name} has 0 {missing} (shape={table.shape}) while a minimum of 1 is required. "
+            "Check how it was loaded or filtered."
+        )
+    if table.dtype.kind == "c":
+        raise ValueError(f"Complex data not supported: {name} must be real. Pass {name}.real.")
+    if table.dtype.kind in "mM":
+        raise TypeError(f"{name} holds dates or durations. Convert them to numbers, such as days.")
+    if table.dtype.kind in "OSUT":
+        return _parse(name, np.asarray(table), column_names(values))
+    if table.dtype in (np.float32, np.float64):
+        return table
+    with jax.enable_x64(True):
+        return table.astype(jnp.float32 if table.dtype.itemsize <= 2 else jnp.float64)
+
+
+def column_names(values: Any) -> list[Any] | None:
+    """Return the column names of a data frame, or None for anything else."""
+    return list(values.columns) if hasattr(values, "columns") else None
+
+
+def _as_numpy(name: str, values: Any) -> np.ndarray:
+    if np.ma.is_masked(values) and isinstance(values, np.ndarray):
+        return np.ma.filled(values.astype(np.promote_types(values.dtype, np.float32)), np.nan)
+    try:
+        return np.asarray(values)
+    except ValueError as error:
+        message = f"{name} has rows of different lengths. Give every row the same columns."
+        raise ValueError(message) from error
+
+
+def _parse(name: str, cells: np.ndarray, columns: list[Any] | None) -> np.ndarray:
+    table = np.empty(cells.shape)
+    for j, column in enumerate(cells.T):
+        try:
+            table[:, j] = column
+        except (TypeError, ValueError) as error:
+            raise type(error)(
+                f"{name} has a value that is not a number in column "
+                f"{j if columns is None else columns[j]!r} ({error}). One-hot code text, "
+                "convert dates to numbers, and drop or impute missing values."
+            ) from None
+    return table
