@@ -38,7 +38,7 @@ def tuning() -> Tuning:
 
 def default_device() -> jax.Device:
     """Return the device that new arrays go to, honouring `jax.default_device`."""
-    chosen = jax.config.jax_default_device
+    chosen = jax.default_device.value
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 

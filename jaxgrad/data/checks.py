@@ -57,7 +57,7 @@ def check_finite(name: str, table: Table, columns: Sequence[Any] | None = None) 
     names = range(len(counts)) if columns is None else columns
     faults = [
         f"column {names[j]!r} ({describe_rows(counts[j], firsts[j])})"
-        for j in np.flatnonzero(counts)
+        for j in np.flatnonzero(counts).tolist()
     ]
     if faults:
         raise ValueError(f"{name} has NaN or inf in {', '.join(faults)}. Drop or impute them.")
