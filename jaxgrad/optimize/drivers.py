@@ -1,0 +1,176 @@
+"""The loops that turn the stepper: compiled in chunks, from the host, or inside a trace.
+
+The two that run outside `jit` start from a flat vector, or go on from an earlier `Run` to a total
+of `max_steps`. Each returns the run and its trace: what `record(point)` gave at the start (of a
+new run) and at each accepted step, stacked, or None without `record`. `record` is a static
+argument, so pass the same function every time. A run that used up its steps has the status
+`MAX_STEPS`.
+"""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgrad import backend
+from jaxgrad.optimize.stepper import (
+    Point,
+    Run,
+    Stepper,
+    absorb,
+    is_running,
+    start,
+    start_like,
+    turn,
+)
+
+Record = Callable[[Point], Any]
+Report = Callable[[Run], None]
+
+# Ctrl-C and the progress bar wait for a chunk to end. The first one measures the pace.
+_CHUNK_SECONDS = 0.2
+_FIRST_TURNS = 16
+_MOST_TURNS = 1 << 24
+# Bounds on the part of a trace that one chunk holds on the device.
+_TRACE_ROWS = 1024
+_TRACE_BYTES = 16 << 20
+
+_start = jax.jit(start)
+_start_like = jax.jit(start_like)
+_absorb = jax.jit(absorb)
+
+
+def run_compiled(
+    stepper: Stepper,
+    origin: Array | np.ndarray | Run,
+    max_steps: int,
+    record: Record | None = None,
+    report: Report | None = None,
+) -> tuple[Run, Any]:
+    """Run in a compiled loop, calling `report(run)` a few times a second.
+
+    The loop is entered once a chunk, so large arrays in `stepper` should be on the device.
+    """
+    run = origin if isinstance(origin, Run) else _start(stepper, origin)
+    chunk = _compiled_chunk(tuple(backend.tuning().loop_options.items()))
+    pieces, turns, running = [], _FIRST_TURNS, True
+    while running:
+        began = time.perf_counter()
+        run, rows, counts = chunk(stepper, run, np.array([max_steps, turns], np.int32), record)
+        running, turned, filled = np.asarray(counts).tolist()
+        pace = turned / (time.perf_counter() - began)
+        turns = min(max(int(pace * _CHUNK_SECONDS), 1), _MOST_TURNS)
+        pieces.append(jax.tree.map(lambda leaf, filled=filled: np.asarray(leaf)[:filled], rows))
+        if report:
+            report(run)
+    return run, jax.tree.map(lambda *parts: np.concatenate(parts), *pieces)
+
+
+def run_on_host(
+    stepper: Stepper,
+    origin: Array | np.ndarray | Run,
+    max_steps: int,
+    record: Record | None = None,
+    report: Report | None = None,
+) -> tuple[Run, Any]:
+    """Run with an evaluator that is plain Python, calling `report(run)` after each step."""
+    evaluate, method, rule = stepper
+    if isinstance(origin, Run):
+        run, evaluation = origin, None
+    else:
+        evaluation = evaluate(_init(method, origin), np.int32(0))  # type: ignore[arg-type]
+        run = _start_like(method, rule, origin, evaluation)
+    rows = []
+    while _is_running_on_host(run, max_steps):
+        if evaluation is None:
+            evaluation = evaluate(run.method, run.evaluations)
+        run, evaluation = _absorb(method, rule, run, evaluation), None
+        if record and run.method.accepted:
+            rows.append(record(run.point))
+        if report and run.method.accepted:
+            report(run)
+    if not record:
+        return run, None
+    # The extra row gives an empty trace its shape.
+    return run, jax.tree.map(lambda *parts: np.stack(parts)[:-1], *rows, record(run.point))
+
+
+def run_traced(
+    stepper: Stepper, run: Run, max_steps: Array | int, record: Record | None, length: int
+) -> tuple[Run, Any]:
+    """Run to the end in one loop, inside a caller's trace.
+
+    The trace has `length` rows, row i for step i, and NaN in those that this call did not reach.
+    """
+    rows = _blank_rows(record, run, length)
+    return _loop(stepper, run, lambda run: is_running(run, max_steps), record, rows, 0)
+
+
+def _chunk(
+    stepper: Stepper, run: Run, limits: Array, record: Record | None
+) -> tuple[Run, Any, Array]:
+    max_steps, turns = limits
+    row_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(_blank_rows(record, run, 1)))
+    length = min(_TRACE_ROWS, _TRACE_BYTES // max(row_bytes, 1) + 1)
+    first_row, first_turn = _points(run), run.evaluations
+
+    def goes_on(run: Run) -> Array:
+        in_chunk = is_running(run, max_steps) & (run.evaluations - first_turn < turns)
+        return in_chunk & (_points(run) - first_row < length) if record else in_chunk
+
+    run, rows = _loop(stepper, run, goes_on, record, _blank_rows(record, run, length), first_row)
+    running = is_running(run, max_steps).astype(jnp.int32)
+    return run, rows, jnp.stack([running, run.evaluations - first_turn, _points(run) - first_row])
+
+
+def _loop(
+    stepper: Stepper,
+    run: Run,
+    goes_on: Callable[[Run], Array],
+    record: Record | None,
+    rows: Any,
+    first_row: Array | int,
+) -> tuple[Run, Any]:
+    def body(carry: tuple[Run, Any]) -> tuple[Run, Any]:
+        run, rows = turn(stepper, carry[0]), carry[1]
+        if record:
+            # A rejected trial rewrites the current row, or falls outside a chunk that has none.
+            row = run.steps - first_row
+            rows = jax.tree.map(
+                lambda all, new: all.at[row].set(new, mode="drop", wrap_negative_indices=False),
+                rows,
+                record(run.point),
+            )
+        return run, rows
+
+    return jax.lax.while_loop(lambda carry: goes_on(carry[0]), body, (run, rows))
+
+
+def _points(run: Run) -> Array:
+    """Return how many points have been accepted, the start among them."""
+    return run.steps + jnp.minimum(run.evaluations, 1)
+
+
+def _blank_rows(record: Record | None, run: Run, length: int) -> Any:
+    row = record(run.point) if record else None
+    return jax.tree.map(lambda leaf: jnp.full((length, *leaf.shape), jnp.nan, leaf.dtype), row)
+
+
+def _is_running_on_host(run: Run, max_steps: int) -> bool:
+    counters = {name: np.asarray(getattr(run, name)) for name in ("steps", "evaluations", "status")}
+    return bool(is_running(run._replace(**counters), max_steps))
+
+
+@jax.jit
+def _init(method: Any, x0: Array) -> Any:
+    return method.init(x0)
+
+
+@functools.cache
+def _compiled_chunk(options: tuple[tuple[str, Any], ...]) -> Callable[..., Any]:
+    return jax.jit(_chunk, static_argnames="record", compiler_options=dict(options) or None)

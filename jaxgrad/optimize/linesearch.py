@@ -1,0 +1,93 @@
+"""A weak Wolfe line search, as a state machine over scalars that takes one trial at a time."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+# The share of the first-order decrease that a step must deliver.
+_DECREASE = 1e-4
+# A step is long enough once the slope has flattened to this share of the starting one.
+_FLATTENING = 0.9
+# On a parabola, a step that ends this steeply uphill has still lowered the value.
+_OVERSHOOT = 0.8
+# One trial changes the length at most tenfold, so this many cross any range of scales in use.
+_MOST_TRIALS = 40
+# A bracket this narrow, relative to its far end, holds a kink or only rounding noise.
+_NARROWEST = 1e-2
+
+
+class Search(NamedTuple):
+    """A search along one direction. Slopes are derivatives by the length."""
+
+    length: Array  # Of the trial being evaluated.
+    short: Array  # The longest trial known to be too short, or 0.
+    short_value: Array
+    short_slope: Array
+    long: Array  # The shortest trial known to be too long, or infinity.
+    trials: Array
+
+
+def begin(value: Array, slope: Array) -> Search:
+    """Start from a point with this value and slope. The first trial has length 1."""
+    zero = jnp.zeros_like(slope)
+    return Search(zero + 1, zero, value.astype(slope.dtype), slope, zero + jnp.inf, zero)
+
+
+def advance(
+    search: Search,
+    value0: Array,
+    slope0: Array,
+    value: Array,
+    slope: Array,
+    noise: Array,
+    at_limit: Array | bool = False,
+) -> tuple[Search, Array, Array]:
+    """Judge the trial at `search.length`: return the next search, `accepted` and `failed`.
+
+    `value0` and `slope0` are those at length 0. Values that differ by `noise` or less cannot be
+    told apart, and then the slopes decide. A trial `at_limit` is never too short.
+    """
+    length = search.length
+    finite = jnp.isfinite(value) & jnp.isfinite(slope)
+    rise = value - value0
+    blurred = jnp.abs(rise) <= noise
+    lower = jnp.where(blurred, slope <= -_OVERSHOOT * slope0, rise <= _DECREASE * length * slope0)
+    lower &= finite & (slope0 < 0)
+    # A return to the short end is the search's last resort.
+    last_trial = (search.trials >= _MOST_TRIALS) | (length == search.short)
+    accepted = lower & ((slope >= _FLATTENING * slope0) | at_limit | last_trial)
+
+    short = jnp.where(lower, length, search.short)
+    short_value = jnp.where(lower, value, search.short_value).astype(length.dtype)
+    short_slope = jnp.where(lower, slope, search.short_slope)
+    long = jnp.where(lower, search.long, length)
+
+    share = _least_point(length - short, short_value, short_slope, value, slope, blurred)
+    share = jnp.where(lower, 0.5, jnp.where(finite, share, 0.1))
+    # Where the slope, taken as linear, would reach zero.
+    growth = jnp.clip(jnp.where(slope > slope0, slope0 / (slope0 - slope), jnp.inf), 2, 10)
+    following = jnp.where(jnp.isinf(long), length * growth, short + share * (long - short))
+
+    exhausted = (search.trials + 1 >= _MOST_TRIALS) | (short > (1 - _NARROWEST) * long)
+    gained = short_value < value0 - noise
+    failed = ~accepted & (last_trial | (exhausted & ~gained))
+    following = jnp.where(exhausted, short, following).astype(length.dtype)
+    return (
+        Search(following, short, short_value, short_slope, long, search.trials + 1),
+        accepted,
+        failed,
+    )
+
+
+def _least_point(
+    width: Array, value0: Array, slope0: Array, value: Array, slope: Array, blurred: Array
+) -> Array:
+    """Return where a cubic through both ends of a bracket is least, as a share of its width."""
+    # In units of the starting slope, so that no square overflows.
+    end = slope / -slope0
+    mean = jnp.where(blurred, (end - 1) / 2, (value - value0) / (width * -slope0))
+    bend = end - 1 - 3 * mean
+    root = jnp.sqrt(bend * bend + end)
+    share = 1 - (end + root - bend) / (end + 1 + 2 * root)
+    return jnp.where(jnp.isfinite(share), jnp.clip(share, 0.1, 0.7), 0.1)

@@ -1,0 +1,85 @@
+"""The stepper with parts of the test's own, as another job would use it."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.tree_util import Partial
+
+from jaxgrad.optimize.descent import Descent
+from jaxgrad.optimize.drivers import run_compiled, run_on_host
+from jaxgrad.optimize.gd import GradientDescent
+from jaxgrad.optimize.optax_method import optax_method
+from jaxgrad.optimize.status import Status
+from jaxgrad.optimize.stepper import Evaluation, Stepper, status_if
+
+pytestmark = pytest.mark.usefixtures("x64")
+drivers = pytest.mark.parametrize("drive", [run_compiled, run_on_host])
+
+CURVATURE = np.array([1.0, 3.0, 0.5])
+CENTRE = np.array([2.0, -1.0, 4.0])
+
+
+def bowl(centre, state, count):
+    offset = state.trial - centre
+    value = 0.5 * (CURVATURE * offset**2).sum()
+    return Evaluation(value, CURVATURE * offset, aux=2 * value)
+
+
+def aux_of(point):
+    return point.evaluation.aux
+
+
+class SmallGradient(NamedTuple):
+    tol: float
+
+    def init(self, x0):
+        return None
+
+    def check(self, before, run):
+        small = jnp.abs(run.point.evaluation.grad).max() < self.tol
+        return run._replace(status=status_if(small, Status.CONVERGED, run.status))
+
+
+class Scaled(NamedTuple):
+    factor: float
+
+    def init(self, x0):
+        return None
+
+    def propose(self, memory, move):
+        return None, -self.factor * move.grad
+
+
+@drivers
+def test_gradient_descent_follows_the_closed_form_across_chunks(drive):
+    stepper = Stepper(Partial(bowl, CENTRE), GradientDescent(1e-3), SmallGradient(0.0))
+    run, trace = drive(stepper, np.zeros(3), 1500, aux_of)
+    offsets = -CENTRE * (1 - 1e-3 * CURVATURE) ** np.arange(1501)[:, None]
+    assert (run.status, run.steps, run.evaluations) == (Status.MAX_STEPS, 1500, 1501)
+    np.testing.assert_allclose(trace, (CURVATURE * offsets**2).sum(axis=1), rtol=1e-10)
+
+
+@drivers
+@pytest.mark.parametrize("factor", [1e-9, 1.0, 1e9])
+def test_the_line_search_finds_the_length_of_any_direction(drive, factor):
+    stepper = Stepper(Partial(bowl, CENTRE), Descent(Scaled(factor)), SmallGradient(1e-9))
+    run, trace = drive(stepper, np.zeros(3), 1000, aux_of)
+    assert run.status == Status.CONVERGED
+    np.testing.assert_allclose(run.point.x, CENTRE, atol=1e-8)
+    assert len(trace) == run.steps + 1
+    assert (np.diff(trace) < 0).all()
+
+
+@drivers
+def test_a_run_goes_on_as_if_it_had_not_stopped(drive):
+    method = optax_method(optax.adam(0.1), np.zeros(3))
+    stepper = Stepper(Partial(bowl, CENTRE), method, SmallGradient(0.0))
+    whole, whole_trace = drive(stepper, np.zeros(3), 30, aux_of)
+    half, head = drive(stepper, np.zeros(3), 12, aux_of)
+    rest, tail = drive(stepper, half, 30, aux_of)
+    np.testing.assert_array_equal(rest.point.x, whole.point.x)
+    np.testing.assert_array_equal(np.concatenate([head, tail]), whole_trace)
+    assert drive(stepper, rest, 30, aux_of)[1].shape == (0,)
