@@ -31,6 +31,46 @@ _GPU = Tuning(
 )
 
 
+class ShiftTuning(NamedTuple):
+    """The same for mode shift."""
+
+    # Points that climb together. A CPU gives each core one such chunk at a time.
+    chunk_points: int
+
+    # Bytes of distances that a dense search holds at once, and the most points that share them.
+    distance_bytes: int
+    block_points: int
+
+    # Up to this many columns a tree skips enough tiles to beat matrix products.
+    tree_columns: int
+
+    # For the `jax.jit` around the shift loop.
+    options: dict[str, str | int]
+
+
+_CPU_SHIFT = ShiftTuning(
+    chunk_points=1024,
+    distance_bytes=32 << 20,
+    block_points=64,
+    tree_columns=10,
+    # A maximum that must pass NaN on takes three instructions in place of one.
+    options={"xla_cpu_enable_fast_min_max": True},
+)
+
+_GPU_SHIFT = ShiftTuning(
+    chunk_points=1 << 22,
+    distance_bytes=1 << 30,
+    block_points=1 << 14,
+    tree_columns=8,
+    options={},
+)
+
+
+def shift_tuning() -> ShiftTuning:
+    """Return mode shift's tuning for the device that JAX computes on."""
+    return _CPU_SHIFT if default_device().platform == "cpu" else _GPU_SHIFT
+
+
 def tuning() -> Tuning:
     """Return the tuning for the device that JAX computes on."""
     return _GPU if default_device().platform == "gpu" else _CPU
