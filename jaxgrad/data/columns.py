@@ -1,0 +1,172 @@
+"""Read the columns of a data frame, whichever library made it, as numbers or as text."""
+
+import datetime
+import numbers
+from collections import Counter
+from collections.abc import Iterator
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxgrad.data.tables import as_table
+
+MISSING = ""  # How an empty or blank cell of text is spelled.
+
+# Below this many rows, a Python dict finds a column's distinct values sooner than its library.
+_FEW_ROWS = 256
+
+
+class Text(NamedTuple):
+    """A column of text or categories, in which row `i` holds `values[codes[i]]`."""
+
+    values: list[str]  # Distinct, and each in some row.
+    codes: np.ndarray
+    category: bool = False  # Declared as categories by the user.
+    ordered: bool = False  # The values stand in the category's own order.
+
+
+Column = np.ndarray | Text
+
+
+def is_pandas(frame: Any) -> bool:
+    """Tell whether `frame` has the interface of pandas."""
+    return hasattr(type(frame), "iloc")
+
+
+def open_frame(X: Any) -> tuple[Any, list[str]]:
+    """Return a frame that `read_columns` can read, and its column labels as text."""
+    import narwhals.stable.v2 as nw
+
+    try:
+        # pandas is read directly: narwhals hides its object, sparse and category storage.
+        frame = X if is_pandas(X) else nw.from_native(X, pass_through=True)
+    except nw.exceptions.DuplicateError as error:
+        raise ValueError(f"X has repeated column names. Rename or drop them. {error}") from None
+    if isinstance(frame, nw.LazyFrame):
+        raise TypeError("X is a lazy frame, whose rows are not yet known. Pass X.collect().")
+    if not is_pandas(frame) and not isinstance(frame, nw.DataFrame):
+        raise TypeError(f"X is of type {type(X).__name__}. Pass a pandas or polars data frame.")
+    if 0 in frame.shape:
+        as_table("X", np.empty(frame.shape))  # Refuses it as it would an array.
+    labels = [str(label) for label in np.asarray(frame.columns, object)]
+    if len(set(labels)) < len(labels):
+        repeated = [label for label, count in Counter(labels).items() if count > 1]
+        raise ValueError(f"X has repeated column names: {repeated}. Rename or drop them.")
+    return frame, labels
+
+
+def read_columns(frame: Any, labels: list[str]) -> Iterator[Column]:
+    """Yield each column as an array of numbers, with NaN for the missing ones, or as `Text`."""
+    if is_pandas(frame):
+        return map(_read_pandas, labels, (series for _, series in frame.items()))
+    return map(_read_narwhals, labels, frame.iter_columns())
+
+
+def as_text(values: np.ndarray) -> Text:
+    """Return numbers as the text that spells them."""
+    distinct, codes = np.unique(values, return_inverse=True)
+    return _text(distinct.tolist(), codes)
+
+
+def fits_float32(values: np.ndarray) -> bool:
+    """Tell whether float32 holds every digit of `values`."""
+    if np.can_cast(values.dtype, np.float32):
+        return True
+    with np.errstate(over="ignore"):
+        return bool((values.astype(np.float32) == values).all())
+
+
+def narrow(values: np.ndarray) -> np.ndarray:
+    """Return `values` as float32 if that loses no digit, else as they are."""
+    return values.astype(np.float32) if fits_float32(values) else values
+
+
+def _read_pandas(label: str, series: Any) -> Column:
+    dtype = series.dtype
+    if dtype.kind in "biuf" and not (dtype.kind == "b" and series.hasnans):
+        return np.asarray(series.to_numpy())
+    if dtype.name == "category":
+        codes, used = series.factorize(sort=True)
+        return _text(used.tolist(), codes, category=True, ordered=True)
+    try:
+        codes, distinct = series.factorize()
+    except (TypeError, NotImplementedError):
+        raise _unusable(label, series.dropna().iloc[0]) from None
+    return _classify(label, distinct.tolist(), codes)
+
+
+def _read_narwhals(label: str, series: Any) -> Column:
+    import narwhals.stable.v2 as nw
+
+    dtype = series.dtype
+    if dtype.is_integer() or dtype.is_float() or (dtype == nw.Boolean and not series.null_count()):
+        return series.to_numpy()
+    category = dtype in (nw.Categorical, nw.Enum)
+    if len(series) > _FEW_ROWS and (category or dtype == nw.String):
+        text = series.cast(nw.String).fill_null(MISSING)
+        distinct = text.unique().to_list()
+        codes = text.replace_strict(
+            distinct, range(len(distinct)), return_dtype=nw.Int32
+        ).to_numpy()
+    else:
+        cells = series.to_list()
+        try:
+            distinct, codes = _factorise(cells)
+        except TypeError:
+            raise _unusable(label, cells[0]) from None
+    if not category:
+        return _classify(label, distinct, codes)
+    text = _text(distinct, codes, category=True)
+    if not nw.is_ordered_categorical(series):
+        return text
+    ranks = {_spell(value): j for j, value in enumerate(series.cat.get_categories().to_list())}
+    order = np.argsort([ranks.get(value, -1) for value in text.values])
+    values = [text.values[j] for j in order]
+    return Text(values, np.argsort(order)[text.codes], category=True, ordered=True)
+
+
+def _factorise(cells: list[Any]) -> tuple[list[Any], np.ndarray]:
+    index: dict[Any, int] = {}
+    codes = np.array([index.setdefault(cell, len(index)) for cell in cells])
+    return list(index), codes
+
+
+def _classify(label: str, distinct: list[Any], codes: np.ndarray) -> Column:
+    """Tell from its distinct values whether a column is numbers or text. Code -1 is missing."""
+    examples = {type(value): value for value in distinct if value is not None}.values()
+    for value in examples:
+        if not isinstance(value, str | numbers.Real | Decimal | np.bool_):
+            raise _unusable(label, value)
+    if not examples or any(isinstance(value, str) for value in examples):
+        return _text(distinct, codes)
+    return narrow(np.array([*distinct, None], np.float64)[codes])
+
+
+def _text(distinct: list[Any], codes: np.ndarray, **kind: bool) -> Text:
+    """Spell the values, and merge those that are spelled alike. Code -1 is missing."""
+    spelled = [_spell(value) for value in distinct] + [MISSING] * int(codes.min() < 0)
+    values, merged = _factorise(spelled)
+    return Text(values, merged[codes], **kind)
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, str):
+        return MISSING if value.isspace() else str(value)
+    if value is None or value != value:
+        return MISSING
+    # One missing cell makes pandas read a column of whole numbers as floats.
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _unusable(label: str, value: Any) -> TypeError:
+    times = datetime.date | datetime.time | datetime.timedelta | np.datetime64 | np.timedelta64
+    if isinstance(value, times):
+        return TypeError(
+            f"X has dates or durations in column {label!r}. Convert them to numbers, such as days "
+            "since a start, or to categories, such as the month."
+        )
+    return TypeError(
+        f"X has values that are neither real numbers nor text in column {label!r}, such as "
+        f"{value!r}. Convert the column to numbers or categories, or drop it."
+    )

@@ -1,0 +1,187 @@
+"""Code a data frame as a matrix: numbers as they are, text and categories one-hot."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypedDict
+
+import numpy as np
+
+from jaxgrad.data.checks import check_finite
+from jaxgrad.data.columns import Column, Text, fits_float32, is_pandas, open_frame, read_columns
+from jaxgrad.data.levels import (
+    Levels,
+    advise,
+    find_fault,
+    is_padded,
+    learn_levels,
+    match_levels,
+    name_level,
+    parse_numbers,
+)
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+# A matrix is sparse when it is wider than both of these: below them, dense maths is faster.
+_DENSE_WIDTH = 64
+_DENSE_WIDTH_PER_COLUMN = 10
+# Rows written at once, so that a column's scattered writes land in cache.
+_WRITE_ROWS = 4096
+_LISTED_NAMES = 5
+
+Shape = tuple[int, int]
+
+
+class Coding(TypedDict):
+    """How a frame becomes a matrix. Fitted models pickle it, so it holds plain values only."""
+
+    labels: list[str]
+    levels: dict[str, Levels]  # Of the text and category columns, by label.
+    baseline: bool  # Each column's first level gets no column of the matrix.
+
+
+def is_frame(X: Any) -> bool:
+    """Tell whether `X` is a data frame."""
+    # Asked of the type, because a lazy frame works out its columns when they are read.
+    return hasattr(type(X), "columns")
+
+
+def learn_and_encode(X: Any, *, baseline: bool) -> tuple[np.ndarray | csr_array, Coding]:
+    """Return the matrix of a frame to fit, and the coding that `encode` needs for later ones.
+
+    A frame that already stores a float matrix gives that matrix, which may hold NaN.
+    """
+    frame, labels = open_frame(X)
+    coding = Coding(labels=labels, levels={}, baseline=baseline)
+    if (stored := _stored_matrix(frame)) is not None:
+        return stored, coding
+    columns = [
+        parse_numbers(column) if isinstance(column, Text) and is_padded(column) else column
+        for column in read_columns(frame, labels)
+    ]
+    texts = {k: c for k, c in zip(labels, columns, strict=True) if isinstance(c, Text)}
+    if faults := [fault for item in texts.items() if (fault := find_fault(*item))]:
+        raise ValueError("\n".join(faults))
+    coding["levels"] = {label: learn_levels(column) for label, column in texts.items()}
+    return _assemble(columns, coding), coding
+
+
+def encode(X: Any, coding: Coding) -> np.ndarray | csr_array:
+    """Return the matrix of a frame with the columns that `coding` was learned from."""
+    frame, labels = open_frame(X)
+    _check_labels(labels, coding["labels"])
+    if not coding["levels"] and (stored := _stored_matrix(frame)) is not None:
+        return stored
+    return _assemble(list(read_columns(frame, labels)), coding)
+
+
+def column_labels(coding: Coding) -> list[str]:
+    """Return the names of the frame's columns."""
+    return list(coding["labels"])
+
+
+def coded_names(coding: Coding) -> list[str]:
+    """Return the names of the matrix's columns, such as `Age` and `Gender[Male]`."""
+    names = []
+    for label in coding["labels"]:
+        if label in coding["levels"]:
+            kept = list(coding["levels"][label])[coding["baseline"] :]
+            names += [f"{label}[{name_level(level)}]" for level in kept]
+        else:
+            names.append(label)
+    return names
+
+
+def _check_labels(labels: list[str], fitted: list[str]) -> None:
+    """Refuse other columns than those of the fit, in the words that scikit-learn expects."""
+    if labels == fitted:
+        return
+    lines = ["The feature names should match those that were passed during fit."]
+    for heading, names in (
+        ("unseen at fit time", sorted(set(labels) - set(fitted))),
+        ("seen at fit time, yet now missing", sorted(set(fitted) - set(labels))),
+    ):
+        if names:
+            lines += [f"Feature names {heading}:", *(f"- {n}" for n in names[:_LISTED_NAMES])]
+            lines += ["- ..."] * (len(names) > _LISTED_NAMES)
+    if len(lines) == 1:
+        found, wanted = next((a, b) for a, b in zip(labels, fitted, strict=True) if a != b)
+        lines.append("Feature names must be in the same order as they were in fit.")
+        lines.append(f"X has {found!r} where {wanted!r} was.")
+    raise ValueError("\n".join([*lines, "Pass X[list(model.feature_names_in_)]."]))
+
+
+def _stored_matrix(frame: Any) -> np.ndarray | None:
+    """Return the float array that a pandas frame is a view of, if there is one."""
+    if not is_pandas(frame) or set(frame.dtypes) not in ({np.dtype("f4")}, {np.dtype("f8")}):
+        return None
+    row = frame.iloc[:1]
+    return frame.to_numpy() if np.may_share_memory(row.to_numpy(), row.to_numpy()) else None
+
+
+def _assemble(columns: list[Column], coding: Coding) -> np.ndarray | csr_array:
+    # Both by the matrix column at which they start. A place below 0 puts a 1 nowhere.
+    numbers: dict[int, np.ndarray] = {}
+    places: dict[int, np.ndarray] = {}
+    width, baseline = 0, coding["baseline"]
+    for label, column in zip(coding["labels"], columns, strict=True):
+        if (levels := coding["levels"].get(label)) is None:
+            numbers[width] = _as_numbers(label, column)
+            width += 1
+            continue
+        found = match_levels(label, column, levels, baseline=baseline)
+        if len(levels) > baseline:
+            places[width] = found - baseline
+            width += len(levels) - baseline
+    if not width:
+        raise ValueError("X has a single level in every column. Add a column that varies.")
+    is_wide = width > max(_DENSE_WIDTH, _DENSE_WIDTH_PER_COLUMN * len(columns))
+    rows = len(next(iter((numbers | places).values())))
+    exact = all(v.dtype != np.float64 and fits_float32(v) for v in numbers.values())
+    build = _build_sparse if is_wide else _build_dense
+    matrix = build(numbers, places, (rows, width), np.float32 if exact else np.float64)
+    if not all(np.isfinite(v).all() for v in numbers.values() if v.dtype.kind == "f"):
+        names = [label for label in coding["labels"] if label not in coding["levels"]]
+        check_finite("X", np.column_stack(list(numbers.values())), names)
+    return matrix
+
+
+def _as_numbers(label: str, column: Column) -> np.ndarray:
+    parsed = parse_numbers(column) if isinstance(column, Text) else column
+    if isinstance(parsed, Text):
+        raise TypeError(f"X had numbers in fit but has text in column {label!r}{advise(parsed)}")
+    return parsed
+
+
+def _build_dense(
+    numbers: dict[int, np.ndarray], places: dict[int, np.ndarray], shape: Shape, dtype: type
+) -> np.ndarray:
+    matrix: np.ndarray = np.zeros(shape, dtype)
+    for first in range(0, shape[0], _WRITE_ROWS):
+        rows = slice(first, first + _WRITE_ROWS)
+        block = matrix[rows]
+        for start, values in numbers.items():
+            block[:, start] = values[rows]
+        for start, found in places.items():
+            block[np.arange(len(block)), start + np.maximum(found[rows], 0)] = found[rows] >= 0
+    return matrix
+
+
+def _build_sparse(
+    numbers: dict[int, np.ndarray], places: dict[int, np.ndarray], shape: Shape, dtype: type
+) -> csr_array:
+    from scipy.sparse import csr_array
+
+    # Each row stores one entry for each column of the frame, until the zeros are dropped.
+    starts = sorted(numbers | places)
+    slots = (shape[0], len(starts))
+    index = np.int32 if slots[0] * slots[1] < 2**31 else np.int64
+    values = [numbers[j] if j in numbers else places[j] >= 0 for j in starts]
+    data = _build_dense(dict(enumerate(values)), {}, slots, dtype)
+    offsets = {k: np.maximum(places[j], 0) for k, j in enumerate(starts) if j in places}
+    indices = _build_dense(offsets, {}, slots, index)
+    indices += np.array(starts, index)
+    ends = np.arange(0, data.size + 1, len(starts), dtype=index)
+    matrix = csr_array((data.ravel(), indices.ravel(), ends), shape)
+    matrix.eliminate_zeros()
+    return matrix

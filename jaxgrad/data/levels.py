@@ -1,0 +1,147 @@
+"""The levels of a text column: learn them, match new rows to them, and refuse what is misread."""
+
+import re
+import unicodedata
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxgrad.data.checks import describe_rows
+from jaxgrad.data.columns import MISSING, Column, Text, as_text, narrow
+
+Levels = dict[str, int]  # Each level and its place among them.
+
+# Text with this share of distinct values names rows, not groups. Fewer rows cannot show it.
+_IDENTIFIER_SHARE = 0.9
+_IDENTIFIER_ROWS = 20
+_EXAMPLES = 3
+
+_PLAIN_NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
+# As people and spreadsheets write them: 1,5  1 200  $4.50  (12)  35%  '19  19 €.
+_NUMBER = re.compile(r"[-+−–(\s'$€£¥₹]*[.,]?\d[\d.,'’\s]*([eE][-+]?\d+)?[-%)\s$€£¥₹]*")
+_DATE = re.compile(
+    r"\s*(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/.])(\d\d?|[A-Za-z]{3})\3(\d\d){1,2})([T\s].*)?"
+)
+_AS_CATEGORY = "If these are its levels, give the column the category type."
+
+
+def parse_numbers(column: Text) -> Column:
+    """Return the column as numbers if every cell that is filled is plainly one, else as it is."""
+    if not all(value == MISSING or _PLAIN_NUMBER.fullmatch(value) for value in column.values):
+        return column
+    return narrow(np.array([float(value or "nan") for value in column.values]))[column.codes]
+
+
+def is_padded(column: Text) -> bool:
+    """Tell whether spaces surround some cell, which makes polars read numbers as text."""
+    return not column.category and any(value != value.strip() for value in column.values)
+
+
+def find_fault(label: str, column: Text) -> str | None:
+    """Say why a text column should not be taken as levels, if there is a reason."""
+    if column.category:
+        return None
+    counts = np.bincount(column.codes)
+    filled = [j for j, value in enumerate(column.values) if value != MISSING]
+    if not filled:
+        return f"X has nothing in column {label!r}. Drop it."
+    rows = counts[filled].sum()
+
+    def mostly(pattern: re.Pattern[str]) -> list[int]:
+        found = [j for j in filled if pattern.fullmatch(column.values[j])]
+        return found if 2 * len(found) > len(filled) or 2 * counts[found].sum() > rows else []
+
+    if dates := mostly(_DATE):
+        return (
+            f"X has dates written as text in column {label!r}, such as {_quote(column, dates)}. "
+            f"Convert them to numbers, such as days since a start. {_AS_CATEGORY}"
+        )
+    if mostly(_NUMBER):
+        return f"X has numbers written as text in column {label!r}{advise(column)} {_AS_CATEGORY}"
+    if rows >= _IDENTIFIER_ROWS and len(filled) > _IDENTIFIER_SHARE * rows:
+        return (
+            f"X has different text in nearly every row of column {label!r} ({len(filled):,} values "
+            f"in {rows:,} rows), such as {_quote(column, filled)}. Drop it if it is a name or an "
+            f"ID; if it holds whole lines, read the file with its separator. {_AS_CATEGORY}"
+        )
+    spellings = {_fold(column.values[j]): j for j in filled}
+    twins = [(j, twin) for j in filled if (twin := spellings[_fold(column.values[j])]) != j]
+    if twins:
+        return (
+            f"X has levels that differ only by letter case or spaces in column {label!r}, such as "
+            f"{_quote(column, twins[0])}. Spell each level one way. {_AS_CATEGORY}"
+        )
+    return None
+
+
+def advise(column: Text) -> str:
+    """Finish a sentence on text where numbers belong, with the cells at fault and the cure."""
+    values = enumerate(column.values)
+    odd = [j for j, value in values if value != MISSING and not _PLAIN_NUMBER.fullmatch(value)]
+    if not odd:
+        return f", such as {_quote(column, range(len(column.values)))}. Convert it to numbers."
+    return (
+        f", with cells such as {_quote(column, odd)}. Convert it to numbers, or read the file with "
+        "its own header line, decimal and thousands marks, and mark for missing values."
+    )
+
+
+def learn_levels(column: Text) -> Levels:
+    """Return the levels in the category's own order or else alphabetically, the missing last."""
+    values = column.values if column.ordered else sorted(sorted(column.values), key=_fold)
+    return {value: j for j, value in enumerate(sorted(values, key=MISSING.__eq__))}
+
+
+def match_levels(label: str, column: Column, levels: Levels, *, baseline: bool) -> np.ndarray:
+    """Return each row's place among `levels`, or -1 for an unseen level that may be ignored."""
+    text = column if isinstance(column, Text) else as_text(column)
+    places = [levels.get(value, -1) for value in text.values]
+    unseen = [j for j, place in enumerate(places) if place < 0]
+    if unseen:
+        _refuse_misspelled(label, text, unseen, levels)
+        found = f"column {label!r}, such as {_quote(text, unseen)}"
+        numeric = text is not column and any(text.values[j] != MISSING for j in unseen)
+        if numeric and not any(map(_PLAIN_NUMBER.fullmatch, levels)):
+            raise TypeError(
+                f"X has numbers in {found}, but it had text in fit, such as "
+                f"{next(iter(levels))!r}. Pass the column as it was in fit."
+            )
+        if baseline:
+            raise ValueError(
+                f"X has levels that were not seen in fit in {found}, and they would pass for the "
+                "baseline. Drop those rows, or fit with alpha above 0."
+            )
+        message = f"X has levels that were not seen in fit in {found}. They have no effect."
+        warnings.warn(message, stacklevel=2)
+    return np.array(places, np.int32)[text.codes]
+
+
+def name_level(level: str) -> str:
+    """Return a level as users see it."""
+    return "<missing>" if level == MISSING else level
+
+
+def _refuse_misspelled(label: str, column: Text, unseen: list[int], levels: Levels) -> None:
+    spellings = {_fold(level): level for level in levels}
+    if len(spellings) < len(levels):
+        return  # Case or spaces told levels apart in fit, so a new spelling is a new level.
+    for j in unseen:
+        if known := spellings.get(_fold(column.values[j])):
+            raise ValueError(
+                f"X has {_quote(column, [j])} in column {label!r}, which differs only by letter "
+                f"case or spaces from the level {known!r} seen in fit. Spell it that way."
+            )
+
+
+def _fold(value: str) -> str:
+    """Return what is left of a level without its letter case and stray spaces."""
+    return " ".join(unicodedata.normalize("NFKC", value).casefold().split())
+
+
+def _quote(column: Text, which: Sequence[int]) -> str:
+    quotes = []
+    for j in which[:_EXAMPLES]:
+        rows = np.flatnonzero(column.codes == j)
+        quotes.append(f"{name_level(column.values[j])!r} ({describe_rows(len(rows), rows[0])})")
+    return ", ".join(quotes)
