@@ -3,7 +3,7 @@
 import datetime
 import numbers
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -13,8 +13,8 @@ from jaxgrad.data.tables import as_table
 
 MISSING = ""  # How an empty or blank cell of text is spelled.
 
-# Below this many rows, a Python dict finds a column's distinct values sooner than its library.
-_FEW_ROWS = 256
+# Up to this many rows, plain Python reads a column sooner than the frame's library can start to.
+_FEW_ROWS = 64
 
 
 class Text(NamedTuple):
@@ -63,6 +63,26 @@ def read_columns(frame: Any, labels: list[str]) -> Iterator[Column]:
     return map(_read_narwhals, labels, frame.iter_columns())
 
 
+def read_values(frame: Any, labels: list[str]) -> Iterator[Column]:
+    """Do as `read_columns`, far sooner for a few rows, but without telling categories from text."""
+    if len(frame) > _FEW_ROWS:
+        yield from read_columns(frame, labels)
+        return
+    pandas = is_pandas(frame)
+    table = frame.to_numpy(object).T.tolist() if pandas else zip(*frame.rows(), strict=True)
+    dtypes = frame.dtypes.tolist() if pandas else frame.schema.dtypes()
+    for j, (label, cells, dtype) in enumerate(zip(labels, table, dtypes, strict=True)):
+        kinds = set(map(type, cells))
+        if kinds == {str}:
+            yield _text(*_factorise(cells))
+        elif kinds == {float}:
+            yield np.array(cells, np.float32 if "32" in str(dtype) else np.float64)
+        elif kinds in ({int}, {bool}) and (whole := np.array(cells)).dtype != object:
+            yield whole
+        else:
+            yield from read_columns(frame.iloc[:, [j]] if pandas else frame[:, [j]], [label])
+
+
 def as_text(values: np.ndarray) -> Text:
     """Return numbers as the text that spells them."""
     distinct, codes = np.unique(values, return_inverse=True)
@@ -75,6 +95,13 @@ def fits_float32(values: np.ndarray) -> bool:
         return True
     with np.errstate(over="ignore"):
         return bool((values.astype(np.float32) == values).all())
+
+
+def is_missing(column: Column) -> np.ndarray:
+    """Return which rows of a column are empty."""
+    if isinstance(column, Text):
+        return np.array([value == MISSING for value in column.values])[column.codes]
+    return np.isnan(column)
 
 
 def narrow(values: np.ndarray) -> np.ndarray:
@@ -105,7 +132,7 @@ def _read_narwhals(label: str, series: Any) -> Column:
     category = dtype in (nw.Categorical, nw.Enum)
     if len(series) > _FEW_ROWS and (category or dtype == nw.String):
         text = series.cast(nw.String).fill_null(MISSING)
-        distinct = text.unique().to_list()
+        distinct = text.unique(maintain_order=True).to_list()
         codes = text.replace_strict(
             distinct, range(len(distinct)), return_dtype=nw.Int32
         ).to_numpy()
@@ -114,7 +141,7 @@ def _read_narwhals(label: str, series: Any) -> Column:
         try:
             distinct, codes = _factorise(cells)
         except TypeError:
-            raise _unusable(label, cells[0]) from None
+            raise _unusable(label, next(cell for cell in cells if cell is not None)) from None
     if not category:
         return _classify(label, distinct, codes)
     text = _text(distinct, codes, category=True)
@@ -126,7 +153,7 @@ def _read_narwhals(label: str, series: Any) -> Column:
     return Text(values, np.argsort(order)[text.codes], category=True, ordered=True)
 
 
-def _factorise(cells: list[Any]) -> tuple[list[Any], np.ndarray]:
+def _factorise(cells: Sequence[Any]) -> tuple[list[Any], np.ndarray]:
     index: dict[Any, int] = {}
     codes = np.array([index.setdefault(cell, len(index)) for cell in cells])
     return list(index), codes

@@ -6,8 +6,17 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 import numpy as np
 
-from jaxgrad.data.checks import check_finite
-from jaxgrad.data.columns import Column, Text, fits_float32, is_pandas, open_frame, read_columns
+from jaxgrad.data.checks import check_finite, describe_rows
+from jaxgrad.data.columns import (
+    Column,
+    Text,
+    fits_float32,
+    is_missing,
+    is_pandas,
+    open_frame,
+    read_columns,
+    read_values,
+)
 from jaxgrad.data.levels import (
     Levels,
     advise,
@@ -72,7 +81,7 @@ def encode(X: Any, coding: Coding) -> np.ndarray | csr_array:
     _check_labels(labels, coding["labels"])
     if not coding["levels"] and (stored := _stored_matrix(frame)) is not None:
         return stored
-    return _assemble(list(read_columns(frame, labels)), coding)
+    return _assemble(list(read_values(frame, labels)), coding)
 
 
 def column_labels(coding: Coding) -> list[str]:
@@ -140,10 +149,22 @@ def _assemble(columns: list[Column], coding: Coding) -> np.ndarray | csr_array:
     exact = all(v.dtype != np.float64 and fits_float32(v) for v in numbers.values())
     build = _build_sparse if is_wide else _build_dense
     matrix = build(numbers, places, (rows, width), np.float32 if exact else np.float64)
-    if not all(np.isfinite(v).all() for v in numbers.values() if v.dtype.kind == "f"):
+    with np.errstate(all="ignore"):
+        suspect = not np.isfinite(matrix.data.sum() if is_wide else matrix.sum())
+    if suspect:
+        _refuse_empty_rows(columns)
         names = [label for label in coding["labels"] if label not in coding["levels"]]
         check_finite("X", np.column_stack(list(numbers.values())), names)
     return matrix
+
+
+def _refuse_empty_rows(columns: list[Column]) -> None:
+    empty = np.flatnonzero(np.logical_and.reduce([is_missing(column) for column in columns]))
+    if len(empty) and len(columns) > 1:
+        raise ValueError(
+            f"X is empty in every column ({describe_rows(len(empty), empty[0])}), as when a file "
+            "has blank lines. Drop such rows from X and y."
+        )
 
 
 def _as_numbers(label: str, column: Column) -> np.ndarray:

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,11 +16,15 @@ Levels = dict[str, int]  # Each level and its place among them.
 # Text with this share of distinct values names rows, not groups. Fewer rows cannot show it.
 _IDENTIFIER_SHARE = 0.9
 _IDENTIFIER_ROWS = 20
+# Up to this many amounts in one unit may well be levels, as "36 months" and "60 months" are.
+_AMOUNT_LEVELS = 10
 _EXAMPLES = 3
 
 _PLAIN_NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
 # As people and spreadsheets write them: 1,5  1 200  $4.50  (12)  35%  '19  19 €.
 _NUMBER = re.compile(r"[-+−–(\s'$€£¥₹]*[.,]?\d[\d.,'’\s]*([eE][-+]?\d+)?[-%)\s$€£¥₹]*")
+_AMOUNT = re.compile(r"\s*(?:[-+]?\d[\d.,\s]*([^\d.,\s]\D*)|([A-Z]{3}) [-+]?\d[\d.,\s]*)")
+_INVISIBLE = re.compile("[\0\u00ad\u200b-\u200f\u2060\ufeff]")
 _DATE = re.compile(
     r"\s*(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/.])(\d\d?|[A-Za-z]{3})\3(\d\d){1,2})([T\s].*)?"
 )
@@ -57,7 +62,8 @@ def find_fault(label: str, column: Text) -> str | None:
             f"X has dates written as text in column {label!r}, such as {_quote(column, dates)}. "
             f"Convert them to numbers, such as days since a start. {_AS_CATEGORY}"
         )
-    if mostly(_NUMBER):
+    units = Counter(m.groups() for m in map(_AMOUNT.fullmatch, column.values) if m)
+    if mostly(_NUMBER) or max(units.values(), default=0) > max(_AMOUNT_LEVELS, len(filled) / 2):
         return f"X has numbers written as text in column {label!r}{advise(column)} {_AS_CATEGORY}"
     if rows >= _IDENTIFIER_ROWS and len(filled) > _IDENTIFIER_SHARE * rows:
         return (
@@ -69,8 +75,8 @@ def find_fault(label: str, column: Text) -> str | None:
     twins = [(j, twin) for j in filled if (twin := spellings[_fold(column.values[j])]) != j]
     if twins:
         return (
-            f"X has levels that differ only by letter case or spaces in column {label!r}, such as "
-            f"{_quote(column, twins[0])}. Spell each level one way. {_AS_CATEGORY}"
+            f"X has levels that differ only by letter case, spaces or stray marks in column "
+            f"{label!r}, such as {_quote(column, twins[0])}. Spell each one way. {_AS_CATEGORY}"
         )
     return None
 
@@ -130,13 +136,14 @@ def _refuse_misspelled(label: str, column: Text, unseen: list[int], levels: Leve
         if known := spellings.get(_fold(column.values[j])):
             raise ValueError(
                 f"X has {_quote(column, [j])} in column {label!r}, which differs only by letter "
-                f"case or spaces from the level {known!r} seen in fit. Spell it that way."
+                f"case, spaces or stray marks from the level {known!r} of the fit. Spell it so."
             )
 
 
 def _fold(value: str) -> str:
-    """Return what is left of a level without its letter case and stray spaces."""
-    return " ".join(unicodedata.normalize("NFKC", value).casefold().split())
+    """Return what is left of a level without its letter case and stray spaces or marks."""
+    visible = _INVISIBLE.sub("", unicodedata.normalize("NFKC", value))
+    return " ".join(visible.casefold().split()).strip(" .,;'\"") or value
 
 
 def _quote(column: Text, which: Sequence[int]) -> str:

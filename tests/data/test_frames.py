@@ -68,6 +68,15 @@ def test_text_is_one_hot_coded_in_the_frames_order(make, repeats):
     assert_array_equal(encode(X, coding), matrix, strict=True)
 
 
+@pytest.mark.parametrize("number", [np.float32, np.float64, np.int64])
+def test_a_few_rows_are_coded_as_they_are_among_many(make, number):
+    cells = {"c": ["b", None, "a"], "x": np.array([0.1, 2, 3], number), "d": [Decimal(1)] * 3}
+    X = make({label: [*values] * 100 for label, values in (PEOPLE | cells).items()})
+    matrix, coding = learn(X)
+    for rows in (slice(1), slice(1, 2), slice(3)):
+        assert_array_equal(encode(X[rows], coding), matrix[rows], strict=True)
+
+
 def test_the_baseline_gets_no_column(make):
     matrix, coding = learn(make({"one": ["a"] * 3, **PEOPLE}), baseline=True)
     assert coded_names(coding) == ["Gender[Male]", "Age", "Member"]
@@ -96,9 +105,9 @@ def test_an_unseen_level_has_no_effect_or_is_refused_with_a_baseline(make):
         encode(new, learn(X, baseline=True)[1])
 
 
-@pytest.mark.parametrize("spelling", ["MALE", " Male", "male\xa0"])
+@pytest.mark.parametrize("spelling", ["MALE", " Male", "male\xa0", "Male.", "Male\u200b", "Ｍale"])
 def test_a_level_in_another_case_or_with_spaces_is_refused(make, spelling):
-    with pytest.raises(ValueError, match="letter case or spaces in column 'c'"):
+    with pytest.raises(ValueError, match="letter case, spaces or stray marks in column 'c'"):
         learn(make({"c": ["Male", "Female", spelling]}))
     with pytest.raises(ValueError, match=r"column 'c'.*the level 'Male'"):
         encode(make({"c": [spelling]}), learn(make({"c": ["Male", "Female"]}))[1])
@@ -117,6 +126,8 @@ def test_case_and_spaces_do_not_change_the_baseline(make, levels):
         (["0", "0", "0", "1", "?", "n/a"], "numbers written as text"),
         (["$1,200", "$35"], "numbers written as text"),
         (["1 200 €", "35 €"], "numbers written as text"),
+        ([f"{i} kg" for i in range(15)], "numbers written as text.*'0 kg'"),
+        ([f"USD {i}" for i in range(15)], "numbers written as text.*'USD 0'"),
         (["02134", "10001"], "numbers written as text.*category"),
         (["2024-01-31", "2024-02-01T10:00:00Z"], "dates written as text"),
         (["31.01.2024", "1/2/24"], "dates written as text"),
@@ -136,8 +147,8 @@ def test_every_faulty_text_column_is_named_at_once(make):
 
 
 def test_levels_that_contain_digits_are_levels(make):
-    cells = ["10th", "1st-4th", "18-25", "basic.9y", "?", "0"]
-    assert learn(make({"c": cells}))[0].shape == (6, 6)
+    cells = ["10th", "1st-4th", "18-25", "basic.9y", "?", "0", "36 months", "60 months", "A+", "A-"]
+    assert learn(make({"c": cells}))[0].shape == (10, 10)
 
 
 def test_categories_may_differ_by_case_alone(make):
@@ -332,7 +343,7 @@ def test_a_file_with_spaces_after_its_commas_gives_the_same_matrix(read):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("sex,age\nm,19\n,\nf,35\n", r"NaN or inf in column 'age' \(row 1\)"),
+        ("sex,age\nm,19\n,\nf,35\n", r"empty in every column \(row 1\)"),
         ("Survey,\nsex,age\nm,19\nf,35\n", r"'age' \(row 0\).*header line"),
         ('sex,age\nm,"19,5"\nf,35\n', r"column 'age'.*'19,5'.*decimal"),
         ("sex;age\n" + "".join(f"m;{age}\n" for age in range(30)), "column 'sex;age'.*separator"),
