@@ -65,22 +65,27 @@ def read_columns(frame: Any, labels: list[str]) -> Iterator[Column]:
 
 def read_values(frame: Any, labels: list[str]) -> Iterator[Column]:
     """Do as `read_columns`, far sooner for a few rows, but without telling categories from text."""
+    import narwhals.stable.v2 as nw
+
     if len(frame) > _FEW_ROWS:
         yield from read_columns(frame, labels)
         return
-    pandas = is_pandas(frame)
-    table = frame.to_numpy(object).T.tolist() if pandas else zip(*frame.rows(), strict=True)
-    dtypes = frame.dtypes.tolist() if pandas else frame.schema.dtypes()
-    for j, (label, cells, dtype) in enumerate(zip(labels, table, dtypes, strict=True)):
+    if is_pandas(frame):
+        table, by_position = frame.to_numpy(object).T.tolist(), frame.iloc
+        singles = [dtype == np.float32 for dtype in frame.dtypes]
+    else:
+        table, by_position = zip(*frame.rows(), strict=True), frame
+        singles = [dtype == nw.Float32 for dtype in frame.schema.dtypes()]
+    for j, (label, cells, single) in enumerate(zip(labels, table, singles, strict=True)):
         kinds = set(map(type, cells))
         if kinds == {str}:
             yield _text(*_factorise(cells))
         elif kinds == {float}:
-            yield np.array(cells, np.float32 if "32" in str(dtype) else np.float64)
+            yield np.array(cells, np.float32 if single else np.float64)
         elif kinds in ({int}, {bool}) and (whole := np.array(cells)).dtype != object:
             yield whole
         else:
-            yield from read_columns(frame.iloc[:, [j]] if pandas else frame[:, [j]], [label])
+            yield from read_columns(by_position[:, [j]], [label])
 
 
 def as_text(values: np.ndarray) -> Text:
@@ -127,10 +132,13 @@ def _read_narwhals(label: str, series: Any) -> Column:
     import narwhals.stable.v2 as nw
 
     dtype = series.dtype
-    if dtype.is_integer() or dtype.is_float() or (dtype == nw.Boolean and not series.null_count()):
+    whole = dtype.is_integer() and dtype not in (nw.Int128, nw.UInt128)
+    if whole or dtype.is_float() or (dtype == nw.Boolean and not series.null_count()):
         return series.to_numpy()
     category = dtype in (nw.Categorical, nw.Enum)
-    if len(series) > _FEW_ROWS and (category or dtype == nw.String):
+    # Arrow's categories need not be text, and its cast would spell them in its own way.
+    strings = dtype == nw.String or (category and series.implementation.is_polars())
+    if strings and len(series) > _FEW_ROWS:
         text = series.cast(nw.String).fill_null(MISSING)
         distinct = text.unique(maintain_order=True).to_list()
         codes = text.replace_strict(
@@ -145,9 +153,9 @@ def _read_narwhals(label: str, series: Any) -> Column:
     if not category:
         return _classify(label, distinct, codes)
     text = _text(distinct, codes, category=True)
-    if not nw.is_ordered_categorical(series):
+    if not isinstance(dtype, nw.Enum):
         return text
-    ranks = {_spell(value): j for j, value in enumerate(series.cat.get_categories().to_list())}
+    ranks = {_spell(value): j for j, value in enumerate(dtype.categories)}
     order = np.argsort([ranks.get(value, -1) for value in text.values])
     values = [text.values[j] for j in order]
     return Text(values, np.argsort(order)[text.codes], category=True, ordered=True)

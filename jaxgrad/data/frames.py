@@ -36,6 +36,8 @@ _DENSE_WIDTH = 64
 _DENSE_WIDTH_PER_COLUMN = 10
 # Rows written at once, so that a column's scattered writes land in cache.
 _WRITE_ROWS = 4096
+# A last row may be the sum of fewer rows than this by chance.
+_TOTAL_TERMS = 10
 _LISTED_NAMES = 5
 
 Shape = tuple[int, int]
@@ -71,6 +73,7 @@ def learn_and_encode(X: Any, *, baseline: bool) -> tuple[np.ndarray | csr_array,
     texts = {k: c for k, c in zip(labels, columns, strict=True) if isinstance(c, Text)}
     if faults := [fault for item in texts.items() if (fault := find_fault(*item))]:
         raise ValueError("\n".join(faults))
+    _refuse_totals({k: c for k, c in zip(labels, columns, strict=True) if not isinstance(c, Text)})
     coding["levels"] = {label: learn_levels(column) for label, column in texts.items()}
     return _assemble(columns, coding), coding
 
@@ -150,12 +153,27 @@ def _assemble(columns: list[Column], coding: Coding) -> np.ndarray | csr_array:
     build = _build_sparse if is_wide else _build_dense
     matrix = build(numbers, places, (rows, width), np.float32 if exact else np.float64)
     with np.errstate(all="ignore"):
-        suspect = not np.isfinite(matrix.data.sum() if is_wide else matrix.sum())
+        suspect = not np.isfinite(np.sum(matrix.data if is_wide else matrix))
     if suspect:
         _refuse_empty_rows(columns)
         names = [label for label in coding["labels"] if label not in coding["levels"]]
         check_finite("X", np.column_stack(list(numbers.values())), names)
     return matrix
+
+
+def _refuse_totals(numbers: dict[str, np.ndarray]) -> None:
+    def ends_in_total(values: np.ndarray) -> bool:
+        with np.errstate(all="ignore"):
+            total = values[:-1].sum(dtype=np.float64)
+        return bool(np.isfinite(total) and np.isclose(values[-1], total, atol=0))
+
+    if all(map(ends_in_total, numbers.values())):
+        for label, values in numbers.items():
+            if np.count_nonzero(values) > _TOTAL_TERMS and values[-1] > values[:-1].max():
+                raise ValueError(
+                    f"X ends in a row of totals: in row {len(values) - 1}, column {label!r} and "
+                    "all other numbers are the sums of the rows above. Drop it from X and y."
+                )
 
 
 def _refuse_empty_rows(columns: list[Column]) -> None:

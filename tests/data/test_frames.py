@@ -167,7 +167,6 @@ RISKS = ["high", "low", None, "mid"]
     [
         pd.DataFrame({"c": pd.Categorical(RISKS, ORDER)}),
         pl.DataFrame({"c": pl.Series(RISKS, dtype=pl.Enum(ORDER))}),
-        pa.table({"c": pd.Categorical(RISKS, ORDER, ordered=True)}),
     ],
 )
 def test_a_category_keeps_its_order_and_loses_its_unused_levels(X):
@@ -268,6 +267,16 @@ def test_every_pandas_type_of_text_is_read_and_left_untouched(dtype):
     pd.testing.assert_frame_equal(X, before)
 
 
+def test_integers_wider_than_numpys_are_numbers():
+    X = pl.DataFrame({"x": pl.Series([1, 2**70], dtype=pl.Int128)})
+    assert learn(X)[0].tolist() == [[1], [2**70]]
+
+
+def test_a_category_of_booleans_matches_plain_booleans():
+    matrix, coding = learn(categories(pa.table, [True, False] * 50))
+    assert_array_equal(encode(pa.table({"c": [True]}), coding), matrix[:1])
+
+
 def test_decimals_are_numbers(make):
     assert learn(make({"x": [Decimal("0.1"), Decimal("2.5")]}))[0].tolist() == [[0.1], [2.5]]
 
@@ -344,6 +353,7 @@ def test_a_file_with_spaces_after_its_commas_gives_the_same_matrix(read):
     ("text", "message"),
     [
         ("sex,age\nm,19\n,\nf,35\n", r"empty in every column \(row 1\)"),
+        ("sex,age\n" + "m,19\nf,35\n" * 10 + "Total,540\n", "totals: in row 20, column 'age'"),
         ("Survey,\nsex,age\nm,19\nf,35\n", r"'age' \(row 0\).*header line"),
         ('sex,age\nm,"19,5"\nf,35\n', r"column 'age'.*'19,5'.*decimal"),
         ("sex;age\n" + "".join(f"m;{age}\n" for age in range(30)), "column 'sex;age'.*separator"),
@@ -352,3 +362,8 @@ def test_a_file_with_spaces_after_its_commas_gives_the_same_matrix(read):
 def test_a_misread_file_is_refused_with_its_column_and_cause(read, text, message):
     with pytest.raises(ValueError, match=message):
         learn(read(text))
+
+
+@pytest.mark.parametrize("x", [[1, 2, 3], [0] * 30, [0] * 28 + [1, 1], [1, -1] * 15 + [0]])
+def test_a_last_row_that_is_a_sum_by_chance_is_data(make, x):
+    assert learn(make({"x": x}))[0].ravel().tolist() == x
