@@ -1,0 +1,1 @@
+"""One file for each type of data: its distance and its average."""

@@ -1,0 +1,56 @@
+"""Vectors under the Euclidean distance, whose average is the mean.
+
+Everything is computed from differences, so data far from the origin keeps its digits.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+# Data is scaled by a power of two, which is exact, to put its largest value near 2 ** 50. Squared
+# distances then neither overflow float32 nor underflow it for thirty orders of magnitude.
+_LARGEST_EXPONENT = 50
+# The coordinate of a padding row: finite, and infinitely far from any data once squared in float32.
+FAR = 2.0**70
+
+
+class Position(NamedTuple):
+    """A place held to twice the precision of its type, as `value + residue`.
+
+    A float32 point near 1e4 can only stand on multiples of 0.001. Rounding each mean to that
+    grid would change which neighbours the next step finds.
+    """
+
+    value: Array
+    residue: Array
+
+    def to(self, rows: Array) -> Array:
+        """Return the vectors that lead from here to `rows`."""
+        return (rows - self.value) - self.residue
+
+    def moved(self, pull: Array) -> "Position":
+        """Return this position plus `pull`, keeping what the sum rounds off (Knuth's two-sum)."""
+        change = self.residue + pull
+        value = self.value + change
+        applied = value - self.value
+        return Position(value, (self.value - (value - applied)) + (change - applied))
+
+
+def squared_length(components: Sequence[Array]) -> Array:
+    """Return the sum of squares, with the same rounding wherever a program repeats it."""
+    # A compiler may fuse either product of `a * a + b * b` with the addition, and choose
+    # differently in two places. Starting from a zero that it cannot fold leaves it no choice.
+    return sum((each * each for each in components), start=components[0] * 0)
+
+
+def mean_pull(weighted_sum: Array, total: Array) -> Array:
+    """Return the vector to a weighted mean; a point with an empty window stays where it is."""
+    return weighted_sum / jnp.where(total == 0, 1, total)
+
+
+def scale_exponent(largest: float) -> int:
+    """Return the power of two by which to scale data whose largest magnitude is `largest`."""
+    return _LARGEST_EXPONENT - math.frexp(largest)[1]

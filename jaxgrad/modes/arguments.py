@@ -1,0 +1,125 @@
+"""Check what users pass to mode shift. Each error names the argument, the cause and the cure."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxgrad.data.checks import (
+    check_choice,
+    check_count,
+    check_finite,
+    check_number,
+    describe_rows,
+)
+from jaxgrad.data.tables import Table, as_table, column_names
+from jaxgrad.modes.kernels import Profile
+
+_KERNELS = ("knn", "gaussian", "flat", "sigmoid")
+_DEFAULT_STEPS = 1000
+
+
+class Options(NamedTuple):
+    """Checked options. `None` stands for a value that the reference will supply."""
+
+    kernel: str | Profile
+    k: int | None
+    bandwidth: float | None
+    tol: float | None
+    max_steps: int
+
+
+def check_tables(points: Any, reference: Any) -> tuple[Table, Table]:
+    """Return both as finite float arrays: the same object, if `reference` is None."""
+    moving = _check_table("points", points)
+    if reference is None or reference is points:
+        return moving, moving
+    fixed = _check_table("reference", reference)
+    if moving.shape[1] != fixed.shape[1]:
+        raise ValueError(
+            f"points has {moving.shape[1]} columns and reference has {fixed.shape[1]}. "
+            "Give both the same columns."
+        )
+    ours, theirs = column_names(points), column_names(reference)
+    if ours and theirs and ours != theirs:
+        raise ValueError(
+            f"points has columns {ours} and reference has {theirs}. "
+            "Give both the same columns, in the same order."
+        )
+    return moving, fixed
+
+
+def check_weights(weights: Any, rows: int) -> np.ndarray | None:
+    """Return `weights` as float64, scaled so that the largest is 1."""
+    if weights is None:
+        return None
+    if np.shape(weights) != (rows,):
+        raise ValueError(
+            f"weights has shape {np.shape(weights)}. Pass one number for each of the "
+            f"{rows:,} reference rows."
+        )
+    values = as_table("weights", np.asanyarray(weights)[:, None])[:, 0].astype(np.float64)
+    bad = np.flatnonzero(~(np.isfinite(values) & (values >= 0)))
+    if len(bad):
+        raise ValueError(
+            f"weights is negative, NaN or inf in {describe_rows(len(bad), bad[0])}. "
+            "Pass finite numbers, 0 or more."
+        )
+    if not values.any():
+        raise ValueError("weights is 0 for every row. Give at least one row a weight above 0.")
+    return np.asarray(values / values.max())
+
+
+def check_options(
+    kernel: Any, k: Any, bandwidth: Any, tol: Any, max_steps: Any, reference: Table
+) -> Options:
+    """Return the options, refusing any that the kernel would have to ignore."""
+    if callable(kernel):
+        kernel = _check_function(kernel, reference.dtype)
+    else:
+        check_choice("kernel", kernel, _KERNELS)
+    if bandwidth is not None:
+        bandwidth = check_number("bandwidth", bandwidth, positive=True)
+        if kernel == "knn":
+            raise ValueError(
+                'bandwidth does not apply to kernel="knn", whose window holds k rows. '
+                'Pass k, or a kernel such as "gaussian".'
+            )
+    if k is not None:
+        k = check_count("k", k)
+        if bandwidth is not None:
+            raise ValueError("k and bandwidth both set the size of the window. Pass only one.")
+        if k > len(reference):
+            raise ValueError(
+                f"k is {k:,}, but there are only {len(reference):,} reference rows. "
+                "Pass a smaller k, or leave it out."
+            )
+    tol = None if tol is None else check_number("tol", tol)
+    steps = _DEFAULT_STEPS if max_steps is None else check_count("max_steps", max_steps)
+    return Options(kernel, k, bandwidth, tol, min(steps, np.iinfo(np.int32).max))
+
+
+def _check_table(name: str, values: Any) -> Table:
+    if isinstance(values, jax.core.Tracer):
+        raise TypeError(
+            f"{name} is being traced, but mode_shift compiles and drives its own loop. "
+            "Call it outside jax.jit, jax.vmap and jax.grad."
+        )
+    table = as_table(name, values)
+    with jax.enable_x64(table.dtype == np.float64):
+        check_finite(name, table, column_names(values))
+    return table
+
+
+def _check_function(function: Callable[..., Any], dtype: np.dtype) -> Profile:
+    cure = "Write it with jax.numpy, to take an array u and return a weight for each entry."
+    try:
+        with jax.enable_x64(dtype == np.float64):
+            # A fresh wrapper, since JAX remembers what a function captured when first traced.
+            lowered = jax.jit(lambda u: function(u)).lower(jax.ShapeDtypeStruct((2, 3), dtype))
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"kernel cannot be traced ({type(error).__name__}). {cure}") from error
+    if getattr(lowered.out_info, "shape", None) != (2, 3):
+        raise ValueError(f"kernel does not return an array shaped like its argument. {cure}")
+    return Profile(lowered.as_text(), function)

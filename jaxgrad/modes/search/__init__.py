@@ -1,0 +1,1 @@
+"""Exact neighbour search. A search only decides which reference rows a point must see."""

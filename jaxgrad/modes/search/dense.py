@@ -1,0 +1,145 @@
+"""Compare blocks of points with every reference row. This is the search that is always right."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxgrad import backend
+from jaxgrad.metrics.euclidean import Position, mean_pull
+from jaxgrad.modes.arrays import power_of_two
+from jaxgrad.modes.kernels import Kernel
+
+# Values that `smallest` stands in for by their minimum.
+GROUP = 16
+# An order among equal values, which nothing here needs, makes a GPU sort whole rows.
+_ANY_ORDER: dict[str, Any] = {"is_stable": False} if jax.__version_info__ >= (0, 11) else {}
+
+
+def static() -> Any:
+    """Mark a field of a search that shapes its program."""
+    return dataclasses.field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class DenseSearch:
+    """Distances from differences, to all rows."""
+
+    rows: Array
+    weights: Array | None
+    keep: int = static()  # At least k; few values of it serve every k.
+
+    def pull(
+        self, kernel: Kernel, points: Position, radius: Array, moving: Array
+    ) -> tuple[Array, Array]:
+        return self.mend(kernel, points, moving, (jnp.zeros_like(points.value), radius))
+
+    def mend(
+        self, kernel: Kernel, points: Position, chosen: Array, results: tuple[Array, Array]
+    ) -> tuple[Array, Array]:
+        """Return `results` with the pull and radius of the `chosen` points replaced."""
+        size = block_size(self.rows.nbytes)
+        return map_chosen(lambda block: self.among(kernel, block), points, chosen, size, results)
+
+    def among(
+        self, kernel: Kernel, block: Position, candidates: Array | None = None
+    ) -> tuple[Array, Array]:
+        """Return each point's pull and radius, from its own `candidates` or from all rows."""
+        chosen = slice(None) if candidates is None else candidates
+        offsets = self.offsets(block, chosen)
+        distances = jnp.square(offsets).sum(axis=-1)
+        weights, radius = weigh(kernel, Distances(distances, self.keep))
+        if self.weights is not None:
+            weights *= self.weights[chosen]
+        weighted = (weights[..., None] * offsets).sum(axis=1)
+        return mean_pull(weighted, weights.sum(axis=1, keepdims=True)), radius
+
+    def offsets(self, block: Position, chosen: Array | slice) -> Array:
+        """Return the vectors to the `chosen` rows, shaped (points, rows, columns)."""
+        return Position(block.value[:, None], block.residue[:, None]).to(self.rows[chosen])
+
+
+class Distances(NamedTuple):
+    """A kernel's view of a block of squared distances, shaped (points, rows)."""
+
+    values: Array
+    keep: int
+
+    def nearest(self) -> Array:
+        return self.values.min(axis=1, keepdims=True)
+
+    def kth(self, k: Array) -> tuple[Array, Array]:
+        def count(held: Array) -> Array:
+            return held.sum(axis=1, keepdims=True, dtype=jnp.int32)
+
+        def least(eligible: Array) -> Array:
+            return jnp.where(eligible, self.values, jnp.inf).min(axis=1, keepdims=True)
+
+        def short(edge: Array) -> Array:
+            return count(self.values <= edge) < k
+
+        # Only float32 has a fast `top_k`. Wider values then climb past those that round alike.
+        rounded = self.values.astype(jnp.float32)
+        edge = lax.dynamic_slice_in_dim(smallest(rounded, self.keep)[0], k - 1, 1, axis=1)
+        if self.values.dtype != rounded.dtype:
+            edge = lax.while_loop(
+                lambda edge: short(edge).any(),
+                lambda edge: jnp.where(short(edge), least(self.values > edge), edge),
+                least(rounded >= edge),
+            )
+        left, tied = k - count(self.values < edge), count(self.values == edge)
+        return edge, left.astype(edge.dtype) / tied.astype(edge.dtype)
+
+
+def weigh(kernel: Kernel, distances: Distances) -> tuple[Array, Array]:
+    """Return the kernel's weights for a block, and each point's radius."""
+    window = kernel.window(distances)
+    radius = jnp.broadcast_to(window.radius, (len(distances.values), 1))
+    return window.weights(distances.values), radius[:, 0]
+
+
+def smallest(values: Array, count: int) -> tuple[Array, Array]:
+    """Return the `count` least of each row in rising order, and their indices."""
+    points, width = values.shape
+    if width < 2 * GROUP * count or width % GROUP:
+        negated, indices = lax.top_k(-values, count, **_ANY_ORDER)
+        return -negated, indices
+    # They all lie in the `count` groups with the least minima, and minima cost less than selection.
+    stride = width // GROUP
+    _, groups = smallest(values.reshape(points, GROUP, stride).min(axis=1), count)
+    members = (groups[:, None] + stride * jnp.arange(GROUP)[:, None]).reshape(points, -1)
+    least, places = smallest(take(values, members), count)
+    return least, take(members, places)
+
+
+def take(values: Array, indices: Array) -> Array:
+    """Return `values[i, indices[i, j]]`."""
+    return jnp.take_along_axis(values, indices, axis=1, mode="promise_in_bounds")
+
+
+def block_size(bytes_each: int) -> int:
+    """Return how many points make a block, when each needs this much scratch memory."""
+    tuning = backend.shift_tuning()
+    return min(power_of_two(tuning.distance_bytes // (2 * bytes_each) + 1), tuning.block_points)
+
+
+def map_chosen(
+    function: Callable[[Position], Any], points: Position, chosen: Array, size: int, results: Any
+) -> Any:
+    """Write `function(block)` into `results` for the `chosen` points, `size` of them at a time.
+
+    The number of blocks is a value, not a shape, so points retire without a new compilation.
+    """
+    size = min(size, len(chosen))
+    (queue,) = jnp.nonzero(chosen, size=len(chosen), fill_value=len(chosen))
+
+    def do_block(index: Array, results: Any) -> Any:
+        places = lax.dynamic_slice_in_dim(queue, index * size, size)
+        found = function(jax.tree.map(lambda part: part.at[places].get(mode="clip"), points))
+        return jax.tree.map(lambda old, new: old.at[places].set(new, mode="drop"), results, found)
+
+    return lax.fori_loop(0, (chosen.sum() + size - 1) // size, do_block, results)

@@ -1,0 +1,69 @@
+"""Thirty-two lanes working on one point: a CPU's vector registers, or a GPU's warp.
+
+The tree walk is written once against `Lanes`. This file holds the protocol and the CPU's form.
+"""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+WIDTH = 32
+
+
+class Lanes(Protocol):
+    """Operations across lanes. Plain arithmetic acts on each lane by itself."""
+
+    def full(self, value: Array) -> Array:
+        """Give every lane the same number."""
+
+    def load(self, array: Any, index: Array) -> list[Array]:
+        """Return the rows of `array[index]`, for an array shaped (entries, rows, WIDTH)."""
+
+    def sum(self, values: Array) -> Array: ...
+
+    def max(self, values: Array) -> Array:
+        """Return the largest value. Negative values need not be told apart."""
+
+    def min(self, values: Array) -> Array:
+        """Return the least value. None is negative."""
+
+    def ballot(self, votes: Array) -> Array:
+        """Return an int32 with one bit for each lane; lane 0 has the highest."""
+
+
+class Vectors:
+    """Lanes as arrays of `WIDTH` numbers."""
+
+    def full(self, value: Array) -> Array:
+        return jnp.full(WIDTH, value)
+
+    def load(self, array: Array, index: Array) -> list[Array]:
+        entry = lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+        return [entry[row] for row in range(len(entry))]
+
+    def sum(self, values: Array) -> Array:
+        return values.sum(dtype=values.dtype)
+
+    def max(self, values: Array) -> Array:
+        return values.max()
+
+    def min(self, values: Array) -> Array:
+        return values.min()
+
+    def ballot(self, votes: Array) -> Array:
+        bits = (1 << np.arange(WIDTH, dtype=np.uint32)[::-1]).view(np.int32)
+        return self.sum(jnp.where(votes, bits, 0))
+
+
+def call_natively(function: Callable[..., Any], *args: Any) -> Any:
+    """Call `function` inside a CPU program, compiled whole into one machine-code routine.
+
+    XLA's runtime otherwise schedules each operation of a loop by itself, which costs far more
+    than an operation on 32 numbers. These attributes are how XLA marks its own small loops.
+    """
+    return set_xla_metadata(jax.jit(function)(*args), xla_cpu_small_call="true", inlineable="false")

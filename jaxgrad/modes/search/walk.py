@@ -1,0 +1,153 @@
+"""One point's walk through the tree, which skips every tile that its window cannot reach."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxgrad.metrics.euclidean import Position, mean_pull, squared_length
+from jaxgrad.modes.kernels import Kernel
+from jaxgrad.modes.search.lanes import WIDTH, Lanes, Vectors, call_natively
+from jaxgrad.modes.search.selection import Tally, kth_distance
+from jaxgrad.modes.search.tree import Tree
+
+State = TypeVar("State")
+
+
+class Strip(NamedTuple):
+    """One reference row for each lane, as the point sees it."""
+
+    offsets: list[Array]
+    distances: Array
+    weights: Array | None
+
+
+class Walk(NamedTuple):
+    """A point in a tree. Distances are squared."""
+
+    tree: Tree
+    lanes: Lanes
+    point: list[Position]  # A scalar for each column.
+    last_radius: Array  # Negative before the first step.
+
+    def pull(self, kernel: Kernel) -> tuple[list[Array], Array]:
+        """Return the vector to the kernel's average of the reference, and the window's radius."""
+        window = kernel.window(self)
+
+        def add(sums: list[Array], strip: Strip) -> list[Array]:
+            weights = window.weights(strip.distances)
+            if strip.weights is not None:
+                weights *= strip.weights
+            terms = [weights, *(weights * offset for offset in strip.offsets)]
+            return [old + term for old, term in zip(sums, terms, strict=True)]
+
+        sums, _ = self._fold(add, [self._full(0)] * (1 + len(self.point)), window.reach)
+        total, *weighted = map(self.lanes.sum, sums)
+        return [mean_pull(each, total) for each in weighted], window.radius
+
+    def nearest(self) -> Array:
+        def least(best: Array, strip: Strip) -> Array:
+            return jnp.minimum(best, strip.distances)
+
+        best, _ = self._fold(least, self._full(jnp.inf), self.lanes.min(self._close_distances()))
+        return self.lanes.min(best)
+
+    def kth(self, k: Array) -> tuple[Array, Array]:
+        def scan(trial: Array) -> tuple[Tally, Array]:
+            def add(state: tuple[Tally, Array], strip: Strip) -> tuple[Tally, Array]:
+                return state[0].add(strip.distances, trial), _past(trial, strip.distances, state[1])
+
+            start = Tally.empty(self.lanes, trial), self._full(jnp.inf)
+            (tally, beyond), skipped = self._fold(add, start, trial)
+            return tally, jnp.minimum(beyond, skipped)
+
+        def from_tile() -> tuple[Array, Array]:
+            distances = self._close_distances()
+            real = distances < jnp.finfo(jnp.float32).max
+            return self.lanes.sum(jnp.where(real, distances, 0)) / WIDTH, jnp.int32(WIDTH)
+
+        known = lax.cond(self.last_radius < 0, from_tile, lambda: (self.last_radius, k))
+        return kth_distance(scan, self.lanes, k, known, len(self.point))
+
+    def _fold(
+        self, add: Callable[[State, Strip], State], start: State, reach: Array
+    ) -> tuple[State, Array]:
+        """Add every strip that may hold a row within `reach`. Also return how near the rest is."""
+
+        def visit(level: int, node: Array, state: State, skipped: Array) -> tuple[State, Array]:
+            if level == len(self.tree.boxes):
+                for strip in self._strips(node):
+                    state = add(state, strip)
+                return state, skipped
+
+            def next_child(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+                waiting, *rest = carry
+                child = lax.clz(waiting)
+                bit = jnp.int32(1) << (WIDTH - 1 - child)
+                return waiting ^ bit, *visit(level + 1, node * WIDTH + child, *rest)
+
+            gaps = self._gaps(level, node)
+            first = self.lanes.ballot(gaps <= reach), state, _past(reach, gaps, skipped)
+            return lax.while_loop(lambda carry: carry[0] != 0, next_child, first)[1:]
+
+        return visit(0, jnp.int32(0), start, self._full(jnp.inf))
+
+    def _close_distances(self) -> Array:
+        """Return the distances to a strip near the point: in the closest child at every level."""
+        node = jnp.int32(0)
+        for level in range(len(self.tree.boxes)):
+            gaps = self._gaps(level, node)
+            node = node * WIDTH + lax.clz(self.lanes.ballot(gaps <= self.lanes.min(gaps)))
+        return self._strips(node)[0].distances
+
+    def _gaps(self, level: int, node: Array) -> Array:
+        """Return the distance to each child's box. It rounds as a row's does, so never above."""
+        corners = self.lanes.load(self.tree.boxes[level], node)
+        sides = zip(self.point, corners, corners[len(self.point) :], strict=False)
+        return squared_length(
+            [jnp.maximum(jnp.maximum(x.to(low), -x.to(high)), 0) for x, low, high in sides]
+        )
+
+    def _strips(self, leaf: Array) -> list[Strip]:
+        values, columns = self.lanes.load(self.tree.leaves, leaf), len(self.point)
+        weights = None if self.tree.weights is None else self.lanes.load(self.tree.weights, leaf)
+        strips = []
+        for index in range(len(values) // columns):
+            offsets = [x.to(values[index * columns + j]) for j, x in enumerate(self.point)]
+            strips.append(Strip(offsets, squared_length(offsets), weights and weights[index]))  # type: ignore
+        return strips
+
+    def _full(self, value: float) -> Array:
+        return self.lanes.full(jnp.full_like(self.last_radius, value))
+
+
+def _past(reach: Array, distances: Array, least: Array) -> Array:
+    """Lower `least` to any of `distances` that lies beyond `reach`."""
+    return jnp.where(distances <= reach, least, jnp.minimum(distances, least))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TreeSearch:
+    """On a CPU: a native loop that walks the moving points one after another."""
+
+    tree: Tree
+
+    def pull(
+        self, kernel: Kernel, points: Position, radius: Array, moving: Array
+    ) -> tuple[Array, Array]:
+        def walk_all(tree: Tree, kernel: Kernel, *rows: Any) -> tuple[Array, Array]:
+            def walk(point: Position, radius: Array) -> tuple[Array, Array]:
+                columns = [Position(*parts) for parts in zip(*point, strict=True)]
+                pull, radius = Walk(tree, Vectors(), columns, radius).pull(kernel)
+                return jnp.stack(pull), radius
+
+            def stay(point: Position, radius: Array) -> tuple[Array, Array]:
+                return jnp.zeros_like(point.value), radius
+
+            return lax.map(lambda row: lax.cond(row[0], walk, stay, *row[1:]), rows)
+
+        return call_natively(walk_all, self.tree, kernel, moving, points, radius)
