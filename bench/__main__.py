@@ -34,7 +34,7 @@ def main() -> None:
             parser.error(f"{job} has no case {unknown.pop()!r}; choose from {', '.join(cases)}")
         for name in options.cases or cases:
             if options.first_call:
-                print(clock(cases[name](options.scale).contenders[0].run)[0])
+                print(clock(next(iter(cases[name](options.scale).contenders)).run)[0])
                 continue
             first = None if options.warm or job == "gpu" else first_call(job, name, options.scale)
             race(cases[name](options.scale), first)

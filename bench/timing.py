@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -34,7 +34,8 @@ class Case(NamedTuple):
 
     title: str
     accuracy: str
-    contenders: list[Contender]
+    # A generator can put off costly set-up, which a first call's process then skips.
+    contenders: Iterable[Contender]
 
 
 def clock(run: Callable[[], Any]) -> tuple[float, Any]:
@@ -46,20 +47,22 @@ def clock(run: Callable[[], Any]) -> tuple[float, Any]:
 
 def race(case: Case, first_call: float | None = None) -> None:
     """Time `case` and print its table. `first_call` is jaxgrad's, from a new process."""
-    firsts, answers = zip(*(clock(each.run) for each in case.contenders), strict=True)
+    contenders, firsts, answers = zip(
+        *((each, *clock(each.run)) for each in case.contenders), strict=True
+    )
     times = [
         [first] if first > _SLOW_SECONDS and index and not each.compiles else []
-        for index, (each, first) in enumerate(zip(case.contenders, firsts, strict=True))
+        for index, (each, first) in enumerate(zip(contenders, firsts, strict=True))
     ]
     for _ in range(_MOST_ROUNDS):
-        for each, seconds in zip(case.contenders, times, strict=True):
+        for each, seconds in zip(contenders, times, strict=True):
             if sum(seconds) < _SECONDS_EACH:
                 seconds.append(clock(each.run)[0])
 
     print(f"\n### {case.title}\n")
     print(f"| | warm time | over jaxgrad's | target | {case.accuracy} |\n|---|---|---|---|---|")
     ours = statistics.median(times[0])
-    for each, seconds, answer in zip(case.contenders, times, answers, strict=True):
+    for each, seconds, answer in zip(contenders, times, answers, strict=True):
         warm = statistics.median(seconds) / each.share
         name = each.name + (f" (scaled from {each.share:.2%})" if each.share < 1 else "")
         verdict = "met" if warm / ours >= (each.target or 0) else "MISSED"

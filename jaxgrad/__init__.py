@@ -1,10 +1,37 @@
 """Gradient ascent and descent with JAX: optimisers, logistic regression and mode shift."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxgrad import logistic
 from jaxgrad.modes import Shift, mode_shift
 from jaxgrad.reporting import ConvergenceWarning
 
+if TYPE_CHECKING:
+    from jaxgrad.logistic.cv_estimator import LogisticRegressionCV
+    from jaxgrad.logistic.estimator import LogisticRegression
+
 __all__ = [
     "ConvergenceWarning",
+    "LogisticRegression",
+    "LogisticRegressionCV",
     "Shift",
+    "logistic",
     "mode_shift",
 ]
+
+# The estimators need scikit-learn, which takes longer to import than JAX does.
+_LAZY = {
+    "LogisticRegression": "jaxgrad.logistic.estimator",
+    "LogisticRegressionCV": "jaxgrad.logistic.cv_estimator",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'jaxgrad' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -12,17 +12,27 @@ class Tuning(NamedTuple):
     # a GPU only needs its temporaries bounded.
     block_bytes: int
 
+    # Bytes copied from the host at once, where a table has to be copied.
+    slab_bytes: int
+
+    # The float64 operations of a matrix product that take as long as reading one byte.
+    flops_per_byte: float
+
     # For an outermost `jax.jit` around a `while_loop`; a nested `jit` refuses them.
     loop_options: dict[str, str | int]
 
 
 _CPU = Tuning(
     block_bytes=256 << 10,
+    slab_bytes=8 << 20,
+    flops_per_byte=2.0,
     loop_options={},
 )
 
 _GPU = Tuning(
-    block_bytes=1 << 30,
+    block_bytes=512 << 20,
+    slab_bytes=128 << 20,
+    flops_per_byte=10.0,
     # Captured as a CUDA graph, a loop does not wait for the host on every turn.
     loop_options={
         "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE",
@@ -74,6 +84,17 @@ def shift_tuning() -> ShiftTuning:
 def tuning() -> Tuning:
     """Return the tuning for the device that JAX computes on."""
     return _GPU if default_device().platform == "gpu" else _CPU
+
+
+def resident_bytes() -> int:
+    """Return the size up to which a host table is copied to the device for good.
+
+    A CPU reads a larger one in place, on all cores. A GPU streams what would fill half its memory.
+    """
+    memory = default_device().memory_stats() or {}
+    if "bytes_limit" not in memory:
+        return tuning().slab_bytes
+    return (memory["bytes_limit"] - memory["bytes_in_use"]) // 2
 
 
 def default_device() -> jax.Device:

@@ -14,11 +14,16 @@ class ConvergenceWarning(UserWarning):
 
 
 def warn_unconverged(message: str) -> None:
+    """Warn that a run did not converge."""
+    warn(message, ConvergenceWarning)
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn, pointing at the line of the user's program that called jaxgrad."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, ConvergenceWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
 
 
 @contextmanager

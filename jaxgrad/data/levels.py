@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from jaxgrad.data.checks import describe_rows
 from jaxgrad.data.columns import MISSING, Column, Text, as_text, narrow
+from jaxgrad.reporting import warn
 
 Levels = dict[str, int]  # Each level and its place among them.
 
@@ -119,7 +119,7 @@ def match_levels(label: str, column: Column, levels: Levels, *, baseline: bool) 
                 "baseline. Drop those rows, or fit with alpha above 0."
             )
         message = f"X has levels that were not seen in fit in {found}. They have no effect."
-        warnings.warn(message, stacklevel=2)
+        warn(message)
     return np.array(places, np.int32)[text.codes]
 
 

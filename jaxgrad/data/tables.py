@@ -42,6 +42,13 @@ def as_table(name: str, values: Any) -> Table:
         return table.astype(jnp.float32 if table.dtype.itemsize <= 2 else jnp.float64)
 
 
+def on_host_if_cpu(array: Any) -> Any:
+    """Return a JAX array in a CPU's memory as a NumPy view of it, which all cores can read."""
+    if isinstance(array, jax.Array) and [each.platform for each in array.devices()] == ["cpu"]:
+        return np.asarray(array)
+    return array
+
+
 def column_names(values: Any) -> list[Any] | None:
     """Return the column names of a data frame, or None for anything else."""
     return list(values.columns) if hasattr(values, "columns") else None

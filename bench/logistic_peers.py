@@ -1,0 +1,86 @@
+"""Find the peers, and the loosest tolerance for each, that reach the optimum soonest."""
+
+import functools
+import importlib.util
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn.linear_model import LogisticRegression
+
+from bench.timing import Contender, clock
+
+# A peer counts once it is this close to the optimum, relatively.
+EQUAL = 1e-6
+
+_TOLERANCES = (1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-8)
+# A peer is dropped once a run that falls short has taken longer than another's that did not.
+_FIRST_STEPS, _MORE_STEPS, _MOST_STEPS = 3, 4, 5000
+_PATIENCE_SECONDS = 60
+
+
+def fastest_peers(
+    X: Any, y: np.ndarray, error: Callable[[Any], float], target: float, **penalty: float
+) -> Iterator[Contender]:
+    """Yield the peer that is fastest to the optimum, and name those that lost to it."""
+    best, winner, losers = _PATIENCE_SECONDS, None, []
+    for name, fit in _peers(X, y, **penalty):
+        if found := _tune(fit, error, best):
+            losers += [winner.name] if winner else []
+            best, tol, steps = found
+            winner = Contender(
+                f"{name}, tol={tol:g}", functools.partial(fit, tol, steps), error, target
+            )
+        else:
+            losers.append(name)
+    print(f"\nSlower, or short of the optimum: {'; '.join(losers)}.")
+    if winner:
+        yield winner
+
+
+def _tune(fit: Callable[..., Any], error: Callable[[Any], float], limit: float) -> Any:
+    """Return the seconds, tolerance and steps of the first run to the optimum within `limit`."""
+    steps = _FIRST_STEPS
+    for tol in _TOLERANCES:
+        while True:
+            seconds, model = clock(functools.partial(fit, tol, steps))
+            if seconds > limit:
+                return None
+            if error(model) <= EQUAL:
+                return seconds, tol, steps
+            if np.max(model.n_iter_) < steps or steps >= _MOST_STEPS:
+                break
+            steps = int(steps * np.clip(1.2 * limit / seconds, 1.5, _MORE_STEPS))
+    return None
+
+
+def _peers(X: Any, y: np.ndarray, alpha: float = 1.0, l1_ratio: float = 0.0) -> Iterator[Any]:
+    """Yield each peer that can fit this, the likeliest winner first."""
+
+    def quietly(make: Callable[..., Any]) -> Callable[[float, int], Any]:
+        def fit(tol: float, steps: int) -> Any:
+            with warnings.catch_warnings(action="ignore"):
+                return make(tol, steps).fit(X, y)
+
+        return fit
+
+    def scikit(solver: str, tol: float, steps: int) -> Any:
+        options = {"solver": solver, "tol": tol, "max_iter": steps}
+        return LogisticRegression(C=1 / alpha, l1_ratio=l1_ratio, **options)
+
+    def glum(tol: float, steps: int) -> Any:
+        from glum import GeneralizedLinearRegressor
+
+        options = {"gradient_tol": tol, "max_iter": steps, "l1_ratio": l1_ratio}
+        return GeneralizedLinearRegressor(family="binomial", alpha=alpha / len(y), **options)
+
+    binary, narrow = y.max() == 1, not sparse.issparse(X) and X.shape[1] <= 1000
+    solvers = [] if l1_ratio else ["newton-cholesky"] * narrow + ["lbfgs", "newton-cg"]
+    for solver in solvers:
+        yield f"scikit-learn {solver}", quietly(functools.partial(scikit, solver))
+    if binary and not sparse.issparse(X) and importlib.util.find_spec("glum"):
+        yield "glum", quietly(glum)
+    for solver in ["liblinear"] * int(binary) + ["sag"] * (not l1_ratio) + ["saga"]:
+        yield f"scikit-learn {solver}", quietly(functools.partial(scikit, solver))

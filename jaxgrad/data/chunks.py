@@ -1,0 +1,157 @@
+"""A run of rows on one device, and the ways to get one there: in place, or by one copy.
+
+A chunk's shape is its capacity, and the rows that count are operands, so one compiled program
+serves many row counts.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxgrad import backend
+from jaxgrad.data.blocks import accumulate
+
+# JAX shares a NumPy buffer, and does not copy it, if it starts at a multiple of this many bytes.
+_ALIGNMENT = 64
+# All tiny tables of one width share a compiled program.
+_LEAST_CAPACITY = 128
+
+Order = Literal["rows", "strided rows", "columns"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Chunk:
+    """Rows `first` to `stop` of a table, whose first cell is `offset` cells into `cells`."""
+
+    cells: Array
+    extras: tuple[Any, ...]  # Arrays with an entry for each row, such as labels; or None.
+    place: Array  # first, stop, offset, and the stride from one row or column to the next.
+    width: int = dataclasses.field(metadata={"static": True})
+    order: Order = dataclasses.field(default="rows", metadata={"static": True})
+
+    @property
+    def capacity(self) -> int:
+        """How many rows there is room for."""
+        return len(self.extras[0])
+
+    def sum(self, score: Callable[[Array, Any, Array], Any], most_rows: int) -> Any:
+        """Add up `score(cells, extras, real)` over blocks of rows. `real` masks the padding.
+
+        The cells come as they are stored: (width, rows) if `order` is "columns".
+        """
+        blocks = -(-self.capacity // most_rows)
+        size = -(-self.capacity // blocks)
+        first, stop = self.place[0], self.place[1]
+
+        def term(index: Array | int) -> Any:
+            wanted = first + index * size if blocks > 1 else first
+            start = jnp.minimum(wanted, self.capacity - size) if blocks > 1 else 0
+            rows = start + jnp.arange(size)
+            return score(*self.block(start, size), (rows >= wanted) & (rows < stop))
+
+        return accumulate(term, (stop - first + size - 1) // size) if blocks > 1 else term(0)
+
+    def window(self, start: Array, size: int) -> "Chunk":
+        """Return `size` rows from `start` on. They must lie within the capacity."""
+        place = jnp.zeros_like(self.place).at[1].set(self.place[1] - start)
+        return Chunk(*self.block(start, size), place, self.width)
+
+    def block(self, start: Array | int, size: int) -> tuple[Array, Any]:
+        """Return the cells and the extras of `size` rows."""
+        extras = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size), self.extras)
+        if self.cells.ndim == 2:
+            return lax.dynamic_slice_in_dim(self.cells, start, size), extras
+        offset, stride = self.place[2], self.place[3]
+        read = functools.partial(lax.dynamic_slice_in_dim, self.cells)
+        if self.order == "rows":
+            return read(offset + start * self.width, size * self.width).reshape(size, -1), extras
+        if self.order == "columns":
+            starts, length = offset + start + stride * jnp.arange(self.width), size
+        else:
+            starts, length = offset + stride * (start + jnp.arange(size)), self.width
+        return jax.vmap(lambda at: read(at, length))(starts), extras
+
+
+def on_device(table: Array, extras: tuple[Any, ...], count: int | None = None) -> Chunk:
+    """Return the first `count` rows of a JAX array, which stays where it is, as a chunk."""
+    place = np.array([0, len(table) if count is None else count, 0, 0])
+    return Chunk(table, *jax.device_put((extras, place)), table.shape[1])
+
+
+def copied(table: np.ndarray, extras: tuple[Any, ...], capacity: int) -> Chunk:
+    """Return a chunk that holds a padded copy of `table`, still on the host."""
+    cells, extras = jax.tree.map(lambda a: padded(a, capacity), (table, extras))
+    return Chunk(cells, extras, np.array([0, len(table), 0, 0]), table.shape[1])  # type: ignore
+
+
+def uploaded(table: np.ndarray, extras: tuple[Any, ...]) -> Chunk:
+    """Copy `table` to the device, a slab at a time so that the host never holds a second copy."""
+    slab = round_up(backend.tuning().slab_bytes // table[0].nbytes)
+    if len(table) <= slab:
+        return jax.device_put(copied(table, extras, max(round_up(len(table)), _LEAST_CAPACITY)))
+    # Eight sizes between powers of two: few compilations, and little memory lost.
+    capacity = -(-len(table) // (step := max(round_up(len(table)) // 16, 1))) * step
+    cells = jnp.zeros((capacity, table.shape[1]), table.dtype)
+    for start in (*range(0, len(table) - slab, slab), len(table) - slab):
+        cells = _write(cells, table[start : start + slab], start)
+    return on_device(cells, jax.tree.map(lambda a: padded(a, capacity), extras), len(table))
+
+
+def shared_order(table: np.ndarray) -> Order | None:
+    """Return how `table` lies in memory, or None if it cannot be read in place."""
+    down, across = (stride / table.itemsize for stride in table.strides)
+    if not table.flags.aligned or min(down, across) != 1:
+        return None
+    return "rows" if table.flags.c_contiguous else "strided rows" if across == 1 else "columns"
+
+
+def shared(
+    table: np.ndarray, extras: tuple[Any, ...], start: int, stop: int, capacity: int
+) -> Chunk:
+    """Return rows `start` to `stop` as a chunk that reads the memory of `table` on a CPU."""
+    order = shared_order(table)
+    assert order is not None
+    down, across = (stride // table.itemsize for stride in table.strides)
+    line = _ALIGNMENT // table.itemsize
+
+    def span(rows: int) -> int:
+        return (rows - 1) * down + (table.shape[1] - 1) * across + 1
+
+    # The view starts and ends on a cache line. One never crosses a page, so the few cells that lie
+    # outside the table are mapped; none of them is used.
+    lead = table.ctypes.data % _ALIGNMENT // table.itemsize
+    total = -(-(lead + span(len(table))) // line) * line
+    strides = (-lead * table.itemsize, table.itemsize)
+    memory = np.lib.stride_tricks.as_strided(table, (2, total), strides, writeable=False)[1]
+
+    top = min(start, len(table) - capacity)
+    length = min((span(capacity) // line + 2) * line, total)
+    begin = min((lead + top * down) // line * line, total - length)
+    place = np.array([start - top, stop - top, lead + top * down - begin, max(down, across)])
+    extras = jax.tree.map(lambda a: a[top : top + capacity], extras)
+    window = memory[begin : begin + length]
+    return Chunk(*jax.device_put((window, extras, place)), table.shape[1], order)
+
+
+def round_up(rows: int) -> int:
+    """Return the power of two that holds `rows`."""
+    return 1 << max(rows - 1, 0).bit_length()
+
+
+def padded(array: Any, rows: int) -> np.ndarray:
+    """Return a copy of `array` with zeros after it, up to this many rows."""
+    longer = np.zeros((rows, *array.shape[1:]), array.dtype)
+    longer[: len(array)] = array
+    return longer
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _write(cells: Array, slab: Array, start: Array) -> Array:
+    return lax.dynamic_update_slice_in_dim(cells, slab, start, 0)

@@ -1,0 +1,124 @@
+"""Lay out a table for repeated passes: as one chunk on the device, or in parts that threads read.
+
+A `Chunk` can be summed inside a compiled loop. `Parts` are summed from the host.
+"""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxgrad import backend
+from jaxgrad.data import chunks
+from jaxgrad.data.chunks import Chunk
+from jaxgrad.data.sparse import SparseChunk, is_sparse
+
+# A part smaller than this costs more to dispatch than a second thread saves.
+_LEAST_PART_BYTES = 2 << 20
+# Ctrl-C waits for a part to end.
+_MOST_PART_BYTES = 512 << 20
+
+Part = Chunk | SparseChunk
+
+
+class Parts(NamedTuple):
+    """Rows that no compiled loop can hold. `loaders()` yields a function to fetch each part."""
+
+    loaders: Callable[[], Iterable[Callable[[], Part]]]
+
+    def sum(self, score: Callable[[Any], Any]) -> Any:
+        """Add up the pytrees `score(part)` as NumPy arrays, in a fixed order, on all cores."""
+        terms = ahead(lambda load: jax.device_get(score(load())), self.loaders(), _cores())
+        return functools.reduce(lambda total, term: jax.tree.map(np.add, total, term), terms)
+
+
+def ahead(work: Callable[[Any], Any], items: Iterable[Any], depth: int) -> Iterator[Any]:
+    """Yield `work(item)` in order, with threads at most `depth` items ahead, in JAX's float64 mode."""
+    device = backend.default_device()
+
+    def run(item: Any) -> Any:
+        with jax.enable_x64(True), jax.default_device(device):
+            return work(item)
+
+    futures = (_threads(os.getpid()).submit(run, item) for item in items)
+    pending = collections.deque(itertools.islice(futures, depth))
+    while pending:
+        pending.extend(itertools.islice(futures, 1))
+        yield pending.popleft().result()
+
+
+def lay_out(table: Any, extras: tuple[Any, ...]) -> Chunk | Parts:
+    """Return the rows of `table` with their `extras`, copying no more than a small table."""
+    if isinstance(table, jax.Array):
+        return chunks.on_device(table, extras)
+    if is_sparse(table):
+        spans = _split(table.shape[0], 4 * table.data.nbytes)
+        return _held([SparseChunk.of(table, extras, *span) for span in spans])
+    if table.nbytes <= backend.resident_bytes():
+        return chunks.uploaded(table, extras)
+    if backend.default_device().platform == "cpu" and chunks.shared_order(table):
+        spans = _split(len(table), table.nbytes)
+        capacity = min(chunks.round_up(spans[0][1]), len(table))
+        return _held([chunks.shared(table, extras, *span, capacity) for span in spans])
+    slab = chunks.round_up(backend.tuning().slab_bytes // table[0].nbytes)
+
+    def load(start: int) -> Chunk:
+        rows = jax.tree.map(lambda a: a[start : start + slab], (table, extras))
+        return chunks.copied(*rows, slab)
+
+    return Parts(lambda: (functools.partial(load, at) for at in range(0, len(table), slab)))
+
+
+def with_extras(rows: Chunk | Parts, table: Any, extras: tuple[Any, ...]) -> Chunk | Parts:
+    """Return the `rows` of `table` with other extras. What is on the device stays there."""
+    if isinstance(rows, Parts):
+        return lay_out(table, extras)
+    extras = jax.tree.map(lambda a: chunks.padded(a, rows.capacity), extras)
+    return dataclasses.replace(rows, extras=jax.device_put(extras))
+
+
+def take(table: Any, extras: tuple[Any, ...], indices: np.ndarray) -> Chunk | Parts:
+    """Return the rows of `table` at `indices`. `extras` are theirs, on the host."""
+    if not isinstance(table, jax.Array):
+        return lay_out(table[indices], extras)
+    capacity = chunks.round_up(len(indices))
+    wanted, extras = jax.tree.map(lambda a: chunks.padded(a, capacity), (indices, extras))
+    return chunks.on_device(pick(table, wanted), extras, len(indices))
+
+
+def pick(array: Any, indices: np.ndarray) -> Any:
+    """Return `array[indices]`, for a JAX array as one compiled step."""
+    return _pick(array, indices) if isinstance(array, jax.Array) else array[indices]
+
+
+@jax.jit
+def _pick(array: jax.Array, indices: jax.Array) -> jax.Array:
+    return array[indices]
+
+
+def _split(count: int, nbytes: int) -> list[tuple[int, int]]:
+    """Return the start and stop of equal parts that keep every core busy."""
+    threads = min(_cores(), max(nbytes // _LEAST_PART_BYTES, 1))
+    size = -(-count // (threads * -(-max(nbytes, 1) // (threads * _MOST_PART_BYTES))))
+    return [(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def _held(parts: list[Any]) -> Parts:
+    return Parts(lambda: ((lambda part=part: part) for part in parts))  # type: ignore[misc]
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def _threads(process: int) -> ThreadPoolExecutor:
+    """One pool for each process: a forked child inherits no threads."""
+    return ThreadPoolExecutor(_cores(), thread_name_prefix="jaxgrad")

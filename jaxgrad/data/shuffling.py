@@ -1,0 +1,43 @@
+"""Shuffled rows, a slab at a time, so that each minibatch is a run of neighbouring rows."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgrad import backend
+from jaxgrad.data import chunks
+from jaxgrad.data.minibatches import batch_at, steps_per_epoch
+from jaxgrad.data.rows import Part, ahead, pick
+from jaxgrad.data.sparse import SparseChunk, is_sparse
+
+_rows_at = jax.jit(batch_at, static_argnames="batch_size")
+
+
+def shuffled_slabs(
+    table: Any, extras: tuple[Any, ...], batch_size: int, seed: int, epochs: int
+) -> Iterator[tuple[Part, int, bool]]:
+    """Yield slabs of whole batches: the rows, their count, and whether an epoch ends.
+
+    Each slab is drawn from the whole table, so sorted rows are no worse than any others.
+    """
+    count = table.shape[0]
+    row_bytes = max(table.data.nbytes // count, 1) if is_sparse(table) else table.nbytes // count
+    batches = min(backend.tuning().slab_bytes // row_bytes, count) // batch_size + 1
+    size = chunks.round_up(batches) * batch_size
+    slabs = steps_per_epoch(count, size)
+
+    def gather(step: int) -> tuple[Part, int, bool]:
+        indices = _rows_at(step, seed, count, size)[0]
+        filled = min(size, count - step % slabs * size)
+        if not isinstance(table, jax.Array):
+            indices = np.asarray(indices)
+        cells, columns = pick(table, indices), jax.tree.map(lambda a: pick(a, indices), extras)
+        if is_sparse(table):
+            rows: Part = SparseChunk.of(cells, columns, 0, filled)
+        else:
+            rows = chunks.on_device(jax.device_put(cells), columns, filled)
+        return rows, filled, (step + 1) % slabs == 0
+
+    return ahead(gather, range(epochs * slabs), 2)

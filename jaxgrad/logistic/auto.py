@@ -1,0 +1,197 @@
+"""`solver="auto"`: descend under the cheapest curvature that works, until the gap is proved small."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgrad.logistic.certificate import Certificate, certify
+from jaxgrad.logistic.dense_model import DenseModel
+from jaxgrad.logistic.diagonal_model import DiagonalModel, intercept_step
+from jaxgrad.logistic.likelihood import diagonal_terms, hessian_terms
+from jaxgrad.logistic.objective import Objective, Penalty, drive, evaluate, level
+from jaxgrad.logistic.outcome import Ending, Outcome, Report
+from jaxgrad.logistic.plans import Plan, plans
+from jaxgrad.logistic.problem import Problem
+from jaxgrad.logistic.sample import Sample, draw, is_whole, usual_size
+from jaxgrad.optimize.descent import Descent
+from jaxgrad.optimize.region import Region
+from jaxgrad.optimize.status import RUNNING, Status
+from jaxgrad.optimize.stepper import Point, Run, Stepper, status_if
+
+MAX_STEPS = 10_000
+
+# The optimum is reached within the larger of these: nats, and a share of the objective.
+_NATS, _SHARE = 1e-3, 1e-8
+# The rounding noise of a summed loss, in units of the last digit of its terms.
+_NOISE_ULPS = 64
+# The curvature that a column is credited with, in sampled rows, if the sample may have missed it.
+_RARE_CURVATURE = 0.05
+_SAMPLE_STEPS = 20
+
+
+class Aim(NamedTuple):
+    """Stop when the next step promises little: `limits` are in nats, and as a share of the value.
+
+    If the third is 1, go on for as long as the promise falls quadratically.
+    """
+
+    limits: Any
+
+    def init(self, x0: Array) -> Array:
+        return jnp.float64(jnp.inf)
+
+    def check(self, before: Run, run: Run) -> Run:
+        nats, share, polish = self.limits
+        value, promise = run.point.evaluation.value, jnp.abs(run.method.search.short_slope)
+        improving = (polish == 1) & (promise > 1e-22 * value) & (promise < run.rule / 4)
+        done = run.method.accepted & (promise <= jnp.maximum(nats, share * value)) & ~improving
+        rule = jnp.where(run.method.accepted, promise, run.rule)
+        return run._replace(rule=rule, status=status_if(done, Status.CONVERGED, run.status))
+
+
+class Attempt(NamedTuple):
+    """A plan, set up at `anchor`. `curvature` is the sample's there, or None if it is renewed."""
+
+    plan: Plan
+    sample: Sample
+    anchor: np.ndarray
+    curvature: Any
+    objective: Objective
+    model: Any
+
+
+class Solver:
+    """Fits one problem, under one penalty after another. `tol` is a share of the objective."""
+
+    def __init__(self, problem: Problem, tol: float | None = None) -> None:
+        self.problem = problem
+        self.outputs, width = problem.shape
+        self.size = self.outputs * width
+        # Small weights shrink every nat.
+        self.unit = min(problem.total_weight / problem.count, 1)
+        self.nats, self.share = (_NATS * self.unit, _SHARE) if tol is None else (0.0, tol)
+        # Columns that agree more closely than this differ by rounding alone.
+        self.floor = max(1e-12 if problem.X.dtype == np.float32 else 1e-14, 1e-15 * self.size)
+        self.samples: dict[int, Sample] = {}
+
+    def solve(
+        self, penalty: Penalty, x: np.ndarray | None, max_steps: int, report: Report = None
+    ) -> Outcome:
+        """Descend from `x`, or from a start of the solver's own."""
+        losses: list[float] = []
+        for plan in plans(self.problem, bool(penalty.l2[0])):
+            # An attempt starts where the last one ended, and records that point again.
+            losses = losses[:-1]
+            attempt = self._set_up(plan, penalty, x)
+            steps = int(min(plan.steps, max_steps - len(losses)))
+            x, more, ending = self._descend(attempt, steps, report)
+            losses.extend(more)
+            if ending not in (Ending.MAX_STEPS, Ending.STALLED) or len(losses) > max_steps:
+                break
+        return Outcome(x, np.array(losses), ending)
+
+    def unless_far(self, x: np.ndarray | None) -> np.ndarray | None:
+        """Return the start `x`, unless it fits worse than zero: there rows lose their curvature."""
+        if x is None:
+            return None
+        design = self._sample(usual_size(self.problem, self.size)).design
+        loss = evaluate(Objective(design, np.zeros_like(x)), x).value
+        return x if loss < self.problem.total_weight * np.log(self.problem.classes) else None
+
+    def _sample(self, rows: int) -> Sample:
+        if rows not in self.samples:
+            self.samples[rows] = draw(self.problem, rows)
+        return self.samples[rows]
+
+    def _set_up(self, plan: Plan, penalty: Penalty, start: np.ndarray | None) -> Attempt:
+        sample, design = self._sample(plan.rows), self.problem.design
+        design = design.in_float64() if plan.precise else design
+        terms = hessian_terms if plan.dense else diagonal_terms
+        x = np.zeros(self.size) if start is None else level(start, self.outputs, penalty.l1)
+        objective, curvature, guess = Objective(design, penalty.l2), None, None
+        if is_whole(self.problem, plan.rows):
+            objective = Objective(design, penalty.l2, terms)
+        elif plan.dense:
+            steps = _SAMPLE_STEPS if start is None else 0
+            x, curvature, guess = self._fit_sample(sample, penalty, x, steps)
+        else:
+            curvature = guess = evaluate(Objective(sample.design, penalty.l2, terms), x).curvature
+        kind = DenseModel if plan.dense else DiagonalModel
+        return Attempt(
+            plan, sample, x, curvature, objective, kind(guess, penalty, self.floor, self.outputs)
+        )
+
+    def _fit_sample(
+        self, sample: Sample, penalty: Penalty, x: np.ndarray, steps: int
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return a rough fit, the sample's Hessian there, and a guess at that of all the rows."""
+        probe, boost = self.problem.probe, sample.boosts.max() * self.unit
+        rare = np.append((probe == probe[0]).all(axis=0), False)
+        ridge = np.tile(_RARE_CURVATURE * boost * rare, self.outputs)
+        penalty = penalty._replace(l2=penalty.l2 + ridge)
+        objective = Objective(sample.design, penalty.l2, hessian_terms)
+        model = DenseModel(None, penalty, self.floor, self.outputs)
+        # The sample's own optimum misses by about half a sampled nat for each coefficient.
+        aim = Aim(np.array([boost * self.size / 4, 0, 0]))
+        run, _ = drive(_stepper(objective, model, aim), x, steps)
+        x, hessian = jax.device_get((run.point.x, run.point.evaluation.curvature))
+        return x, hessian, hessian + np.diag(ridge)
+
+    def _descend(self, attempt: Attempt, max_steps: int, report: Report) -> Outcome:
+        """Step until little is promised, then ask for proof, and go on if there is none yet."""
+        penalty, losses = attempt.model.penalty, []
+        penalised = penalty.l1 is not None or penalty.l2[0] > 0
+        # Under this promise the curvature of separated rows would sink below the floor.
+        least = 0 if penalised else 10 * self.floor * self.problem.total_weight
+        # The proof from a sample is looser by its boost.
+        boost = attempt.sample.boosts.max()
+        limits = [max(self.nats / boost, 0), self.share / boost, attempt.plan.polish]
+        stepper = _stepper(attempt.objective, attempt.model, Aim(np.array(limits)))
+        origin: Any = attempt.anchor
+        while True:
+            run, more = drive(stepper, origin, max_steps, report)
+            losses.extend(more)
+            point, status, promise = jax.device_get((run.point, run.status, run.rule))
+            if status == Status.NOT_FINITE:
+                return Outcome(point.x, np.array(losses), Ending.NOT_FINITE)
+            gap, finite = self._certify(attempt, point, run.method.direction)
+            tolerance = max(self.nats, self.share * point.evaluation.value)
+            if gap <= tolerance and (finite or penalised):
+                ending = Ending.CONVERGED
+            elif promise <= least:
+                exact = attempt.plan.dense and attempt.curvature is None
+                ending = Ending.SEPARATED if exact and not (finite or penalised) else Ending.STALLED
+            elif status != Status.CONVERGED:
+                ending = Ending.MAX_STEPS if status == Status.MAX_STEPS else Ending.STALLED
+            else:
+                wanted = promise * np.clip(tolerance / max(gap, tolerance) / 2, 1e-4, 0.1)
+                stepper = stepper._replace(rule=Aim(np.array([max(wanted, least), 0, limits[2]])))
+                origin = run._replace(status=np.int32(RUNNING))
+                continue
+            return Outcome(point.x, np.array(losses), ending)
+
+    def _certify(self, attempt: Attempt, point: Point, direction: Array) -> Certificate:
+        plan, sample, anchor, curvature, _, model = attempt
+        renewed = curvature is None
+        if renewed:
+            anchor, curvature = point.x, point.evaluation.curvature
+        if plan.dense:
+            step = direction if renewed else _sample_step(model, curvature, point)
+            diagonal = np.diagonal(curvature)
+        else:
+            step, diagonal = intercept_step(curvature, point), curvature.diagonal.ravel()
+        return certify(sample, anchor, point, step, model.penalty, self.floor * diagonal)
+
+
+def _stepper(objective: Objective, model: Any, aim: Aim) -> Stepper:
+    noise = _NOISE_ULPS * float(np.finfo(objective.design.center.dtype).eps)
+    return Stepper(objective, Descent(model, Region(l1=model.penalty.l1), noise), aim)
+
+
+@jax.jit
+def _sample_step(model: DenseModel, hessian: Array, point: Point) -> Array:
+    steepest = Region(l1=model.penalty.l1).steepest(point.x, point.evaluation.grad)
+    return model.step(hessian + jnp.diag(model.penalty.l2), point.x, steepest)

@@ -1,0 +1,161 @@
+"""What the logistic estimators share: reading the data to fit, storing a fit, and predicting."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.exceptions import DataConversionWarning
+from sklearn.utils.validation import check_is_fitted
+
+from jaxgrad.data import frames
+from jaxgrad.data.checks import check_count, check_number
+from jaxgrad.logistic import inputs, labels, prediction
+from jaxgrad.logistic.outcome import Ending, Outcome
+from jaxgrad.logistic.problem import Problem, prepare
+from jaxgrad.reporting import warn_unconverged
+
+_ADVICE = {
+    Ending.MAX_STEPS: "It used up max_iter. Raise max_iter, or use solver='auto'.",
+    Ending.STALLED: (
+        "Rounding hides any further gain, so columns are nearly collinear or hold extreme values. "
+        "Raise alpha, or drop or rescale those columns."
+    ),
+    Ending.SEPARATED: (
+        "There is separation: the columns predict some rows perfectly, so at alpha=0 there are no "
+        "finite coefficients. Use alpha > 0, or drop the columns that summary(X, y) names."
+    ),
+}
+
+
+class Training(NamedTuple):
+    """Checked data to fit."""
+
+    problem: Problem
+    classes: np.ndarray
+    coding: Any
+
+
+class Classifier(ClassifierMixin, BaseEstimator):
+    """A fitted linear model of the log-odds. It holds only NumPy arrays and plain values."""
+
+    l1_ratio: float
+    fit_intercept: bool
+    class_weight: Any
+    max_iter: int | None
+    tol: float | None
+
+    def decision_function(self, X: Any) -> Any:
+        """Return the log-odds of the second class, or with more classes a margin for each."""
+        margins = self._margins(X)
+        return margins[:, 0] if margins.shape[1] == 1 else margins
+
+    def predict_proba(self, X: Any) -> Any:
+        """Return the probability of each of `classes_`, shaped (rows, classes)."""
+        return prediction.probabilities(self._margins(X))
+
+    def predict_log_proba(self, X: Any) -> Any:
+        """Return the logarithms of those, which stay finite where a probability rounds to 0."""
+        return prediction.probabilities(self._margins(X), log=True)
+
+    def predict(self, X: Any, threshold: float | None = None) -> Any:
+        """Return the likeliest label, or the second of two wherever it is `threshold` likely."""
+        if threshold is not None:
+            check_is_fitted(self)
+            threshold = _check_share("threshold", threshold)
+            if len(self.classes_) > 2:
+                raise ValueError(
+                    f"threshold needs two classes, but the model has {len(self.classes_)}. "
+                    "Leave it out, or compare a column of predict_proba yourself."
+                )
+        numbers = prediction.choices(self._margins(X), threshold)
+        return prediction.labels_of(self.classes_, numbers)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "coef_")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def _margins(self, X: Any) -> Any:
+        matrix = self._known_matrix(X)
+        margins = prediction.margins(matrix, self.coef_, self.intercept_, self._sizes)
+        if not prediction.all_finite(margins):
+            inputs.refuse_not_finite(matrix, self._coding)
+        return margins
+
+    def _known_matrix(self, X: Any) -> Any:
+        if not self.__sklearn_is_fitted__():
+            check_is_fitted(self)
+        return inputs.known_matrix(X, self._coding, self.coef_.shape[1], type(self).__name__)
+
+    def _check_shared_options(self) -> tuple[float, float | None, int | None]:
+        """Return `l1_ratio`, `tol` and `max_iter`."""
+        for name in ("fit_intercept", "warm_start", "progress"):
+            if not isinstance(value := getattr(self, name, False), bool | np.bool_):
+                raise TypeError(f"{name} is {value!r}. Pass True or False.")
+        return (
+            _check_share("l1_ratio", self.l1_ratio),
+            None if self.tol is None else check_number("tol", self.tol),
+            None if self.max_iter is None else check_count("max_iter", self.max_iter, least=0),
+        )
+
+    def _read(
+        self,
+        matrix: Any,
+        coding: Any,
+        y: Any,
+        sample_weight: Any,
+        known: Any = None,
+        **options: bool,
+    ) -> Training:
+        """Check the labels and weights, and lay out the rows. `known` classes are all kept."""
+        labels.warn_if_column(y, DataConversionWarning)
+        classes, numbers = labels.number_labels(y, matrix.shape[0], known)
+        weights = labels.weigh(classes, numbers, sample_weight, self.class_weight)
+        classes, numbers = labels.present_classes(
+            classes, numbers, weights if known is None else None
+        )
+        if not isinstance(matrix, jax.Array):
+            numbers = np.asarray(numbers)
+        problem = prepare(
+            matrix, numbers, weights, len(classes), intercept=self.fit_intercept, **options
+        )
+        return Training(problem, classes, coding)
+
+    def _store(
+        self, training: Training, outcome: Outcome, *, quiet: bool = False, **more: Any
+    ) -> None:
+        """Replace the fit in one step, once nothing more can go wrong."""
+        (problem, classes, coding), ending = training, outcome.ending
+        if ending is Ending.NOT_FINITE:
+            inputs.refuse_not_finite(problem.X, coding)
+        if ending is Ending.DIVERGED:
+            raise ValueError("learning_rate is so large that the fit overflowed. Lower it.")
+        if ending is not Ending.CONVERGED and not quiet:
+            warn_unconverged(f"The fit did not reach the optimum. {_ADVICE[ending]}")
+        coef, intercept = problem.uncentred(outcome.x)
+        fitted = {
+            "coef_": coef,
+            "intercept_": intercept,
+            "classes_": classes,
+            "coef_names_": np.array(inputs.column_names(coding, coef.shape[1]), object),
+            "n_features_in_": coef.shape[1] if coding is None else len(coding["labels"]),
+            "n_iter_": len(outcome.losses) - 1,
+            "converged_": ending is Ending.CONVERGED,
+            "log_likelihoods_": -outcome.losses / problem.total_weight,
+            "_coding": coding,
+            "_sizes": np.abs(problem.probe).mean(axis=0, dtype=np.float64),
+        }
+        vars(self).pop("feature_names_in_", None)
+        if coding is not None:
+            fitted["feature_names_in_"] = np.array(frames.column_labels(coding), object)
+        vars(self).update(fitted, **more)
+
+
+def _check_share(name: str, value: Any) -> float:
+    if (share := check_number(name, value)) > 1:
+        raise ValueError(f"{name} is {value!r}. Pass a number from 0 to 1.")
+    return share

@@ -1,0 +1,92 @@
+"""`LogisticRegressionCV`: chooses the penalty by cross-validation."""
+
+from typing import Any, Self
+
+import jax
+import numpy as np
+from sklearn.model_selection import check_cv
+
+from jaxgrad.data.checks import check_count, check_number
+from jaxgrad.logistic import inputs
+from jaxgrad.logistic.auto import MAX_STEPS, Solver
+from jaxgrad.logistic.classifier import Classifier
+from jaxgrad.logistic.outcome import Ending
+from jaxgrad.logistic.validation import fit_path, score_path
+from jaxgrad.reporting import progress_bar, warn_unconverged
+
+
+class LogisticRegressionCV(Classifier):
+    """`LogisticRegression` at the `alpha` with the best held-out log-likelihood.
+
+    Args:
+        alphas: The penalties to try, or how many to space evenly on a log scale from 1e4 to 1e-4.
+        cv: A number of stratified folds (5 by default), a splitter, or (train, test) pairs.
+        l1_ratio, fit_intercept, class_weight, max_iter, tol, progress: As for `LogisticRegression`.
+
+    Attributes:
+        alpha_: The penalty chosen. The other attributes of a fit are those of all the rows under it.
+        alphas_: The penalties tried, largest first.
+        scores_: The mean held-out log-likelihood, shaped (folds, alphas).
+    """
+
+    def __init__(
+        self,
+        alphas: Any = 10,
+        cv: Any = None,
+        l1_ratio: float = 0.0,
+        fit_intercept: bool = True,
+        class_weight: Any = None,
+        max_iter: int | None = None,
+        tol: float | None = None,
+        progress: bool = False,
+    ) -> None:
+        self.alphas = alphas
+        self.cv = cv
+        self.l1_ratio = l1_ratio
+        self.fit_intercept = fit_intercept
+        self.class_weight = class_weight
+        self.max_iter = max_iter
+        self.tol = tol
+        self.progress = progress
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Fit a path on each fold, then all the rows. `groups` are for the splitter."""
+        alphas = _check_alphas(self.alphas)
+        l1_ratio, tol, max_steps = self._check_shared_options()
+        max_steps = MAX_STEPS if max_steps is None else max_steps
+        with jax.enable_x64(True):
+            training = self._read(*inputs.learn_matrix(X, baseline=False), y, sample_weight)
+            problem, scores, missed = training.problem, [], 0
+            labels = np.asarray(problem.labels)
+            splitter = check_cv(self.cv, labels, classifier=True)
+            folds = splitter.get_n_splits(labels, labels, groups)
+            with progress_bar(self.progress, folds, "fold") as report:
+                for train, test in splitter.split(labels, labels, groups):
+                    path = fit_path(problem, train, alphas, l1_ratio, tol, max_steps)
+                    if path[-1].ending is Ending.NOT_FINITE:
+                        inputs.refuse_not_finite(problem.X, training.coding)
+                    scores.append(score_path(problem, test, path))
+                    missed += sum(outcome.ending is not Ending.CONVERGED for outcome in path)
+                    report(len(scores))
+            if not scores:
+                raise ValueError("cv gave no folds. Pass a number, a splitter or a list of pairs.")
+            best = int(np.mean(scores, axis=0).argmax())
+            penalty = problem.penalty(alphas[best], l1_ratio)
+            outcome = Solver(problem, tol).solve(penalty, path[best].x, max_steps)
+        if missed:
+            warn_unconverged(
+                f"{missed} of the folds' fits did not reach their optimum, so alpha_ may not be "
+                "the best. Raise max_iter, or leave out the smallest alphas."
+            )
+        self._store(
+            training, outcome, alpha_=float(alphas[best]), alphas_=alphas, scores_=np.array(scores)
+        )
+        return self
+
+
+def _check_alphas(alphas: Any) -> np.ndarray:
+    if np.ndim(alphas) == 0:
+        return np.logspace(4, -4, check_count("alphas", alphas, least=2))
+    if len(alphas) == 0:
+        raise ValueError("alphas is empty. Pass the penalties to try, or how many.")
+    return np.unique([check_number("alphas", each, positive=True) for each in alphas])[::-1].copy()

@@ -1,0 +1,83 @@
+"""Directions from a whole matrix of curvature: Newton's if each pass brings one, else BFGS."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxgrad.logistic.objective import Penalty, level
+from jaxgrad.optimize.descent import Move
+
+# With an L1 penalty, each round of a step's search costs one factorisation and no pass.
+_MOST_ROUNDS = 64
+_LENGTHS = 0.5 ** np.arange(7)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class DenseModel:
+    """A `Model` for `Descent`. `hessian` is a first guess at the loss's, or None for Newton."""
+
+    hessian: Array | None
+    penalty: Penalty
+    floor: float  # The least curvature of any direction, relative to that of its columns.
+    outputs: int = dataclasses.field(metadata={"static": True})
+
+    def init(self, x0: Array) -> Array | None:
+        return None if self.hessian is None else self.hessian + jnp.diag(self.penalty.l2)
+
+    def propose(self, memory: Array | None, move: Move) -> tuple[Array | None, Array]:
+        if memory is None:
+            matrix = move.point.evaluation.curvature + jnp.diag(self.penalty.l2)
+        else:
+            matrix = memory = _bfgs(memory, move.step, move.change)
+        return memory, self.step(matrix, move.point.x, move.grad)
+
+    def step(self, matrix: Array, x: Array, steepest: Array) -> Array:
+        """Return the step to the least point of the quadratic model, in the orthant of `x`."""
+        l1 = self.penalty.l1
+        if l1 is None:
+            step = -_solve(matrix, steepest, self.floor)
+        else:
+            step = _orthant_step(matrix, x, steepest, l1 > 0, self.floor)
+        return level(step, self.outputs, l1)
+
+
+def _bfgs(matrix: Array, step: Array, change: Array) -> Array:
+    expected = matrix @ step
+    seen, modelled = change @ step, expected @ step
+    updated = matrix + jnp.outer(change, change / seen) - jnp.outer(expected, expected / modelled)
+    return jnp.where((seen > 1e-8 * modelled) & (modelled > 0), updated, matrix)
+
+
+def _solve(matrix: Array, vector: Array, floor: float, free: Array | bool = True) -> Array:
+    """Solve for the `free` coordinates, scaled so that the units of the columns do not matter."""
+    diagonal = jnp.diagonal(matrix)
+    free &= diagonal > 0
+    scale = jnp.where(free, lax.rsqrt(diagonal), 0)
+    scaled = matrix * jnp.outer(scale, scale) + jnp.diag(jnp.where(free, floor, 1))
+    factor = lax.linalg.cholesky(scaled, symmetrize_input=False)
+    return scale * jax.scipy.linalg.cho_solve((factor, True), scale * vector)
+
+
+def _orthant_step(matrix: Array, x: Array, steepest: Array, bounded: Array, floor: float) -> Array:
+    """An active-set search: solve for the free coordinates, and pin those that reach zero."""
+    side = jnp.where(x == 0, -jnp.sign(steepest), jnp.sign(x))
+
+    def search(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        step, free, _, rounds = carry
+        newton = -_solve(matrix, steepest + matrix @ step, floor, free)
+        room = jnp.where(bounded & (newton * side < 0), -(x + step) / newton, jnp.inf)
+        # The length that pins one coordinate always gains. A longer one may pin many at once.
+        lengths = jnp.maximum(jnp.append(_LENGTHS, 0), jnp.minimum(room.min(), 1))[:, None]
+        pinned = room <= lengths
+        steps = jnp.where(pinned, -x, step + lengths * newton)
+        best = jnp.argmin(((steepest + steps @ matrix / 2) * steps).sum(axis=1))
+        step, pinned = steps[best], pinned[best]
+        released = ~pinned.any() & ~free & ((steepest + matrix @ step) * side < 0)
+        return step, (free & ~pinned) | released, (pinned | released).any(), rounds + 1
+
+    start = jnp.zeros_like(x), ~bounded | (side != 0), jnp.bool_(True), jnp.int32(0)
+    return lax.while_loop(lambda carry: carry[2] & (carry[3] < _MOST_ROUNDS), search, start)[0]

@@ -1,0 +1,155 @@
+"""One pass over the design matrix: margins out, each row's terms back in, every block read once."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgrad import backend
+from jaxgrad.data.blocks import block_rows
+from jaxgrad.data.chunks import Chunk, padded
+from jaxgrad.data.rows import Part, Parts
+from jaxgrad.data.sparse import SparseChunk
+from jaxgrad.logistic.likelihood import Terms, gradient_terms, hessian_terms
+
+# (margins, labels, weights, parameters) -> Terms. It is a static argument: define it once.
+RowTerms = Callable[[Array, Array, Array, Any], Terms]
+
+# An outer product is bound by arithmetic, which is fast only on blocks of this many rows.
+_OUTER_ROWS = 1024
+
+
+class Design(NamedTuple):
+    """Rows with their labels and weights, as the model sees them: centred, and then a constant.
+
+    Blocks are centred before they are multiplied, and in the type of `center`. Correcting the
+    product afterwards would lose the digits of a column such as a timestamp.
+    """
+
+    rows: Part | Parts
+    center: Any
+    constant: Any  # 1, or 0 for a model with no intercept.
+
+    @property
+    def on_host(self) -> bool:
+        """Whether passes are driven from Python, and so cannot be traced."""
+        return not isinstance(self.rows, Chunk)
+
+    def sweep(self, row_terms: RowTerms, coefs: Any, parameters: Any = None) -> Terms:
+        """Sum `row_terms` at the margins of `coefs`, which is (outputs, columns + 1), in float64."""
+
+        def score(part: Part) -> Terms:
+            sweep = _sweep_sparse if isinstance(part, SparseChunk) else _sweep_dense
+            return sweep(part, self.center, self.constant, row_terms, coefs, parameters)
+
+        return self.rows.sum(score) if isinstance(self.rows, Parts) else score(self.rows)
+
+    def in_float64(self) -> "Design":
+        """Return the same design, computed in float64."""
+        return self._replace(center=np.asarray(self.center, np.float64))
+
+
+@functools.partial(jax.jit, static_argnames="row_terms")
+def _sweep_dense(
+    chunk: Chunk, center: Array, constant: Array, row_terms: RowTerms, coefs: Array, parameters: Any
+) -> Terms:
+    dtype = center.dtype
+    slopes, intercepts = coefs[:, :-1].astype(dtype), (coefs[:, -1:] * constant).astype(dtype)
+    by_column = chunk.order == "columns"
+    n, d = ("dn", "en") if by_column else ("nd", "ne")
+    product = functools.partial(jnp.einsum, precision="highest")
+
+    def score(cells: Array, extras: tuple[Array, Array | None], real: Array) -> Terms:
+        X = cells.astype(dtype) - (center[:, None] if by_column else center)
+        margins = product(f"ad,{n}->an", slopes, X) + intercepts
+        terms = _weighted(row_terms, margins, extras, real, parameters)
+
+        def times(factors: Array, X: Array) -> tuple[Array, Array]:
+            return product(f"an,{n}->ad", factors, X), factors.sum(axis=1)
+
+        def outer(factors: Array) -> tuple[Array, ...]:
+            scaled = X * (factors if by_column else factors[:, None])
+            return product(f"{n},{d}->de", scaled, X), *times(factors[None], X)
+
+        sums = Terms(
+            terms.total,
+            None if terms.first is None else times(terms.first, X),
+            None if terms.square is None else times(terms.square, X * X),
+            None if terms.outer is None else jax.lax.map(outer, terms.outer),
+        )
+        return jax.tree.map(lambda leaf: leaf.astype(jnp.float64), sums)
+
+    size = block_rows(chunk.width * dtype.itemsize)
+    if row_terms is hessian_terms:
+        size = max(size, _OUTER_ROWS)
+    if row_terms is gradient_terms and backend.has_fused_kernels():
+        from jaxgrad.logistic import fused
+
+        if fused.suits(chunk, slopes):
+            head, chunk = fused.gradient_sums(chunk, center, slopes[0], intercepts[0])
+            rest = chunk.sum(score, fused.TILE_ROWS)
+            return _bordered(jnp, jax.tree.map(jnp.add, head, rest), constant)
+    return _bordered(jnp, chunk.sum(score, size), constant)
+
+
+def _sweep_sparse(
+    chunk: SparseChunk, _: Any, constant: Any, row_terms: RowTerms, coefs: Any, parameters: Any
+) -> Terms:
+    X, count = chunk.cells, chunk.cells.shape[0]
+    margins = padded(X @ coefs[:, :-1].T + coefs[:, -1] * constant, len(chunk.extras[0]))
+    terms = jax.device_get(_sparse_terms(row_terms, margins, chunk.extras, count, parameters))
+
+    def times(factors: np.ndarray, X: Any) -> tuple[np.ndarray, np.ndarray]:
+        # SciPy is faster on several vectors one by one than on a matrix of a few.
+        return np.stack([row[:count] @ X for row in factors]), factors.sum(axis=1)
+
+    def outer(factors: np.ndarray) -> tuple[np.ndarray, ...]:
+        scaled = X.copy()
+        scaled.data *= np.repeat(factors[:count], np.diff(X.indptr))
+        return (X.T @ scaled).toarray(), *times(factors[None], X)
+
+    sums = Terms(
+        terms.total,
+        None if terms.first is None else times(terms.first, X),
+        None if terms.square is None else times(terms.square, chunk.squares),
+        None
+        if terms.outer is None
+        else tuple(map(np.stack, zip(*map(outer, terms.outer), strict=True))),
+    )
+    return _bordered(np, sums, constant)
+
+
+@functools.partial(jax.jit, static_argnames="row_terms")
+def _sparse_terms(
+    row_terms: RowTerms, margins: Array, extras: Any, count: Array, parameters: Any
+) -> Terms:
+    return _weighted(row_terms, margins.T, extras, jnp.arange(len(margins)) < count, parameters)
+
+
+def _weighted(
+    row_terms: RowTerms, margins: Array, extras: Any, real: Array, parameters: Any
+) -> Terms:
+    labels, weights = extras
+    weights = jnp.where(real, 1 if weights is None else weights, 0).astype(margins.dtype)
+    return row_terms(margins, labels, weights, parameters)
+
+
+def _bordered(xp: Any, sums: Terms, constant: Any) -> Terms:
+    """Join the sums over the columns with those over the constant."""
+
+    def append(columns: Any, last: Any) -> Any:
+        return xp.concatenate([columns, (last * constant)[..., None]], axis=-1)
+
+    def border(inner: Any, edge: Any, corner: Any) -> Any:
+        return xp.concatenate([append(inner, edge[:, 0]), append(edge * constant, corner)], axis=1)
+
+    return Terms(
+        sums.total,
+        sums.first and append(*sums.first),
+        sums.square and append(*sums.square),
+        sums.outer and border(*sums.outer),
+    )

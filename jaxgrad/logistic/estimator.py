@@ -1,0 +1,216 @@
+"""`LogisticRegression`: checks its options and hands the data to a solver."""
+
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted
+
+from jaxgrad.data.checks import check_choice, check_count, check_number
+from jaxgrad.logistic import gd, inputs, sgd
+from jaxgrad.logistic.auto import MAX_STEPS, Solver
+from jaxgrad.logistic.classifier import Classifier, Training
+from jaxgrad.logistic.inference import Summary, summarise
+from jaxgrad.logistic.outcome import Outcome, Report, reporter
+from jaxgrad.logistic.plans import refuse_too_many
+from jaxgrad.reporting import warn
+
+_DEFAULT_STEPS = {"auto": MAX_STEPS, "gd": 1000, "sgd": 10}
+
+
+class Options(NamedTuple):
+    solver: str
+    alpha: float
+    l1_ratio: float
+    tol: float | None
+    max_steps: int
+    rate: float | None
+    batch_size: int | None
+
+
+class LogisticRegression(Classifier):
+    """Logistic regression, for two classes or more, that reaches the optimum on raw columns.
+
+    It minimises the summed weighted log-loss plus
+    `alpha * (l1_ratio * |w|_1 + (1 - l1_ratio) / 2 * |w|^2)`. The intercept is not penalised.
+
+    Args:
+        alpha: The penalty's strength; scikit-learn's `1 / C`.
+        l1_ratio: 0 for a ridge, 1 for a lasso, or anything between.
+        fit_intercept: Whether the model has one.
+        class_weight: "balanced", or a dict from labels to weights.
+        solver: "auto" stops on a proof that it has the optimum. "gd" is textbook gradient ascent
+            from zero, and "sgd" takes minibatch steps in standardised coordinates.
+        learning_rate: For "gd" and "sgd", which otherwise choose their own.
+        batch_size: For "sgd", which otherwise chooses its own.
+        max_iter: The most steps (10,000 for "auto", 1,000 for "gd"), or epochs (10 for "sgd").
+        tol: For "auto", the share of the objective by which it may miss the optimum. For the
+            others, stop when no entry of the mean gradient is this large.
+        warm_start: Start from the last fit, if that had the same columns and classes.
+        random_state: Seeds the shuffle of "sgd".
+        progress: Show a progress bar.
+
+    Attributes:
+        coef_, intercept_: In float64, with one row for two classes, or one for each of more.
+        classes_, coef_names_: The labels in order, and the names of the columns of `coef_`.
+        converged_: Whether the optimum is proved, or `tol` is met.
+        n_iter_: The steps or epochs taken.
+        log_likelihoods_: The mean, without the penalty, at the start and after each of those.
+    """
+
+    _alpha: float
+    _history: dict[str, Any]
+
+    def __init__(
+        self,
+        alpha: float = 1.0,
+        l1_ratio: float = 0.0,
+        fit_intercept: bool = True,
+        class_weight: Any = None,
+        solver: str = "auto",
+        learning_rate: float | None = None,
+        batch_size: int | None = None,
+        max_iter: int | None = None,
+        tol: float | None = None,
+        warm_start: bool = False,
+        random_state: Any = None,
+        progress: bool = False,
+    ) -> None:
+        self.alpha = alpha
+        self.l1_ratio = l1_ratio
+        self.fit_intercept = fit_intercept
+        self.class_weight = class_weight
+        self.solver = solver
+        self.learning_rate = learning_rate
+        self.batch_size = batch_size
+        self.max_iter = max_iter
+        self.tol = tol
+        self.warm_start = warm_start
+        self.random_state = random_state
+        self.progress = progress
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit to `X`: a NumPy or JAX array, a memory map, a sparse matrix or a data frame."""
+        options = self._check_options(self.solver)
+        with jax.enable_x64(True):
+            matrix, coding = inputs.learn_matrix(X, baseline=options.alpha == 0)
+            training = self._read(matrix, coding, y, sample_weight, centre=options.solver != "gd")
+            unit = "epoch" if options.solver == "sgd" else "step"
+            with reporter(self.progress, unit, training.problem.total_weight) as report:
+                outcome, history = self._solve(training, options, report)
+        # Finishing its epochs is all that "sgd" was asked to do, unless it was given a tolerance.
+        quiet = options.solver == "sgd" and not options.tol
+        self._store(training, outcome, quiet=quiet, _history=history, _alpha=options.alpha)
+        return self
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+        """Make one epoch of "sgd" over these rows, going on from the model so far.
+
+        The first call needs `classes`, every label that any call will bring.
+        """
+        options = self._check_options("sgd")._replace(max_steps=1, tol=None)
+        if isinstance(self.class_weight, str):
+            raise ValueError(
+                f"class_weight is {self.class_weight!r}, but partial_fit cannot see all the "
+                "labels. Pass a dict from labels to weights."
+            )
+        fitted = self.__sklearn_is_fitted__()
+        if classes is None and not fitted:
+            raise ValueError(
+                "classes must be passed on the first call to partial_fit: every label."
+            )
+        if classes is not None and fitted and not np.array_equal(np.unique(classes), self.classes_):
+            raise ValueError(
+                f"classes is {classes!r}, but the model has {self.classes_!r}. "
+                "Pass the same classes every time, or start a new model."
+            )
+        with jax.enable_x64(True):
+            if fitted:
+                matrix, coding, classes = self._known_matrix(X), self._coding, self.classes_
+            else:
+                matrix, coding = inputs.learn_matrix(X, baseline=options.alpha == 0)
+            training = self._read(matrix, coding, y, sample_weight, classes)
+            x = training.problem.centred(self.coef_, self.intercept_) if fitted else None
+            outcome, history = self._sgd(training, options, x, self._history if fitted else {})
+        self._store(training, outcome, quiet=True, _history=history, _alpha=options.alpha)
+        return self
+
+    def summary(self, X: Any, y: Any, sample_weight: Any = None) -> Summary:
+        """Return the coefficients with their standard errors, given the rows that were fitted.
+
+        Weights count as numbers of rows.
+        """
+        check_is_fitted(self)
+        if self._alpha:
+            raise ValueError(
+                f"alpha was {self._alpha:g}, and a penalised fit has no honest p-values. "
+                "Fit with alpha=0 for a summary."
+            )
+        with jax.enable_x64(True):
+            matrix = self._known_matrix(X)
+            problem = self._read(matrix, self._coding, y, sample_weight, self.classes_).problem
+            refuse_too_many(problem)
+            x = problem.centred(self.coef_, self.intercept_)
+            try:
+                table, notes = summarise(problem, x, list(self.coef_names_), self.classes_)
+            except FloatingPointError:
+                inputs.refuse_not_finite(matrix, self._coding)
+        for note in notes:
+            warn(note)
+        return table
+
+    def _check_options(self, solver: str) -> Options:
+        check_choice("solver", self.solver, _DEFAULT_STEPS)
+        l1_ratio, tol, max_steps = self._check_shared_options()
+        rate, batch_size = self.learning_rate, self.batch_size
+        if rate is not None and solver == "auto":
+            raise ValueError(
+                "learning_rate does nothing for solver='auto'. Use 'gd' or 'sgd' with it."
+            )
+        if batch_size is not None and solver != "sgd":
+            raise ValueError(f"batch_size does nothing for solver={solver!r}. Use 'sgd' with it.")
+        return Options(
+            solver,
+            check_number("alpha", self.alpha),
+            l1_ratio,
+            tol,
+            _DEFAULT_STEPS[solver] if max_steps is None else max_steps,
+            None if rate is None else check_number("learning_rate", rate, positive=True),
+            None if batch_size is None else check_count("batch_size", batch_size),
+        )
+
+    def _solve(self, training: Training, options: Options, report: Report) -> tuple[Outcome, Any]:
+        problem, x = training.problem, self._warm_start(training)
+        if options.solver == "sgd":
+            return self._sgd(training, options, x, {}, report)
+        penalty = problem.penalty(options.alpha, options.l1_ratio)
+        if options.solver == "gd":
+            outcome = gd.ascend(
+                problem, penalty, x, options.rate, options.tol, options.max_steps, report
+            )
+        else:
+            if options.alpha == 0:
+                refuse_too_many(problem)
+            solver = Solver(problem, options.tol)
+            outcome = solver.solve(penalty, solver.unless_far(x), options.max_steps, report)
+        return outcome, sgd.history_of_fit(problem)
+
+    def _sgd(
+        self, training: Training, options: Options, x: Any, history: Any, report: Report = None
+    ) -> tuple[Outcome, Any]:
+        seed = int(check_random_state(self.random_state).randint(2**31))
+        schedule = sgd.Schedule(options.rate, options.batch_size, seed, options.max_steps)
+        penalty = training.problem.penalty(options.alpha, options.l1_ratio)
+        return sgd.descend(training.problem, penalty, x, history, schedule, options.tol, report)
+
+    def _warm_start(self, training: Training) -> np.ndarray | None:
+        if not (self.warm_start and self.__sklearn_is_fitted__()):
+            return None
+        problem, classes, coding = training
+        same = (
+            self.coef_.shape[1] == problem.X.shape[1]
+            and np.array_equal(classes, self.classes_)
+            and coding == self._coding
+        )
+        return problem.centred(self.coef_, self.intercept_) if same else None

@@ -1,0 +1,58 @@
+"""`solver="gd"`: textbook gradient ascent, on the columns as given."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgrad.logistic.auto import Solver
+from jaxgrad.logistic.objective import Objective, Penalty, drive
+from jaxgrad.logistic.outcome import Ending, Outcome, Report
+from jaxgrad.logistic.problem import Problem
+from jaxgrad.optimize.gd import GradientDescent
+from jaxgrad.optimize.region import Region
+from jaxgrad.optimize.status import Status
+from jaxgrad.optimize.stepper import Run, Stepper, status_if
+
+
+class Flat(NamedTuple):
+    """Stop when no entry of the gradient is over `tol`."""
+
+    tol: Any
+    region: Region
+
+    def init(self, x0: Array) -> None:
+        return None
+
+    def check(self, before: Run, run: Run) -> Run:
+        grad = self.region.steepest(run.point.x, run.point.evaluation.grad)
+        flat = jnp.abs(grad).max() < self.tol
+        return run._replace(status=status_if(flat, Status.CONVERGED, run.status))
+
+
+def ascend(
+    problem: Problem,
+    penalty: Penalty,
+    x: np.ndarray | None,
+    rate: float | None,
+    tol: float | None,
+    max_steps: int,
+    report: Report,
+) -> Outcome:
+    """Step by `rate` times the mean gradient, or search for each step if there is no rate."""
+    region, weight = Region(l1=penalty.l1), problem.total_weight
+    method: Any = GradientDescent(np.float64(rate / weight), region)
+    x = np.zeros_like(penalty.l2) if x is None else x
+    rule = Flat(np.float64((tol or 0) * weight), region)
+    run, losses = drive(
+        Stepper(Objective(problem.design, penalty.l2), method, rule), x, max_steps, report
+    )
+    x, status = jax.device_get((run.point.x, run.status))
+    ending = Ending[Status(status).name]
+    if tol is None and ending in (Ending.MAX_STEPS, Ending.STALLED):
+        # A small gradient proves nothing on raw columns, so the claim is left to the proof.
+        if Solver(problem).solve(penalty, x, 0).ending is Ending.CONVERGED:
+            ending = Ending.CONVERGED
+    return Outcome(x, losses, ending)

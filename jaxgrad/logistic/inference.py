@@ -1,0 +1,122 @@
+"""Standard errors, tests and intervals for an unpenalised fit, from the inverse Hessian."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from jaxgrad.logistic.auto import Solver
+from jaxgrad.logistic.likelihood import hessian_terms
+from jaxgrad.logistic.objective import Objective, evaluate
+from jaxgrad.logistic.outcome import Ending
+from jaxgrad.logistic.problem import Problem
+
+_Z_95 = 1.959963984540054
+# A coefficient takes part in a direction if it has this share of the largest entry.
+_INVOLVED = 1e-3
+# Coefficients further than this from the optimum, in nats, were not fitted to these rows.
+_STALE_NATS = 0.5
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Summary:
+    """A table of coefficients, the intercept first. It prints as one.
+
+    With more than two classes each class after the first has its rows, as log-odds against the
+    first. A coefficient that the data cannot determine has NaN for all that follows from its error.
+    """
+
+    names: list[str]
+    coef: np.ndarray
+    std_err: np.ndarray
+    log_likelihood: float  # Summed over the rows.
+    rows: int
+
+    @property
+    def z(self) -> np.ndarray:
+        """Each coefficient over its standard error."""
+        return self.coef / self.std_err
+
+    @property
+    def p_value(self) -> np.ndarray:
+        """Two-sided, from the normal distribution."""
+        return np.array([math.erfc(abs(z) / math.sqrt(2)) for z in self.z])
+
+    @property
+    def ci(self) -> np.ndarray:
+        """The 95% confidence intervals, shaped (coefficients, 2)."""
+        return self.coef[:, None] + np.outer(self.std_err, [-_Z_95, _Z_95])
+
+    def __repr__(self) -> str:
+        width = max(map(len, self.names))
+        titles = ["coef", "std err", "z", "p", "2.5%", "97.5%"]
+        columns = np.column_stack([self.coef, self.std_err, self.z, self.p_value, self.ci])
+        lines = [" " * width + "".join(f"{title:>12}" for title in titles)]
+        for name, row in zip(self.names, columns, strict=True):
+            lines.append(f"{name:<{width}}" + "".join(f"{value:>12.4g}" for value in row))
+        return "\n".join([*lines, f"{self.rows:,} rows, log-likelihood {self.log_likelihood:.4f}"])
+
+
+def summarise(
+    problem: Problem, x: np.ndarray, columns: list[str], classes: np.ndarray
+) -> tuple[Summary, list[str]]:
+    """Return the table for the coefficients `x`, and what the user must be warned of."""
+    outputs, width = problem.shape
+    objective = Objective(problem.design.in_float64(), np.zeros(len(x)), hessian_terms)
+    _, grad, loss, hessian = evaluate(objective, x)
+    if not np.isfinite(hessian).all():
+        raise FloatingPointError
+
+    # The first of several classes is held at zero. `to_user` undoes the centring.
+    first, slots = int(outputs > 1), np.arange(len(x)).reshape(outputs, width)
+    order = np.roll(np.arange(width), 1)[0 if problem.design.constant else 1 :]
+    kept = slots[first:, order].ravel()
+    uncentre = np.eye(width)
+    uncentre[-1, :-1] = -problem.design.center
+    to_user = np.kron(np.eye(outputs - first), uncentre[np.ix_(order, order)])
+    coef = to_user @ (x[kept] - first * x[kept % width])
+    names = [[*columns, "intercept"][j] for j in order]
+    if first:
+        names = [f"{label}: {name}" for label in classes[1:] for name in names]
+
+    solver, hessian = Solver(problem), hessian[np.ix_(kept, kept)]
+    scale = np.where(np.diagonal(hessian) > 0, np.diagonal(hessian), 1) ** -0.5
+    values, vectors = np.linalg.eigh(hessian * np.outer(scale, scale))
+    firm = values > 100 * solver.floor
+    directions = to_user @ (scale[:, None] * vectors)
+    root = directions[:, firm] / np.sqrt(values[firm])
+    std_err = np.linalg.norm(root, axis=1)
+    whitened = (scale * grad[kept]) @ vectors[:, firm] / np.sqrt(values[firm])
+    loose = _involved(directions[:, ~firm], np.linalg.norm(directions, axis=1), 1e-6)
+
+    notes = []
+    if loose.any():
+        notes.append(
+            f"The columns {_listed(names, loose)} are collinear or constant, so they have no "
+            "standard errors. Drop or merge some of them."
+        )
+    if whitened @ whitened / 2 > max(_STALE_NATS, 1e-7 * loss):
+        raise ValueError(
+            "The coefficients are not at the optimum for X and y, so their errors would be wrong. "
+            "Pass the rows and weights that were fitted, and fit with solver='auto'."
+        )
+    if solver.solve(problem.penalty(0, 0), x, 100).ending is Ending.SEPARATED:
+        # Newton's step stays long along the way to infinity, and is nothing elsewhere.
+        step = np.abs(root @ whitened) / std_err.clip(min=1e-300)
+        apart = step > _INVOLVED**0.5 * step.max()
+        loose |= apart
+        notes.append(
+            f"There is separation: {_listed(names, apart)} predict some rows perfectly, so they "
+            "have no finite estimates. Drop or merge those columns, or fit with alpha > 0."
+        )
+    return Summary(
+        names, coef, np.where(loose, np.nan, std_err), -float(loss), problem.count
+    ), notes
+
+
+def _involved(directions: np.ndarray, lengths: np.ndarray, share: float) -> np.ndarray:
+    return np.linalg.norm(directions, axis=1) > share * lengths
+
+
+def _listed(names: list[str], chosen: np.ndarray) -> str:
+    return ", ".join(repr(name) for name, is_in in zip(names, chosen, strict=True) if is_in)

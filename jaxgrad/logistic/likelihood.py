@@ -1,0 +1,109 @@
+"""The likelihood of one row, and what a pass over the rows needs of it.
+
+Margins are shaped (outputs, rows). Two classes have one output, the log-odds of the second; more
+classes have one each.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+
+class Terms(NamedTuple):
+    """What rows contribute to a pass, and once summed, the outcome of the pass.
+
+    A row x, with a 1 appended for the intercept, is multiplied by its entries of the last three,
+    which are shaped (any, rows).
+    """
+
+    total: Any = None  # Already summed over the rows.
+    first: Any = None  # Times x.
+    square: Any = None  # Times x², entry by entry.
+    outer: Any = None  # Times xxᵀ.
+
+
+def log_likelihood(coef: ArrayLike, intercept: ArrayLike, X: ArrayLike, y: ArrayLike) -> Array:
+    """Return the mean log-likelihood of the rows of `X`, or that of one row. Plain JAX.
+
+    For two classes `coef` is shaped (columns,) or (1, columns) and `y` is 0 or 1. For more, `coef`
+    is (classes, columns) and `y` counts from 0. Any other label gives NaN.
+    """
+    coef, X, y = jnp.atleast_2d(coef), jnp.atleast_2d(X), jnp.ravel(y)
+    if coef.shape[1] != X.shape[1] or len(y) != len(X):
+        raise ValueError(
+            f"coef has shape {coef.shape}, X {X.shape} and y {y.shape}. "
+            "Pass one coefficient for each column of X, and one label for each row."
+        )
+    margins = jnp.matmul(coef, X.T, precision="highest") + jnp.reshape(intercept, (-1, 1))
+    known = (y[:, None] == jnp.arange(max(len(coef), 2))).any(axis=1)
+    return jnp.where(known, _rows_log_likelihood(margins, y), jnp.nan).mean()
+
+
+def gradient_terms(margins: Array, labels: Array, weights: Array, _: None = None) -> Terms:
+    """Return the terms of the summed log-loss and its gradient."""
+    loss, slopes = jax.value_and_grad(lambda z: -(weights * _rows_log_likelihood(z, labels)).sum())(
+        margins
+    )
+    return Terms(loss, slopes)
+
+
+def hessian_terms(margins: Array, labels: Array, weights: Array, _: None = None) -> Terms:
+    """Return those and the Hessian's: a block for each pair of outputs in the upper triangle."""
+    curvature = _row_curvature(margins, *np.triu_indices(len(margins)))
+    return gradient_terms(margins, labels, weights)._replace(outer=weights * curvature)
+
+
+def diagonal_terms(margins: Array, labels: Array, weights: Array, _: None = None) -> Terms:
+    """Return those of the gradient, and the moments of the columns under each output's curvature.
+
+    The totals are the loss and the Hessian by the intercepts.
+    """
+    loss, slopes, *_unused = gradient_terms(margins, labels, weights)
+    outputs = len(margins)
+    pairs = weights * _row_curvature(margins, *np.indices((outputs, outputs)).reshape(2, -1))
+    own = pairs[:: outputs + 1]
+    corner = pairs.sum(axis=1).reshape(outputs, outputs)
+    return Terms((loss, corner), jnp.concatenate([slopes, own]), own)
+
+
+def log_probabilities(margins: Array) -> Array:
+    """Return the logarithm of each class's probability, shaped (classes, rows)."""
+    return jax.nn.log_softmax(logits(margins), axis=0)
+
+
+def logits(margins: Array) -> Array:
+    """Return a margin for every class: with one output, the first class has 0."""
+    return jnp.concatenate([jnp.zeros_like(margins), margins]) if len(margins) == 1 else margins
+
+
+def _row_curvature(margins: Array, first: np.ndarray, second: np.ndarray) -> Array:
+    """Return the second derivative of each row's loss by these pairs of outputs."""
+    if len(margins) == 1:
+        tail = jnp.exp(-jnp.abs(margins))
+        return tail / jnp.square(1 + tail)
+    p = jax.nn.softmax(margins, axis=0)
+    return p[first] * ((first == second)[:, None] - p[second])
+
+
+def _row_log_likelihood(margins: Array, label: Array) -> Array:
+    if len(margins) == 1:
+        return _log_sigmoid(jnp.where(label == 1, margins[0], -margins[0]))
+    return jnp.where(jnp.arange(len(margins)) == label, jax.nn.log_softmax(margins), 0).sum()
+
+
+_rows_log_likelihood = jax.vmap(_row_log_likelihood, in_axes=(1, 0))
+
+
+@jax.custom_jvp
+def _log_sigmoid(margin: Array) -> Array:
+    return jnp.minimum(margin, 0) - jnp.log1p(jnp.exp(-jnp.abs(margin)))
+
+
+@_log_sigmoid.defjvp
+def _log_sigmoid_jvp(margins: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # Through `abs` and `minimum`, autodiff gets the second derivative at 0 wrong.
+    return _log_sigmoid(*margins), jax.nn.sigmoid(-margins[0]) * tangents[0]

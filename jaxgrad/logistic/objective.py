@@ -1,0 +1,106 @@
+"""The penalised log-loss as an evaluator for the stepper.
+
+Coefficients are shaped (outputs, columns + 1), the intercept last, and the stepper sees them flat.
+The arithmetic here is the same on NumPy arrays, in the host loop, as in a compiled one.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxgrad.logistic.design import Design
+from jaxgrad.logistic.likelihood import Terms, diagonal_terms, gradient_terms, hessian_terms
+from jaxgrad.logistic.outcome import Report
+from jaxgrad.optimize.drivers import run_compiled, run_on_host
+from jaxgrad.optimize.stepper import Evaluation, Point, Run, Stepper
+
+
+class Penalty(NamedTuple):
+    """Each coefficient's weight in `l2 / 2 * w**2 + l1 * abs(w)`, flat. No L1 term is None."""
+
+    l2: Any
+    l1: Any = None
+
+
+class Moments(NamedTuple):
+    """The part of the loss's Hessian that costs no more than a gradient."""
+
+    edge: Any  # (outputs, columns + 1): by each coefficient and its output's intercept.
+    diagonal: Any  # The same shape.
+    corner: Any  # (outputs, outputs): by the intercepts.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """The summed loss plus the L2 penalty. An evaluation's `aux` is the loss alone.
+
+    Its `curvature` is that of the loss: None, `Moments` or the Hessian, as `terms` decides.
+    """
+
+    design: Design
+    l2: Any
+    terms: Callable[..., Terms] = dataclasses.field(
+        default=gradient_terms, metadata={"static": True}
+    )
+
+    def __call__(self, state: Any, count: Any) -> Evaluation:
+        return self.at(np.asarray(state.trial) if self.design.on_host else state.trial)
+
+    def at(self, x: Any) -> Evaluation:
+        """Evaluate at `x`, with one pass over the rows."""
+        coefs = x.reshape(-1, len(self.design.center) + 1)
+        sums = self.design.sweep(self.terms, coefs)
+        loss, grad, curvature = sums.total, sums.first[: len(coefs)], None
+        if self.terms is diagonal_terms:
+            loss, corner = sums.total
+            curvature = Moments(sums.first[len(coefs) :], sums.square, corner)
+        elif self.terms is hessian_terms:
+            curvature = _assemble(sums.outer, len(coefs))
+        if len(coefs) > 1:
+            grad = grad - grad.mean(axis=0)  # Zero but for rounding, which no step could remove.
+        return Evaluation(
+            loss + (self.l2 * x * x).sum() / 2, grad.ravel() + self.l2 * x, loss, curvature
+        )
+
+
+# Outside a compiled loop, on rows that are one chunk.
+_at = jax.jit(Objective.at)
+
+
+def evaluate(objective: Objective, x: np.ndarray) -> Evaluation:
+    """Return one evaluation as NumPy arrays."""
+    return objective.at(x) if objective.design.on_host else jax.device_get(_at(objective, x))
+
+
+def drive(
+    stepper: Stepper, origin: np.ndarray | Run, max_steps: int, report: Report = None
+) -> tuple[Run, np.ndarray]:
+    """Run in the loop that the rows allow. Return the run, and the loss at each new point."""
+    on_host = stepper.evaluate.design.on_host  # type: ignore[attr-defined]
+    tell = report and (lambda run: report(int(run.steps), float(_loss(run.point))))
+    return (run_on_host if on_host else run_compiled)(stepper, origin, max_steps, _loss, tell)
+
+
+def level(vector: Any, outputs: int, l1: Any) -> Any:
+    """Remove what the outputs share. It changes no probability, and only an L1 penalty wants it."""
+    if outputs == 1:
+        return vector
+    table = vector.reshape(outputs, -1)
+    shared = table.mean(axis=0)
+    return (table - (shared if l1 is None else shared * (l1[: len(shared)] == 0))).ravel()
+
+
+def _loss(point: Point) -> Any:
+    return point.evaluation.aux
+
+
+def _assemble(blocks: Any, outputs: int) -> Any:
+    """Return the matrix whose upper triangle is made of these symmetric blocks."""
+    which = np.zeros((outputs, outputs), int)
+    which[np.triu_indices(outputs)] = np.arange(len(blocks))
+    size = outputs * blocks.shape[1]
+    return blocks[np.maximum(which, which.T)].transpose(0, 2, 1, 3).reshape(size, size)

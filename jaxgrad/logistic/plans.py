@@ -1,0 +1,78 @@
+"""Which curvature `solver="auto"` tries, in what order and for how long.
+
+An attempt may spend about as long as the next one takes to set up, so a wrong guess costs a small
+multiple of the right one.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxgrad import backend
+from jaxgrad.data.sparse import is_sparse
+from jaxgrad.logistic.problem import Problem
+from jaxgrad.logistic.sample import is_whole, usual_size
+
+# The Hessian of this many coefficients takes 512 MB, and a factorisation several seconds.
+MOST_DENSE = 8192
+
+# A Hessian of all the rows that takes so few operations is worth having at every step.
+_SMALL_FLOPS = 1e8
+# Any pass costs as much as reading this many bytes more.
+_PASS_OVERHEAD = 4e6
+# A stored cell of a sparse matrix costs as much as this many dense bytes in a pass, or dense cells
+# in each factor of an outer product.
+_SPARSE_BYTES, _SPARSE_CELLS = 40, 7
+# No attempt gets fewer steps, and the diagonal is tried only if a Hessian costs more passes.
+_LEAST_STEPS, _DIAGONAL_PASSES = 14, 6
+# Newton's method takes about this many Hessians, and a sample's rough fit half as many.
+_HESSIANS = 6
+_GROWTH = 8
+
+
+class Plan(NamedTuple):
+    dense: bool  # The whole Hessian, or its diagonal.
+    rows: int  # Of the sample that it comes from. That of all the rows is renewed at every step.
+    steps: float
+    precise: bool  # Whether passes are in float64, whatever the type of the data.
+    polish: bool = False
+
+
+def refuse_too_many(problem: Problem) -> None:
+    """Refuse an unpenalised problem whose Hessian, which only it cannot do without, is too large."""
+    if (size := problem.shape[0] * problem.shape[1]) > MOST_DENSE:
+        raise ValueError(
+            f"alpha is 0, but the model has {size:,} coefficients, and without a penalty the limit "
+            f"is {MOST_DENSE:,}. Use alpha > 0, or fewer columns."
+        )
+
+
+def plans(problem: Problem, has_l2: bool) -> Iterator[Plan]:
+    """Yield ever costlier and surer attempts. Only an L2 penalty makes the diagonal enough."""
+    X, count, (outputs, width) = problem.X, problem.count, problem.shape
+    size, nbytes = outputs * width, _SPARSE_BYTES * X.nnz if is_sparse(X) else X.nbytes
+    one_pass = (nbytes * (3 + outputs) / 4 + _PASS_OVERHEAD) * backend.tuning().flops_per_byte
+    filled = min(_SPARSE_CELLS * X.nnz / count + 1, width) if is_sparse(X) else width
+
+    def flops(rows: int) -> float:
+        rows = count if is_whole(problem, rows) else rows
+        return rows * outputs * (outputs + 1) * filled**2 + size**3
+
+    if flops(count) <= _SMALL_FLOPS:
+        yield Plan(True, count, np.inf, precise=True, polish=True)
+        return
+    rows = usual_size(problem, size)
+    setup = flops(rows) * _HESSIANS / (1 if is_whole(problem, rows) else 2) / one_pass
+    if size > MOST_DENSE or (has_l2 and setup > _DIAGONAL_PASSES):
+        # Most columns of a sparse matrix are missing from any small sample.
+        few = count if is_sparse(X) else usual_size(problem, 0)
+        yield Plan(False, few, max(setup / 2, _LEAST_STEPS), precise=False)
+    if size > MOST_DENSE:
+        yield Plan(False, count, np.inf, precise=True)
+        return
+    precise = False
+    while not is_whole(problem, rows):
+        yield Plan(True, rows, max(2 * flops(_GROWTH * rows) / one_pass, _LEAST_STEPS), precise)
+        rows, precise = _GROWTH * rows, True
+    yield Plan(True, count, np.inf, precise=True)

@@ -1,0 +1,94 @@
+"""Checked data, laid out for passes, and the way between its coordinates and the user's."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxgrad.data.rows import lay_out, pick, with_extras
+from jaxgrad.data.sparse import is_sparse
+from jaxgrad.logistic.design import Design
+from jaxgrad.logistic.objective import Penalty
+
+# The median of this many rows is well within a column's spread, which is all that centring needs.
+_PROBE_ROWS = 31
+# Centring fills a sparse column, so only full ones are centred, and only this far from zero.
+_FAR_SPREADS = 100
+
+
+class Problem(NamedTuple):
+    """The rows to fit. `X`, `labels` and `weights` are as given, to draw samples from."""
+
+    X: Any
+    labels: Any  # Class numbers.
+    weights: Any  # None for all ones.
+    classes: int
+    total_weight: float
+    design: Design
+    probe: np.ndarray  # A few rows, as a dense array.
+
+    @property
+    def count(self) -> int:
+        return self.X.shape[0]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """That of the coefficients: outputs, and columns with the intercept."""
+        return 1 if self.classes == 2 else self.classes, self.X.shape[1] + 1
+
+    def penalty(self, alpha: float, l1_ratio: float) -> Penalty:
+        """Return the elastic net. It spares the intercept, or holds an unwanted one at zero."""
+        l1, l2 = np.full(self.shape, alpha * l1_ratio), np.full(self.shape, alpha * (1 - l1_ratio))
+        l1[:, -1], l2[:, -1] = 0, 1 - self.design.constant
+        return Penalty(l2.ravel(), l1.ravel() if alpha * l1_ratio else None)
+
+    def reweighted(self, weights: np.ndarray) -> "Problem":
+        """Return the same rows under other weights."""
+        rows = with_extras(self.design.rows, self.X, (self.labels, weights))  # type: ignore[arg-type]
+        design = self.design._replace(rows=rows)
+        return self._replace(weights=weights, total_weight=float(weights.sum()), design=design)
+
+    def centred(self, coef: np.ndarray, intercept: np.ndarray) -> np.ndarray:
+        """Return the user's coefficients as the stepper's vector."""
+        shifted = (intercept + coef @ self.design.center) * self.design.constant
+        return np.column_stack([coef, shifted]).ravel()
+
+    def uncentred(self, x: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Return the stepper's vector as the user's coefficients and intercepts."""
+        coefs = np.array(x).reshape(self.shape)
+        return coefs[:, :-1].copy(), coefs[:, -1] - coefs[:, :-1] @ self.design.center
+
+
+def prepare(
+    X: Any, labels: Any, weights: Any, classes: int, *, intercept: bool, centre: bool = True
+) -> Problem:
+    """Lay out the rows. They are centred, unless no intercept could make up for that."""
+    count = X.shape[0]
+    if weights is None:
+        total, probed = count, spread(count, min(count, _PROBE_ROWS))
+    else:
+        total, kept = weights.sum(), np.flatnonzero(weights)
+        probed = kept[spread(len(kept), min(len(kept), _PROBE_ROWS))]
+    probe = X[probed].toarray() if is_sparse(X) else np.asarray(pick(X, probed))
+    center = np.zeros(X.shape[1], X.dtype)
+    if intercept and centre:
+        if is_sparse(X):
+            X, center = _centre_sparse(X, probe)
+        else:
+            center = np.sort(probe, axis=0)[len(probe) // 2]
+    design = Design(lay_out(X, (labels, weights)), center, np.float64(intercept))
+    return Problem(X, labels, weights, classes, float(total), design, probe)
+
+
+def spread(count: int, size: int) -> np.ndarray:
+    """Return a random row from each of `size` equal runs of rows, the same ones every time."""
+    edges = np.arange(size + 1) * count // size
+    return edges[:-1] + (np.random.default_rng(0).random(size) * np.diff(edges)).astype(int)
+
+
+def _centre_sparse(X: Any, probe: np.ndarray) -> tuple[Any, np.ndarray]:
+    low, high = probe.min(axis=0), probe.max(axis=0)
+    far = np.abs(low) > _FAR_SPREADS * (high - low)
+    if not far.any():
+        return X, np.zeros(len(far))
+    center = np.where(far & (np.bincount(X.indices, minlength=len(far)) == X.shape[0]), low, 0)
+    return type(X)((X.data - center[X.indices], X.indices, X.indptr), shape=X.shape), center

@@ -1,0 +1,55 @@
+"""A sample of the rows that stands for them all, and that no rare class is missing from."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxgrad.data.rows import pick, take
+from jaxgrad.logistic.design import Design
+from jaxgrad.logistic.problem import Problem, spread
+
+# As shares of an even split: a class that has under the first is drawn again, up to the second.
+_RARE_SHARE, _RAISED_SHARE = 0.2, 0.5
+# A larger sample saves passes. One row in `_MOST_BOOST` costs well under a pass to fit.
+_ROWS_EACH, _LEAST_ROWS, _MOST_BOOST = 20, 2000, 128
+
+
+class Sample(NamedTuple):
+    """Rows in float64, whose weights are multiplied by the `boosts` of their classes."""
+
+    design: Design
+    boosts: Any
+
+
+def draw(problem: Problem, size: int) -> Sample:
+    """Return about `size` rows, the same ones every time; or all, if there are not many more."""
+    design = problem.design.in_float64()
+    if is_whole(problem, size):
+        return Sample(design, np.ones(problem.classes))
+    indices = spread(problem.count, size)
+    labels = np.asarray(pick(problem.labels, indices))
+    boosts = np.full(problem.classes, problem.count / size)
+    even = size / problem.classes
+    for label in np.flatnonzero(np.bincount(labels, minlength=len(boosts)) < _RARE_SHARE * even):
+        members = np.flatnonzero(np.asarray(problem.labels) == label)
+        chosen = members[spread(len(members), min(len(members), int(_RAISED_SHARE * even) + 1))]
+        others = labels != label
+        indices = np.append(indices[others], chosen)
+        labels = np.append(labels[others], np.full(len(chosen), label, labels.dtype))
+        boosts[label] = len(members) / len(chosen)
+    order = np.argsort(indices, kind="stable")
+    indices, labels = indices[order], labels[order]
+    weights = boosts[labels]
+    if problem.weights is not None:
+        weights *= np.asarray(pick(problem.weights, indices))
+    return Sample(design._replace(rows=take(problem.X, (labels, weights), indices)), boosts)
+
+
+def usual_size(problem: Problem, coefficients: int) -> int:
+    """Return how many rows give a useful Hessian of this many coefficients."""
+    return max(_ROWS_EACH * coefficients, _LEAST_ROWS, problem.count // _MOST_BOOST)
+
+
+def is_whole(problem: Problem, size: int) -> bool:
+    """Whether a sample of this size would save too little to be worth drawing."""
+    return 2 * size >= problem.count

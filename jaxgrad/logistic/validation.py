@@ -1,0 +1,53 @@
+"""A path of penalties on each fold, scored on the rows held out. Folds are weights, not copies."""
+
+from collections.abc import Iterable
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxgrad.logistic.auto import Solver
+from jaxgrad.logistic.likelihood import Terms, gradient_terms
+from jaxgrad.logistic.outcome import Ending, Outcome
+from jaxgrad.logistic.problem import Problem
+
+
+def fit_path(
+    problem: Problem,
+    rows: np.ndarray,
+    alphas: Iterable[float],
+    l1_ratio: float,
+    tol: float | None,
+    max_steps: int,
+) -> list[Outcome]:
+    """Fit `rows` under each penalty in turn, each fit starting from the one before."""
+    solver = Solver(_restricted(problem, rows, "training"), tol)
+    outcomes: list[Outcome] = []
+    for alpha in alphas:
+        start = outcomes[-1].x if outcomes else None
+        outcomes.append(solver.solve(problem.penalty(alpha, l1_ratio), start, max_steps))
+        if outcomes[-1].ending is Ending.NOT_FINITE:
+            break
+    return outcomes
+
+
+def score_path(problem: Problem, rows: np.ndarray, path: list[Outcome]) -> np.ndarray:
+    """Return the mean log-likelihood of `rows` under each fit, from one pass."""
+    held_out = _restricted(problem, rows, "test")
+    coefs = np.concatenate([outcome.x.reshape(problem.shape) for outcome in path])
+    losses = held_out.design.sweep(_path_terms, coefs, np.zeros(len(path))).total
+    return -np.asarray(losses) / held_out.total_weight
+
+
+def _restricted(problem: Problem, rows: np.ndarray, role: str) -> Problem:
+    weights = np.bincount(rows, minlength=problem.count) * (
+        1.0 if problem.weights is None else problem.weights
+    )
+    if not weights.any():
+        raise ValueError(f"cv has a fold whose {role} rows have no weight. Use fewer folds.")
+    return problem.reweighted(weights)
+
+
+def _path_terms(margins: Array, labels: Array, weights: Array, zeros: Array) -> Terms:
+    fits = margins.reshape(len(zeros), -1, margins.shape[1])
+    return Terms(jax.vmap(lambda fit: gradient_terms(fit, labels, weights).total)(fits))
