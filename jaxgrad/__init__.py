@@ -5,6 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from jaxgrad import logistic
 from jaxgrad.modes import Shift, mode_shift
+from jaxgrad.optimize.multistart import multistart
+from jaxgrad.optimize.result import Result
+from jaxgrad.optimize.solvers import find_root, least_squares, maximize, minimize
+from jaxgrad.optimize.status import Status
 from jaxgrad.reporting import ConvergenceWarning
 
 if TYPE_CHECKING:
@@ -15,9 +19,16 @@ __all__ = [
     "ConvergenceWarning",
     "LogisticRegression",
     "LogisticRegressionCV",
+    "Result",
     "Shift",
+    "Status",
+    "find_root",
+    "least_squares",
     "logistic",
+    "maximize",
+    "minimize",
     "mode_shift",
+    "multistart",
 ]
 
 # The estimators need scikit-learn, which takes longer to import than JAX does.

@@ -48,6 +48,11 @@ class Captured:
     numbers: dict[str, Array]
     program: _Key = dataclasses.field(metadata={"static": True})
 
+    @property
+    def reverse_only(self) -> bool:
+        """Whether it calls a `jax.custom_vjp` function, which forward mode cannot pass."""
+        return _calls(self.program.item[0], "custom_vjp_call")
+
     def __call__(self, *args: Any) -> Any:
         jaxpr, outputs = self.program.item
         numbers = {dtype: iter(vector) for dtype, vector in self.numbers.items()}
@@ -77,10 +82,18 @@ def capture(function: Callable[..., Any], *args: Any) -> tuple[Captured, Any]:
     return Captured(list(closed.consts), vectors, program), shapes  # type: ignore[arg-type]
 
 
+def _calls(jaxpr: core.Jaxpr, primitive: str) -> bool:
+    return any(
+        equation.primitive.name == primitive
+        or any(_calls(inner, primitive) for inner in core.jaxprs_in_params(equation.params))
+        for equation in jaxpr.eqns
+    )
+
+
 def _is_operand(atom: Any, equation: core.JaxprEqn, index: int) -> bool:
     # A constant exponent stays one: XLA turns it into a product or a root, many times faster.
     is_exponent = equation.primitive.name == "pow" and index == 1
-    return isinstance(atom, core.Literal) and not atom.aval.shape and not is_exponent
+    return isinstance(atom, core.Literal) and not np.ndim(atom.val) and not is_exponent
 
 
 def _describe_jaxpr(
@@ -124,7 +137,7 @@ def _describe_parameters(equation: core.JaxprEqn, rules: tuple[str, ...]) -> Has
 
 def _trace_derivative(equation: core.JaxprEqn) -> core.ClosedJaxpr:
     """Return what a custom rule computes: the rule is Python, and may close over anything."""
-    inputs = [core.Var(atom.aval) for atom in equation.invars]
+    inputs: list[Any] = [core.Var(atom.aval) for atom in equation.invars]
     info = equation.params[_CUSTOM_BODY].jaxpr.debug_info
     alone = core.Jaxpr(
         [], inputs, equation.outvars, [equation.replace(invars=inputs)], equation.effects, info
@@ -146,7 +159,7 @@ def _trace_derivative(equation: core.JaxprEqn) -> core.ClosedJaxpr:
 def _describe(value: Any, rules: tuple[str, ...]) -> Hashable:
     if isinstance(value, core.ClosedJaxpr | core.Jaxpr):
         if value not in _described:
-            jaxpr = getattr(value, "jaxpr", value)
+            jaxpr: Any = getattr(value, "jaxpr", value)
             constants = tuple(map(_describe_array, getattr(value, "consts", ())))
             _described[value] = _Key((_describe_jaxpr(jaxpr, rules), constants))
         return _described[value]

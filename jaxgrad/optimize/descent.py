@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgrad.optimize import linesearch
+from jaxgrad.optimize.linalg import dot
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Evaluation, Point, select
 
@@ -22,10 +23,11 @@ class Move(NamedTuple):
     step: Array  # From the previous point.
     change: Array  # Of the gradient over `step`.
     length: Array  # Of `step`, in units of the direction that was proposed.
+    free: Array  # Which coordinates no edge pins. The others stay, whatever is proposed.
 
 
 class Model(Protocol):
-    """A source of directions."""
+    """A source of directions. For `Descent.restart` it also needs `forget(memory, scale)`."""
 
     def init(self, x0: Array) -> Any:
         """Return the model's memory, any pytree."""
@@ -63,31 +65,61 @@ class Descent(NamedTuple):
         return DescentState(x0, no, no, jnp.zeros_like(x0), search, self.model.init(x0))
 
     def advance(self, state: DescentState, here: Point, evaluation: Evaluation) -> DescentState:
-        region = self.region
         first = jnp.isinf(here.evaluation.value)
         trial = Point(state.trial, evaluation)
         search, stepped, failed = self._judge(state, here, trial)
         accepted = stepped | first
 
         point = select(accepted, trial, here)
-        grad = region.steepest(point.x, point.evaluation.grad)
+        grad = self.region.steepest(point.x, point.evaluation.grad)
+        free = self.region.free(point.x, grad)
         step = jnp.where(stepped, trial.x - here.x, 0)
-        change = jnp.where(stepped, evaluation.grad - here.evaluation.grad, 0)
-        move = Move(accepted, point, grad, step, change, state.search.length)
+        # A coordinate that stayed on an edge is no part of the curvature that the step saw.
+        stayed = self.region.on_edge(point.x) & (step == 0)
+        change = jnp.where(stepped & ~stayed, evaluation.grad - here.evaluation.grad, 0)
+        move = Move(accepted, point, grad, step, change, state.search.length, free)
         memory, direction = self.model.propose(state.memory, move)
 
-        direction = jnp.where(accepted, direction, state.direction)
-        value = region.penalised(point.x, point.evaluation.value)
-        search = select(accepted, linesearch.begin(value, (grad * direction).sum(axis=0)), search)
-        following = region.confine(point.x + search.length * direction, point.x, grad)
+        direction, search = select(accepted, self._aim(point, direction), (state.direction, search))
+        following = self.region.confine(point.x + search.length * direction, point.x, grad)
         return DescentState(following, accepted, failed & ~first, direction, search, memory)
+
+    def restart(self, state: DescentState, here: Point, step: Array, scale: Array) -> DescentState:
+        """Search along `step`, with a model that knows only the `scale` of each coordinate."""
+        direction, search = self._aim(here, step)
+        grad = self.region.steepest(here.x, here.evaluation.grad)
+        return state._replace(
+            trial=self.region.confine(here.x + direction, here.x, grad),
+            direction=direction,
+            search=search,
+            memory=self.model.forget(state.memory, scale),  # type: ignore[attr-defined]
+        )
+
+    def _aim(self, point: Point, direction: Array) -> tuple[Array, linesearch.Search]:
+        grad = self.region.steepest(point.x, point.evaluation.grad)
+        wanted = self.region.free(point.x, grad) & jnp.isfinite(direction)
+        direction = self.region.usable(jnp.where(wanted, direction, 0), point.x, grad)
+        value = self.region.penalised(point.x, point.evaluation.value)
+        return direction, linesearch.begin(value, dot(grad, direction))
 
     def _judge(
         self, state: DescentState, here: Point, trial: Point
     ) -> tuple[linesearch.Search, Array, Array]:
-        value0 = self.region.penalised(here.x, here.evaluation.value)
-        value = self.region.penalised(trial.x, trial.evaluation.value)
-        slope0 = (here.evaluation.grad * state.direction).sum(axis=0)
-        slope = (trial.evaluation.grad * state.direction).sum(axis=0)
-        noise = _NOISE_ULPS * jnp.finfo(value.dtype).eps if self.noise is None else self.noise
-        return linesearch.advance(state.search, value0, slope0, value, slope, noise * abs(value0))
+        region = self.region
+        value0 = region.penalised(here.x, here.evaluation.value)
+        value = region.penalised(trial.x, trial.evaluation.value)
+        grad0 = region.steepest(here.x, here.evaluation.grad)
+        # The penalty's share of the gradient is the same over the whole step.
+        grad = trial.evaluation.grad + (0 if region.l1 is None else grad0 - here.evaluation.grad)
+        # A path that an edge has bent is judged along its chord.
+        bent = region.on_edge(trial.x) & (state.direction != 0)
+        chord = jnp.where(bent, (trial.x - here.x) / state.search.length, state.direction)
+        noise = rounding(value0) if self.noise is None else self.noise * jnp.abs(value0)
+        return linesearch.advance(
+            state.search, value0, dot(grad0, chord), value, dot(grad, chord), noise, bent.any()
+        )
+
+
+def rounding(value: Array) -> Array:
+    """Return how far rounding may have moved `value`."""
+    return _NOISE_ULPS * jnp.finfo(value.dtype).eps * jnp.abs(value)

@@ -19,9 +19,9 @@ from jax import Array
 
 from jaxgrad import backend
 from jaxgrad.optimize.stepper import (
+    Parts,
     Point,
     Run,
-    Stepper,
     absorb,
     is_running,
     start,
@@ -46,7 +46,7 @@ _absorb = jax.jit(absorb)
 
 
 def run_compiled(
-    stepper: Stepper,
+    stepper: Parts,
     origin: Array | np.ndarray | Run,
     max_steps: int,
     record: Record | None = None,
@@ -72,14 +72,14 @@ def run_compiled(
 
 
 def run_on_host(
-    stepper: Stepper,
+    stepper: Parts,
     origin: Array | np.ndarray | Run,
     max_steps: int,
     record: Record | None = None,
     report: Report | None = None,
 ) -> tuple[Run, Any]:
     """Run with an evaluator that is plain Python, calling `report(run)` after each step."""
-    evaluate, method, rule = stepper
+    evaluate, method, rule = stepper.evaluate, stepper.method, stepper.rule
     if isinstance(origin, Run):
         run, evaluation = origin, None
     else:
@@ -101,7 +101,7 @@ def run_on_host(
 
 
 def run_traced(
-    stepper: Stepper, run: Run, max_steps: Array | int, record: Record | None, length: int
+    stepper: Parts, run: Run, max_steps: Array | int, record: Record | None, length: int
 ) -> tuple[Run, Any]:
     """Run to the end in one loop, inside a caller's trace.
 
@@ -112,7 +112,7 @@ def run_traced(
 
 
 def _chunk(
-    stepper: Stepper, run: Run, limits: Array, record: Record | None
+    stepper: Parts, run: Run, limits: Array, record: Record | None
 ) -> tuple[Run, Any, Array]:
     max_steps, turns = limits
     row_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(_blank_rows(record, run, 1)))
@@ -129,7 +129,7 @@ def _chunk(
 
 
 def _loop(
-    stepper: Stepper,
+    stepper: Parts,
     run: Run,
     goes_on: Callable[[Run], Array],
     record: Record | None,
@@ -162,7 +162,8 @@ def _blank_rows(record: Record | None, run: Run, length: int) -> Any:
 
 
 def _is_running_on_host(run: Run, max_steps: int) -> bool:
-    counters = {name: np.asarray(getattr(run, name)) for name in ("steps", "evaluations", "status")}
+    names = ("steps", "evaluations", "status")
+    counters: dict[str, Any] = {name: np.asarray(getattr(run, name)) for name in names}
     return bool(is_running(run._replace(**counters), max_steps))
 
 

@@ -1,10 +1,12 @@
-"""Gradient descent: the textbook update at a fixed rate."""
+"""Gradient descent: the textbook update at a fixed rate, or directions for a line search."""
 
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
+from jaxgrad.optimize.descent import Move
+from jaxgrad.optimize.linalg import dot, largest
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Evaluation, Point
 
@@ -36,3 +38,19 @@ class GradientDescent(NamedTuple):
     def advance(self, state: UpdateState, here: Point, evaluation: Evaluation) -> UpdateState:
         rate = jnp.asarray(self.rate, state.trial.dtype)
         return UpdateState(self.region.proximal(state.trial - rate * evaluation.grad, rate))
+
+
+class SteepestDescent(NamedTuple):
+    """Straight downhill, first at the rate that would have suited the last step."""
+
+    def init(self, x0: Array) -> Array:
+        return jnp.zeros((), x0.dtype)
+
+    def propose(self, rate: Array, move: Move) -> tuple[Array, Array]:
+        suited = dot(move.step, move.step) / dot(move.step, move.change)
+        rate = jnp.where(rate > 0, rate, 1 / largest(move.grad))
+        rate = jnp.where((suited > 0) & jnp.isfinite(suited), suited, rate)
+        return rate, -rate * move.grad
+
+    def forget(self, rate: Array, scale: Array) -> Array:
+        return rate

@@ -71,7 +71,7 @@ def advance(
 
     exhausted = (search.trials + 1 >= _MOST_TRIALS) | (short > (1 - _NARROWEST) * long)
     gained = short_value < value0 - noise
-    failed = ~accepted & (last_trial | (exhausted & ~gained))
+    failed = ~accepted & (last_trial | (exhausted & ~gained) | ~(search.short_slope < 0))
     following = jnp.where(exhausted, short, following).astype(length.dtype)
     return (
         Search(following, short, short_value, short_slope, long, search.trials + 1),

@@ -13,20 +13,26 @@ from jaxgrad.optimize.gd import UpdateState
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Evaluation, Point
 
+# The default rate of minibatch runs starts here and falls as a power of the steps taken, so it
+# needs no horizon. A higher or a longer start travels further, and leaves more noise.
+_FIRST_RATE = 0.02
+_STEADY_STEPS = 300
+_DECAY_POWER = 0.75
+
 
 class OptaxMethod(NamedTuple):
     """An optimiser's two functions, over flat vectors. Make one with `optax_method`."""
 
     begin: Captured
     update: Captured
-    region: Region
+    region: Region = Region()
 
     def init(self, x0: Array) -> UpdateState:
         return UpdateState(x0, self.begin(x0))
 
     def advance(self, state: UpdateState, here: Point, evaluation: Evaluation) -> UpdateState:
         move, memory = self.update(state.trial, evaluation.value, evaluation.grad, state.memory)
-        return UpdateState(self.region.confine(state.trial + move, state.trial, move), memory)
+        return UpdateState(self.region.clip(state.trial + move), memory)
 
 
 def optax_method(
@@ -34,7 +40,6 @@ def optax_method(
     x0: Array,
     unflatten: Callable[[Array], Any] = lambda x: x,
     value_fn: Callable[[Any], Array] | None = None,
-    region: Region = Region(),  # noqa: B008
 ) -> OptaxMethod:
     """Wrap `optimiser` for vectors like `x0`. A new one of the same kind compiles nothing.
 
@@ -58,7 +63,15 @@ def optax_method(
     vector = jax.ShapeDtypeStruct(x0.shape, x0.dtype)
     captured_begin, memory = capture(begin, vector)
     captured_update, _ = capture(update, vector, jax.ShapeDtypeStruct((), x0.dtype), vector, memory)
-    return OptaxMethod(captured_begin, captured_update, region)
+    return OptaxMethod(captured_begin, captured_update)
+
+
+def decaying_adam(rate: Array | None) -> Any:
+    """Return the default optimiser for minibatches, starting at `rate` if that is given."""
+    import optax
+
+    first = _FIRST_RATE if rate is None else rate
+    return optax.adam(lambda step: first * (1 + step / _STEADY_STEPS) ** -_DECAY_POWER)
 
 
 def _strongly_typed(tree: Any) -> Any:

@@ -7,48 +7,60 @@ from jax import Array
 
 
 class Region(NamedTuple):
-    """Both bounds, or L1 weights, or neither; each is shaped like `x`.
+    """Lower and upper bounds, or L1 weights, or neither; each is shaped like `x`.
 
     Around any point either is a box that a step may not leave, so methods treat them alike.
     """
 
-    lower: Array | None = None
-    upper: Array | None = None
+    bounds: tuple[Array, Array] | None = None
     l1: Array | None = None
-
-    @property
-    def is_open(self) -> bool:
-        """Whether nothing limits a step."""
-        return self.lower is None and self.l1 is None
 
     def penalised(self, x: Array, value: Array) -> Array:
         """Return `value` with the penalty at `x`."""
-        return value if self.l1 is None else value + (self.l1 * jnp.abs(x)).sum(axis=0)
+        return value if self.l1 is None else value + (self.l1 * jnp.abs(x)).sum()
+
+    def on_edge(self, x: Array) -> Array:
+        """Return which coordinates are at a bound, or at the corner of their penalty."""
+        if self.l1 is not None:
+            return (x == 0) & (self.l1 > 0)
+        if self.bounds is not None:
+            return (x <= self.bounds[0]) | (x >= self.bounds[1])
+        return jnp.zeros_like(x, bool)
 
     def steepest(self, x: Array, grad: Array) -> Array:
         """Return the gradient that a step can act on, which is zero at a solution."""
-        if self.l1 is not None:
-            at_zero = grad - jnp.clip(grad, -self.l1, self.l1)
-            return jnp.where(x == 0, at_zero, grad + self.l1 * jnp.sign(x))
-        return grad if self.is_open else jnp.where(self.pinned(x, grad), 0, grad)
+        if self.l1 is None:
+            return -self.usable(-grad, x, grad)
+        at_zero = grad - jnp.clip(grad, -self.l1, self.l1)
+        return jnp.where(x == 0, at_zero, grad + self.l1 * jnp.sign(x))
 
-    def pinned(self, x: Array, grad: Array) -> Array:
-        """Return which coordinates the gradient holds against a bound, or the penalty at zero."""
+    def free(self, x: Array, steepest: Array) -> Array:
+        """Return which coordinates are not pinned to an edge."""
+        return ~self.on_edge(x) | (steepest != 0)
+
+    def usable(self, direction: Array, x: Array, steepest: Array) -> Array:
+        """Return `direction` without the entries that an edge at `x` blocks."""
         if self.l1 is not None:
-            return (x == 0) & (jnp.abs(grad) <= self.l1) & (self.l1 > 0)
-        if self.is_open:
-            return jnp.zeros_like(x, bool)
-        return ((x <= self.lower) & (grad >= 0)) | ((x >= self.upper) & (grad <= 0))
+            blocked = self.on_edge(x) & (jnp.sign(direction) != -jnp.sign(steepest))
+        elif self.bounds is not None:
+            blocked = jnp.where(direction < 0, x <= self.bounds[0], x >= self.bounds[1])
+        else:
+            return direction
+        return jnp.where(blocked, 0, direction)
 
     def confine(self, target: Array, x: Array, steepest: Array) -> Array:
         """Return the nearest place to `target` that a step from `x` may reach."""
         if self.l1 is None:
-            return target if self.is_open else jnp.clip(target, self.lower, self.upper)
+            return self.clip(target)
         side = jnp.where(x == 0, -jnp.sign(steepest), jnp.sign(x))
         return jnp.where((target * side > 0) | (self.l1 == 0), target, 0)
 
     def proximal(self, target: Array, rate: Array) -> Array:
         """Return where a gradient step to `target` at this rate ends."""
         if self.l1 is None:
-            return target if self.is_open else jnp.clip(target, self.lower, self.upper)
+            return self.clip(target)
         return target - jnp.clip(target, -rate * self.l1, rate * self.l1)
+
+    def clip(self, x: Array) -> Array:
+        """Return the nearest place within the bounds."""
+        return x if self.bounds is None else jnp.clip(x, *self.bounds)

@@ -101,9 +101,22 @@ class Stepper(NamedTuple):
     rule: StopRule
 
 
-def start(stepper: Stepper, x0: Array) -> Run:
+class Parts(Protocol):
+    """A `Stepper`, or any pytree that can be read like one."""
+
+    @property
+    def evaluate(self) -> Callable[[Any, Array], Evaluation]: ...
+
+    @property
+    def method(self) -> Method: ...
+
+    @property
+    def rule(self) -> StopRule: ...
+
+
+def start(stepper: Parts, x0: Array) -> Run:
     """Return a run that has yet to evaluate `x0`."""
-    shapes = jax.eval_shape(_evaluate, stepper.evaluate, stepper.method.init(x0), jnp.int32(0))
+    shapes = jax.eval_shape(_evaluate, stepper, stepper.method.init(x0), jnp.int32(0))
     return start_like(stepper.method, stepper.rule, x0, shapes)
 
 
@@ -115,9 +128,9 @@ def start_like(method: Method, rule: StopRule, x0: Array, evaluation: Evaluation
     return Run(point, method.init(x0), rule.init(x0), zero, zero, jnp.int32(RUNNING))
 
 
-def turn(stepper: Stepper, run: Run) -> Run:
+def turn(stepper: Parts, run: Run) -> Run:
     """Make one evaluation, and act on it."""
-    evaluation = _evaluate(stepper.evaluate, run.method, run.evaluations)
+    evaluation = _evaluate(stepper, run.method, run.evaluations)
     return absorb(stepper.method, stepper.rule, run, evaluation)
 
 
@@ -146,7 +159,7 @@ def is_running(run: Run, max_steps: Array | int) -> Array:
 
 def is_finite(evaluation: Evaluation) -> Array:
     """Whether the value and the whole gradient are finite."""
-    return jnp.isfinite(evaluation.value) & jnp.isfinite(evaluation.grad).all(axis=0)
+    return jnp.isfinite(evaluation.value) & jnp.isfinite(evaluation.grad).all()
 
 
 def status_if(condition: Array, status: Array | Status, otherwise: Array | Status) -> Array:
@@ -156,10 +169,10 @@ def status_if(condition: Array, status: Array | Status, otherwise: Array | Statu
 
 def select(condition: Array, chosen: Any, otherwise: Any) -> Any:
     """Return one of two pytrees of the same shape."""
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), chosen, otherwise)
 
 
 # Jitted only so that `start` and `turn` share one trace of the objective.
 @functools.partial(jax.jit, inline=True)
-def _evaluate(evaluate: Callable[[Any, Array], Evaluation], state: Any, count: Array) -> Evaluation:
-    return evaluate(state, count)
+def _evaluate(stepper: Parts, state: Any, count: Array) -> Evaluation:
+    return stepper.evaluate(state, count)

@@ -1,0 +1,104 @@
+"""Check the user's function and its data, and make them an `Objective`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgrad.optimize.capture import capture
+from jaxgrad.optimize.layout import Layout, as_arrays
+from jaxgrad.optimize.objective import Objective
+
+# A NumPy array this large is moved to the device once, not on each entry to the compiled loop.
+_UPLOAD_BYTES = 1 << 14
+
+_NOT_TRACEABLE = (
+    jax.errors.TracerArrayConversionError,
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerIntegerConversionError,
+)
+
+
+def make_objective(
+    fun: Callable[..., Any],
+    layout: Layout,
+    args: Any,
+    data: Any,
+    *,
+    has_aux: bool,
+    sign: int,
+    squares: bool,
+    exact: bool,
+) -> Objective:
+    """Trace `fun` once. If `exact`, its matrix products keep every digit on a GPU too."""
+    if not callable(fun):
+        raise TypeError(f"fun is {type(fun).__name__}, not a function. Pass it before x0.")
+    if not isinstance(args, tuple):
+        raise TypeError(f"args is {type(args).__name__}. Pass a tuple, as in args=(value,).")
+    data = None if data is None else _check_data(data)
+    row = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), data)
+    # Floats and arrays are traced. Anything else may be a size, a name or a switch, and stays.
+    leaves, structure = jax.tree.flatten(args)
+    operands = {index: leaf for index, leaf in enumerate(leaves) if _is_operand(leaf)}
+
+    def call(x: Any, row: Any, operands: dict[int, Any]) -> tuple[Any, Any]:
+        rest = jax.tree.unflatten(structure, (dict(enumerate(leaves)) | operands).values())
+        returned = fun(x, *rest) if data is None else fun(x, row, *rest)
+        if has_aux and not (isinstance(returned, tuple | list) and len(returned) == 2):
+            raise TypeError("has_aux is True, so fun must return a pair: return value, aux.")
+        return tuple(returned) if has_aux else (returned, None)
+
+    # A GPU's default keeps three digits, and no solver can tell such noise from a slope.
+    precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    try:
+        with jax.default_matmul_precision(precision or ("highest" if exact else None)):
+            function, (output, _) = capture(call, layout.abstract(), row, operands)
+    except _NOT_TRACEABLE as error:
+        raise TypeError(
+            "fun calls NumPy or math on its argument, or branches on it, so JAX cannot "
+            "differentiate it. Use jax.numpy, with jnp.where in place of if."
+        ) from error
+    _check_output(output, squares)
+    return jax.tree.map(_upload, Objective(function, operands, data, layout, sign, squares))
+
+
+def _check_output(output: Any, squares: bool) -> None:
+    leaves = jax.tree.leaves(output)
+    if not sum(leaf.size for leaf in leaves):
+        raise TypeError("fun returns nothing. End it with a return of its value.")
+    if not squares and not isinstance(output, jax.ShapeDtypeStruct):
+        raise TypeError(
+            f"fun returns a {type(output).__name__}, not one number. "
+            "If it is a value and extras, pass has_aux=True."
+        )
+    if not squares and output.shape:
+        raise ValueError(
+            f"fun returns an array of shape {output.shape}, not one number. "
+            "Sum it, or pass residuals to least_squares."
+        )
+    for leaf in leaves:
+        if not jnp.issubdtype(leaf.dtype, jnp.floating):
+            raise TypeError(f"fun returns {leaf.dtype}, which has no slope. Return real floats.")
+
+
+def _check_data(data: Any) -> Any:
+    data = as_arrays("data", data)
+    counts = [np.shape(leaf)[:1] for leaf in jax.tree.leaves(data)]
+    if not counts or not all(count and count[0] for count in counts):
+        raise ValueError("data has an entry with no rows. Pass arrays; constants go in args.")
+    if len(set(counts)) > 1:
+        listed = ", ".join(f"{count:,}" for (count,) in counts)
+        raise ValueError(f"data has arrays of {listed} rows. Give them all the same number.")
+    return data
+
+
+def _is_operand(leaf: Any) -> bool:
+    is_numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
+    return is_numeric or isinstance(leaf, float | complex | np.inexact | jax.Array)
+
+
+def _upload(leaf: Any) -> Any:
+    is_large = not isinstance(leaf, jax.Array) and np.asarray(leaf).nbytes > _UPLOAD_BYTES
+    return jax.device_put(leaf) if is_large else leaf

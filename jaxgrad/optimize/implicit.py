@@ -1,0 +1,113 @@
+"""Derivatives of a solution, by the implicit function theorem and not through the steps.
+
+The gradient g(x, θ) stays zero as θ moves, so dx = -H⁻¹ (∂g/∂θ) dθ over the free coordinates.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+from jaxgrad.optimize.linalg import balanced_eigh, conjugate_gradient, dot, largest
+from jaxgrad.optimize.objective import Objective
+from jaxgrad.optimize.region import Region
+from jaxgrad.optimize.stepper import Evaluation, Point
+
+# Up to this size the Hessian is factored, which no conditioning slows and no saddle stops.
+_DENSE_SIZE = 256
+# A point that no stop rule vouches for is stationary if Newton's step is this share of its scale.
+_NEAR = 1e-3
+# Rounding makes conjugate gradients take more iterations than there are coordinates.
+_ITERATIONS_EACH = 10
+
+
+@jax.custom_jvp
+def differentiable(
+    setting: tuple[Objective, Region], point: Point, scale: Array, verdict: Array
+) -> Point:
+    """Return `point`, with derivatives by whatever the objective and the region depend on.
+
+    `verdict` is 1 if the point is known to be stationary, 0 if it is to be tested against the
+    `scale` of its coordinates, and NaN if it is no solution. Unless it is stationary, they are NaN.
+    """
+    return point
+
+
+@functools.partial(differentiable.defjvp, symbolic_zeros=True)
+def _derivative(primals: Any, tangents: Any) -> tuple[Point, Point]:
+    (objective, region), _, scale, verdict = primals
+    point = differentiable(*primals)
+    x, grad = point.x, region.steepest(point.x, point.evaluation.grad)
+    free = region.free(x, grad)
+
+    leaves, structure = jax.tree.flatten((objective, region))
+    rates = dict(enumerate(jax.tree.leaves(tangents[0])))
+    rates = {index: rate for index, rate in rates.items() if not isinstance(rate, SymbolicZero)}
+    moving = {index: leaves[index] for index in rates}
+
+    def at(x: Array, moving: dict[int, Array]) -> tuple[Evaluation, Array, Array]:
+        objective, region = jax.tree.unflatten(
+            structure, (dict(enumerate(leaves)) | moving).values()
+        )
+        evaluation = objective.evaluate(x)
+        return evaluation, region.steepest(x, evaluation.grad), _edges(region, x)
+
+    # A pinned coordinate goes where its bound goes, and the free ones answer to both.
+    _, (direct, pushed, carried) = jax.jvp(functools.partial(at, x), (moving,), (rates,))
+    carried = jnp.where(free, 0, carried)
+    product = objective.hessian_product(x)
+    if region.bounds is not None:
+        pushed += jax.jvp(lambda x: objective.evaluate(x).grad, (x,), (carried,))[1]
+    solve = _solver(objective, product, x, free)
+
+    step = jax.lax.stop_gradient(solve(grad))
+    explained = largest(jnp.where(free, product(step), 0) - grad) <= largest(grad) / 2
+    stationary = (verdict == 1) | ((verdict == 0) & explained & (abs(step) <= _NEAR * scale).all())
+    poison = jnp.where(stationary, 1, jnp.nan).astype(x.dtype)
+
+    dx = carried - solve(jnp.where(free, pushed, 0))
+    _, (total, *_) = jax.jvp(at, (x, moving), (dx, rates))
+    if region.l1 is None:
+        # The free coordinates do not move the value, so it has a slope where `x` is not unique.
+        total = total._replace(value=direct.value + dot(point.evaluation.grad, carried))
+    return point, jax.tree.map(
+        lambda rate: rate if rate.dtype == jax.dtypes.float0 else rate * poison.astype(rate.dtype),
+        Point(dx, total),
+    )
+
+
+def _edges(region: Region, x: Array) -> Array:
+    if region.bounds is None:
+        return jnp.zeros_like(x)
+    return jnp.where(x <= region.bounds[0], *region.bounds)
+
+
+def _solver(
+    objective: Objective, product: Callable[[Array], Array], x: Array, free: Array
+) -> Callable[[Array], Array]:
+    """Return the inverse of the Hessian over the free coordinates, as a linear function."""
+    eps = float(jnp.finfo(x.dtype).eps)
+
+    def restricted(vector: Array) -> Array:
+        return jnp.where(free, product(jnp.where(free, vector, 0)), vector)
+
+    def iterated(product: Callable[[Array], Array], target: Array) -> Array:
+        answer, solved = conjugate_gradient(
+            product, target, eps ** (2 / 3), _ITERATIONS_EACH * len(x)
+        )
+        return jnp.where(solved, answer, jnp.nan)
+
+    invert = iterated
+    if len(x) <= _DENSE_SIZE:
+        values, vectors = balanced_eigh(jax.lax.stop_gradient(objective.hessian(x)), free)
+        # Along a flat direction any solution serves, and this takes the one that stays.
+        inverses = jnp.where(jnp.abs(values) > eps * largest(values), 1 / values, 0)
+
+        def invert(product: Callable[[Array], Array], target: Array) -> Array:
+            return jnp.where(free, dot(vectors, dot(target, vectors) * inverses), target)
+
+    return lambda target: jax.lax.custom_linear_solve(restricted, target, invert, symmetric=True)

@@ -1,0 +1,96 @@
+"""Between the user's pytree and the flat vector that the stepper works on."""
+
+import dataclasses
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The structure of `x`. Its leaves lie end to end, in the order of `jax.tree.leaves`."""
+
+    structure: Any
+    shapes: tuple[tuple[int, ...], ...]
+    dtype: np.dtype
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+    def flatten(self, tree: Any) -> Array:
+        leaves = jax.tree.leaves(tree)
+        return jnp.concatenate([jnp.ravel(jnp.asarray(leaf, self.dtype)) for leaf in leaves])
+
+    def unflatten(self, flat: Any) -> Any:
+        """Split the last axis of a JAX or NumPy array into the leaves."""
+        leaves, start = [], 0
+        for shape in self.shapes:
+            stop = start + math.prod(shape)
+            leaves.append(flat[..., start:stop].reshape((*flat.shape[:-1], *shape)))
+            start = stop
+        return jax.tree.unflatten(self.structure, leaves)
+
+    def abstract(self) -> Any:
+        """Return a stand-in for `x` to trace with."""
+        return jax.tree.unflatten(
+            self.structure, [jax.ShapeDtypeStruct(shape, self.dtype) for shape in self.shapes]
+        )
+
+
+def layout_of(tree: Any) -> Layout:
+    """Return the layout of a pytree of arrays, in one float type of at least 32 bits."""
+    leaves, structure = jax.tree.flatten(tree)
+    # Integers and Python's numbers have no precision of their own.
+    typed = [leaf.dtype for leaf in leaves if _has_precision(leaf)]
+    dtype = np.float64 if not typed or np.dtype(np.float64) in typed else np.float32
+    shapes = tuple(np.shape(leaf) for leaf in leaves)
+    return Layout(structure, shapes, jax.dtypes.canonicalize_dtype(dtype))
+
+
+def as_arrays(name: str, tree: Any) -> Any:
+    """Return `tree` with real numbers and arrays as its leaves. A list of numbers is one array."""
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, int | float):
+            return float(leaf)
+        try:
+            traced = is_traced(leaf)
+            array = leaf if isinstance(leaf, jax.Array) else (jnp if traced else np).asarray(leaf)
+        except ValueError:
+            raise ValueError(
+                f"{name} has lists of unequal lengths. Pass a tuple of them."
+            ) from None
+        if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.floating):
+            raise TypeError(
+                f"{name} holds {type(leaf).__name__} of type {array.dtype}. "
+                "Pass real numbers, arrays of them, or a pytree of those."
+            )
+        return array
+
+    return jax.tree.map(convert, tree, is_leaf=is_number_list)
+
+
+def is_number_list(node: Any) -> bool:
+    """Whether `node` is a list, or nested lists, of Python or NumPy numbers."""
+    return (
+        isinstance(node, list)
+        and bool(node)
+        and all(isinstance(each, numbers.Number) or is_number_list(each) for each in node)
+    )
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any leaf is being traced by `jit`, `vmap` or `grad`."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def _has_precision(leaf: Any) -> bool:
+    is_float = hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
+    return is_float and not getattr(leaf, "weak_type", False)

@@ -1,0 +1,101 @@
+"""The linear algebra that methods, gradients and error bars share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+# Up to this many entries a product is left to fuse with its neighbours. Under `vmap` a library
+# call for each tiny matrix costs many times the arithmetic.
+_FUSED_ENTRIES = 4096
+# Up to this many columns a factorisation is written out, for the same reason.
+_UNROLLED_COLUMNS = 8
+
+
+def dot(a: Array, b: Array) -> Array:
+    """Return `a @ b`, where one or both are vectors, never in reduced precision."""
+    if max(a.size, b.size) > _FUSED_ENTRIES:
+        return jnp.dot(a, b, precision="highest")
+    return (a * b).sum(axis=-1) if b.ndim == 1 else (a[:, None] * b).sum(axis=0)
+
+
+def largest(vector: Array) -> Array:
+    """Return the largest magnitude."""
+    return jnp.abs(vector).max()
+
+
+def triangulate(columns: Array, target: Array) -> tuple[Array, Array]:
+    """Return R and Qᵀ`target`, where QR is the matrix whose columns are the rows of `columns`."""
+    count = len(columns)
+    if count > _UNROLLED_COLUMNS:
+        both = jnp.linalg.qr(jnp.vstack([columns, target]).T, mode="r")[:count]
+        both = jnp.pad(both, ((0, count - len(both)), (0, 0)))
+        return both[:, :count], both[:, count]
+    # Modified Gram-Schmidt, which solves least squares stably when it sweeps the target too.
+    left, rows = jnp.vstack([columns, target]), []
+    for done in range(count):
+        products = dot(left, left[0])
+        inverse = jnp.where(products[0] > 0, 1 / products[0], 0)
+        rows.append(jnp.pad(products * jnp.sqrt(inverse), (done, 0)))
+        left = left[1:] - (products[1:] * inverse)[:, None] * left[0]
+    both = jnp.stack(rows)
+    return both[:, :count], both[:, count]
+
+
+def back_substitute(triangle: Array, target: Array) -> Array:
+    """Solve `triangle @ x = target` for an upper triangle."""
+    if len(target) > _UNROLLED_COLUMNS:
+        return jax.scipy.linalg.solve_triangular(triangle, target)
+    known: list[Array] = []
+    for row in reversed(range(len(target))):
+        rest = sum(triangle[row, row + 1 + offset] * each for offset, each in enumerate(known))
+        known.insert(0, (target[row] - rest) / triangle[row, row])
+    return jnp.stack(known)
+
+
+def balanced_eigh(matrix: Array, free: Array) -> tuple[Array, Array]:
+    """Return `values` and `vectors` with which the inverse is `vectors / values @ vectors.T`.
+
+    The symmetric matrix is restricted to its `free` coordinates, and balanced first, so that
+    the units of a coordinate cost no digits and the largest value is near 1.
+    """
+    matrix = jnp.where(free[:, None] & free, matrix, 0)
+    roots = jnp.sqrt(jnp.abs(jnp.diag(matrix)))
+    # An indefinite matrix can have a diagonal far smaller than the rest of its row.
+    rivals = jnp.where(roots[:, None] <= roots, jnp.abs(matrix) / jnp.where(roots, roots, 1), 0)
+    roots = jnp.maximum(roots, rivals.max(axis=1))
+    roots = jnp.where(roots > 0, roots, 1)
+    values, vectors = jnp.linalg.eigh(matrix / roots[:, None] / roots + jnp.diag(~free))
+    return values, jnp.where(free[:, None], vectors / roots[:, None], 0)
+
+
+def conjugate_gradient(
+    product: Callable[[Array], Array], target: Array, reduction: Array | float, most: Array | int
+) -> tuple[Array, Array]:
+    """Solve `product(x) = target` until the residual falls by `reduction`; say if it did.
+
+    It ends early at a direction of negative curvature, whose sign it turns round, so that the
+    answer always has a positive product with `target`.
+    """
+    unit = jnp.maximum(largest(target), jnp.finfo(target.dtype).tiny)
+    target = target / unit
+    goal = reduction**2 * dot(target, target)
+
+    def iterate(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        x, residual, direction, square, count = state
+        image = product(direction)
+        curvature = dot(direction, image)
+        length = jnp.where(jnp.abs(curvature) > 0, square / jnp.abs(curvature), 0)
+        residual = residual - length * image
+        following = dot(residual, residual)
+        count = jnp.where(curvature > 0, count + 1, most)
+        x += length * direction
+        return x, residual, residual + following / square * direction, following, count
+
+    state: Any = (jnp.zeros_like(target), target, target, dot(target, target), jnp.int32(0))
+    x, _, _, square, _ = jax.lax.while_loop(
+        lambda state: (state[3] > goal) & (state[4] < most), iterate, state
+    )
+    return x * unit, square <= goal

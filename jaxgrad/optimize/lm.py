@@ -1,0 +1,95 @@
+"""Levenberg-Marquardt: Gauss-Newton steps, damped until they deliver what they promise."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgrad.optimize.descent import rounding
+from jaxgrad.optimize.linalg import back_substitute, dot, triangulate
+from jaxgrad.optimize.region import Region
+from jaxgrad.optimize.stepper import Evaluation, Point, is_finite, select
+
+# Relative to the squared length of each column of the Jacobian.
+_FIRST_DAMPING = 1e-3
+# The most that one good step divides the damping by.
+_RELIEF = 10
+# The share of the promised decrease that a step must deliver.
+_DECREASE = 1e-4
+# Each rejection doubles the factor that damping rises by, so this many span every useful size.
+_MOST_REJECTIONS = 16
+# No step may shrink a column of the Jacobian to this share of its length.
+_COLLAPSE = 1e-3
+# How fast damping forgets a column's length. Faster frees weak parameters to run away.
+_MEMORY = 0.7
+
+
+class Damped(NamedTuple):
+    trial: Array
+    accepted: Array
+    rejections: Array  # In a row.
+    damping: Array
+    lengths: Array  # Of the Jacobian's columns: damping by them ignores the units of `x`.
+
+    @property
+    def stalled(self) -> Array:
+        return self.rejections >= _MOST_REJECTIONS
+
+
+class LevenbergMarquardt(NamedTuple):
+    """It reads an evaluation's curvature as R and Qᵀr, for residuals r with the Jacobian QR."""
+
+    region: Region
+
+    def init(self, x0: Array) -> Damped:
+        damping = jnp.asarray(_FIRST_DAMPING, x0.dtype)
+        return Damped(x0, jnp.bool_(False), jnp.int32(0), damping, jnp.zeros_like(x0))
+
+    def advance(self, state: Damped, here: Point, evaluation: Evaluation) -> Damped:
+        first = jnp.isinf(here.evaluation.value)
+        ratio = _delivered(state.trial - here.x, here.evaluation, evaluation)
+        old, new = (
+            jnp.linalg.norm(each.curvature[0], axis=0) for each in (here.evaluation, evaluation)
+        )
+        # A parameter thrown onto a plateau, such as the tail of an exponential, never comes back.
+        lost = (new < _COLLAPSE * old) & (old > _COLLAPSE * state.lengths)
+        accepted = first | ((ratio > _DECREASE) & is_finite(evaluation) & ~lost.any())
+        point = select(accepted, Point(state.trial, evaluation), here)
+
+        rejections = jnp.where(accepted, 0, state.rejections + 1)
+        relief = jnp.maximum(1 / _RELIEF, 1 - (2 * ratio - 1) ** 3)
+        factor = jnp.where(accepted, relief, (1 << rejections).astype(relief.dtype))
+        least = jnp.finfo(factor.dtype).eps ** 2
+        damping = jnp.maximum(state.damping * jnp.where(first, 1, factor), least)
+        lengths = jnp.where(accepted, jnp.maximum(new, _MEMORY * state.lengths), state.lengths)
+        step = self._step(point, jnp.sqrt(damping) * jnp.where(lengths > 0, lengths, 1))
+        trial = self.region.clip(point.x + jnp.where(jnp.isfinite(step), step, 0))
+        return Damped(trial, accepted, rejections, damping, lengths)
+
+    def restart(self, state: Damped, here: Point, step: Array, scale: Array) -> Damped:
+        """Try `step`, and go on from there as from a new start."""
+        return self.init(self.region.clip(here.x + step))
+
+    def remaining(self, point: Point) -> Array:
+        """Return the undamped step. It is small only near a solution; it may be NaN anywhere."""
+        triangle, target = point.evaluation.curvature
+        return back_substitute(triangle, -target)
+
+    def _step(self, point: Point, brakes: Array) -> Array:
+        triangle, target = point.evaluation.curvature
+        free = self.region.free(point.x, self.region.steepest(point.x, point.evaluation.grad))
+        columns = jnp.hstack([jnp.where(free[:, None], triangle.T, 0), jnp.diag(brakes)])
+        triangle, target = triangulate(columns, jnp.concatenate([target, jnp.zeros_like(target)]))
+        return back_substitute(triangle, -target)
+
+
+def _delivered(step: Array, before: Evaluation, after: Evaluation) -> Array:
+    """Return the decrease over `step` as a share of what the linear model promised."""
+    triangle, target = before.curvature
+    shift = dot(triangle, step)
+    promised = -dot(shift, 2 * target + shift)
+    decrease = before.value - after.value
+    # Where the values differ by rounding only, the slopes at both ends still tell.
+    blurred = jnp.abs(decrease) <= rounding(before.value)
+    decrease = jnp.where(blurred, -dot(step, before.grad + after.grad) / 2, decrease)
+    return jnp.where(promised > 0, decrease / promised, 0)

@@ -1,0 +1,52 @@
+"""Newton directions, which go downhill where the Hessian is indefinite too."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgrad.optimize.descent import Move
+from jaxgrad.optimize.linalg import balanced_eigh, conjugate_gradient, dot, largest
+from jaxgrad.optimize.objective import Objective
+
+# Above this size, forming and factoring the Hessian costs more than solving by products with it.
+DENSE_SIZE = 128
+# The least that a solve by products must shrink the gradient by. It asks for more near the end.
+_LOOSEST = 0.1
+
+
+class Newton(NamedTuple):
+    """Its memory is the largest gradient so far, by which it tells how near the end it is."""
+
+    objective: Objective
+
+    def init(self, x0: Array) -> Array:
+        return jnp.zeros((), x0.dtype)
+
+    def forget(self, peak: Array, scale: Array) -> Array:
+        return peak
+
+    def propose(self, peak: Array, move: Move) -> tuple[Array, Array]:
+        size = largest(move.grad)
+        peak = jnp.maximum(peak, size)
+        solve = self._factored if len(move.grad) <= DENSE_SIZE else self._iterated
+        step = jax.lax.cond(move.accepted, lambda: solve(move, size / peak), lambda: move.step)
+        usable = (dot(step, move.grad) < 0) & jnp.isfinite(step).all()
+        return peak, jnp.where(usable, step, -move.grad / size)
+
+    def _factored(self, move: Move, progress: Array) -> Array:
+        values, vectors = balanced_eigh(self.objective.hessian(move.point.x), move.free)
+        # Negative curvature is turned round, so the step leaves a saddle and does not seek it.
+        values = jnp.maximum(jnp.abs(values), jnp.finfo(values.dtype).eps * largest(values))
+        return -dot(vectors, dot(move.grad, vectors) / values)
+
+    def _iterated(self, move: Move, progress: Array) -> Array:
+        product = self.objective.hessian_product(move.point.x)
+        reduction = jnp.minimum(_LOOSEST, jnp.sqrt(progress))
+        return conjugate_gradient(
+            lambda vector: jnp.where(move.free, product(vector), 0),
+            -move.grad,
+            reduction,
+            jnp.int32(move.accepted * len(move.grad)),
+        )[0]

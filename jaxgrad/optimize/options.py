@@ -1,0 +1,161 @@
+"""Check a solver's options. One that the chosen method cannot honour is refused."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgrad.data.checks import check_count, check_number
+from jaxgrad.data.minibatches import steps_per_epoch
+from jaxgrad.optimize.layout import Layout, is_traced
+from jaxgrad.optimize.region import Region
+from jaxgrad.optimize.stopping import Tolerances
+
+_DEFAULT_STEPS = 10_000
+# A stochastic run has no stop rule. Left alone it makes the default steps, and at least these.
+_LEAST_EPOCHS = 10
+# Steps are counted in 32 bits, with room for the turns of one chunk.
+_MOST_STEPS = 2_000_000_000
+
+
+def number(name: str, value: Any, dtype: np.dtype, *, positive: bool = False) -> Any:
+    """Return an optional number, 0 or more, as an operand. A traced one is taken on trust."""
+    if value is None or is_traced(value):
+        return value if value is None else jnp.asarray(value, dtype)
+    return dtype.type(check_number(name, value, positive=positive))
+
+
+def count(name: str, value: Any, least: int) -> Any:
+    """Return an optional whole number. A traced one is taken on trust."""
+    return value if value is None or is_traced(value) else check_count(name, value, least=least)
+
+
+def choose_method(method: Any, rate: Any, squares: bool, stochastic: bool) -> str:
+    """Return the name that a `Plan` knows the method by."""
+    if method is None:
+        method = "optax" if stochastic else "lm" if squares else "lbfgs"
+        if stochastic:
+            return method
+    elif callable(getattr(method, "init", None)) and callable(getattr(method, "update", None)):
+        if rate is not None:
+            raise ValueError("learning_rate is the Optax optimiser's own. Pass it there, not here.")
+        return "optax"
+    names = ["lm"] * squares + ["lbfgs", "newton", "gd"]
+    if not isinstance(method, str) or method not in names:
+        raise ValueError(
+            f"method is {method!r}. Pass one of {', '.join(map(repr, names))}, "
+            "or an Optax optimiser such as optax.adam(1e-3)."
+        )
+    if rate is not None and method != "gd":
+        raise ValueError(
+            f"learning_rate has no use in method={method!r}, which finds its own steps. "
+            "Leave it out, or pass method='gd'."
+        )
+    if stochastic and rate is None:
+        raise ValueError(
+            f"batch_size is too noisy for method={method!r} to search on. Leave method out, or "
+            "pass an Optax optimiser, or method='gd' with a learning_rate."
+        )
+    return method if rate is None else "fixed_gd"
+
+
+def make_tolerances(
+    tol: Any, step_tol: Any, target: Any, sign: int, dtype: np.dtype, stochastic: bool
+) -> Tolerances:
+    """Return the stop options, with `target` turned to the sign of what is minimised."""
+    tol, step_tol = number("tol", tol, dtype), number("step_tol", step_tol, dtype)
+    if is_traced(target):
+        target = jnp.asarray(sign * target, dtype)
+    elif target is not None:
+        is_real = np.ndim(target) == 0 and np.asarray(target).dtype.kind in "iuf"
+        if not is_real or not math.isfinite(target):
+            raise ValueError(f"target is {target!r}. Pass the finite value to stop at.")
+        target = dtype.type(sign * float(target))
+    if not stochastic:
+        return Tolerances(tol, step_tol, target)
+    if step_tol is not None or target is not None or is_traced(tol) or tol:
+        raise ValueError(
+            "tol, step_tol and target cannot be judged on a minibatch. With batch_size pass "
+            "epochs; to finish exactly, go on from the result's x without batch_size."
+        )
+    return Tolerances(dtype.type(0), None, None)
+
+
+def step_limit(max_steps: Any, epochs: Any, rows: int, batch_size: int | None) -> tuple[Any, bool]:
+    """Return the most steps, and whether taking them all is the end that was asked for."""
+    max_steps, epochs = count("max_steps", max_steps, 0), count("epochs", epochs, 1)
+    each = steps_per_epoch(rows, batch_size or rows)
+    if epochs is None and max_steps is None and batch_size:
+        epochs = max(_LEAST_EPOCHS, steps_per_epoch(_DEFAULT_STEPS, each))
+    limits = [
+        steps
+        for steps in (max_steps, None if epochs is None else epochs * each)
+        if steps is not None
+    ]
+    if is_traced(limits):
+        return jnp.min(jnp.array(limits)), False
+    limit = min(*(limits or [_DEFAULT_STEPS]), _MOST_STEPS)
+    return limit, bool(batch_size) or (epochs is not None and limit == epochs * each)
+
+
+def make_region(lower: Any, upper: Any, l1: Any, layout: Layout, method: str) -> Region:
+    """Return the bounds or the L1 weights, as flat vectors."""
+    weights = None
+    if not (l1 is None or (isinstance(l1, numbers.Real) and l1 == 0)):
+        weights = _spread("l1", l1, 0.0, layout)
+        if not is_traced(weights) and not (np.isfinite(weights) & (weights >= 0)).all():
+            raise ValueError("l1 is negative or infinite somewhere. Pass weights of 0 or more.")
+    if weights is not None and (is_traced(weights) or weights.any()):
+        if method not in ("lbfgs", "gd", "fixed_gd"):
+            raise ValueError("l1 is not honoured by this method. Pass method='lbfgs' or 'gd'.")
+        if lower is not None or upper is not None:
+            raise ValueError(
+                "l1 cannot be combined with lower or upper. With lower=0 the penalty is smooth: "
+                "add l1 * x.sum() to the function."
+            )
+        return Region(l1=weights)
+    if lower is None and upper is None:
+        return Region()
+    low, high = _spread("lower", lower, -np.inf, layout), _spread("upper", upper, np.inf, layout)
+    if not is_traced((low, high)):
+        empty = np.flatnonzero((low > high) | (low == np.inf) | (high == -np.inf))
+        if empty.size:
+            raise ValueError(
+                f"lower is {low[empty[0]]} and upper is {high[empty[0]]} for entry {empty[0]} of "
+                "x0, so nothing lies between them. Pass lower <= upper."
+            )
+    return Region(bounds=(low, high))
+
+
+def _spread(name: str, given: Any, default: float, layout: Layout) -> Any:
+    """Return a flat vector from a number, or from a pytree that covers `x0` or its branches."""
+    xp: Any = jnp if is_traced(given) else np
+
+    def filled(entry: Any) -> Any:
+        if isinstance(entry, list | tuple):
+            return [filled(each) for each in entry]
+        return default if entry is None else entry
+
+    def over(entry: Any, part: Any) -> list[Any]:
+        # One level at a time, as a list is a branch or an array according to what `x0` has.
+        structure: Any
+        entries, structure = jax.tree.flatten(entry, lambda node: node is not entry)
+        if entries and entries[0] is not entry and not isinstance(part, jax.ShapeDtypeStruct):
+            pairs = zip(entries, structure.flatten_up_to(part), strict=True)
+            return [piece for pair in pairs for piece in over(*pair)]
+        values = xp.asarray(filled(entry), layout.dtype)
+        return [xp.broadcast_to(values, leaf.shape).ravel() for leaf in jax.tree.leaves(part)]
+
+    try:
+        flat = xp.concatenate(over(given, layout.abstract()))
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{name} does not fit x0 ({error}). Pass a number, or a pytree like x0 with None "
+            "where there is none."
+        ) from None
+    if xp is np and np.isnan(flat).any():
+        raise ValueError(f"{name} has NaN. Pass None where there is none.")
+    return flat

@@ -1,0 +1,106 @@
+"""From the arguments of a public solver to a `Problem` and its `Schedule`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxgrad.data.checks import check_count
+from jaxgrad.optimize import options
+from jaxgrad.optimize.function import make_objective
+from jaxgrad.optimize.layout import as_arrays, is_traced, layout_of
+from jaxgrad.optimize.objective import Objective
+from jaxgrad.optimize.optax_method import OptaxMethod, decaying_adam, optax_method
+from jaxgrad.optimize.problem import Plan, Problem
+from jaxgrad.optimize.result import Result
+from jaxgrad.optimize.solve import Schedule
+
+# A covariance of more parameters than this takes gigabytes, and minutes to factor.
+_COVARIANCE_SIZE = 10_000
+
+
+def prepare(
+    fun: Callable[..., Any],
+    x0: Any,
+    *,
+    sign: int = 1,
+    squares: bool = False,
+    seeks_root: bool = False,
+    args: tuple[Any, ...],
+    method: Any,
+    learning_rate: Any,
+    lower: Any,
+    upper: Any,
+    l1: Any,
+    tol: Any,
+    step_tol: Any,
+    target: Any,
+    max_steps: Any,
+    data: Any,
+    batch_size: Any,
+    epochs: Any,
+    seed: Any,
+    has_aux: bool,
+    covariance: bool,
+    trace: bool | str,
+    progress: bool,
+    resume: Result | None,
+) -> tuple[Problem, Any, Schedule]:
+    """Check everything before any work is done; return the problem, the start and the schedule."""
+    x0 = as_arrays("x0", x0)
+    layout = layout_of(x0)
+    if not layout.size:
+        raise ValueError("x0 holds no numbers. Pass a number, an array or a pytree of them.")
+    stochastic = batch_size is not None
+    if data is None and (stochastic or epochs is not None):
+        raise ValueError("batch_size and epochs count rows of data. Pass data=, or leave them out.")
+    if not isinstance(trace, bool | np.bool_) and trace != "value":
+        raise ValueError(f"trace is {trace!r}. Pass True, False or 'value'.")
+    if resume is not None and not isinstance(resume, Result):
+        raise TypeError(f"resume is {type(resume).__name__}. Pass the Result of an earlier run.")
+    if covariance and seeks_root:
+        raise ValueError("covariance has no meaning for a root. Use least_squares for a fit.")
+    if covariance and layout.size > _COVARIANCE_SIZE:
+        raise ValueError(
+            f"covariance is a dense matrix, and x0 has {layout.size:,} entries. "
+            f"Leave it out above {_COVARIANCE_SIZE:,}."
+        )
+
+    name = options.choose_method(method, learning_rate, squares, stochastic)
+    rate = options.number("learning_rate", learning_rate, layout.dtype, positive=True)
+    region = options.make_region(lower, upper, l1, layout, name)
+    tolerances = options.make_tolerances(tol, step_tol, target, sign, layout.dtype, stochastic)
+    seed = options.count("seed", seed, 0)
+    seed = (seed if is_traced(seed) else np.uint32(seed % 2**32)) if stochastic else None
+    objective = make_objective(
+        fun, layout, args, data, has_aux=has_aux, sign=sign, squares=squares, exact=not stochastic
+    )
+    if stochastic:
+        batch_size = min(check_count("batch_size", batch_size), objective.rows)
+    limit, is_planned = options.step_limit(max_steps, epochs, objective.rows, batch_size)
+
+    optax = None
+    if name == "optax":
+        optimiser = decaying_adam(rate) if method is None else method
+        optax = _wrap(optimiser, objective, may_search=not stochastic and region.bounds is None)
+    plan = Plan(name, batch_size, seeks_root, bool(covariance))
+    is_given = max_steps is not None or epochs is not None
+    schedule = Schedule(limit, is_given, is_planned, trace, bool(progress), resume)
+    return Problem(plan, objective, region, tolerances, rate, optax, seed), x0, schedule
+
+
+def _wrap(optimiser: Any, objective: Objective, may_search: bool) -> OptaxMethod:
+    layout = objective.layout
+
+    def value_fn(params: Any, **ignored: Any) -> Array:
+        if not may_search:
+            raise ValueError(
+                "method is an Optax optimiser with a line search of its own, which knows nothing "
+                "of lower, upper or batch_size. Leave method out."
+            )
+        return objective.value(layout.flatten(params))
+
+    vector: Any = jax.ShapeDtypeStruct((layout.size,), layout.dtype)
+    return optax_method(optimiser, vector, layout.unflatten, value_fn)

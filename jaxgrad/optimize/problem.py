@@ -1,0 +1,93 @@
+"""A checked call to a solver, as one pytree from which the stepper's three parts are made."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgrad.optimize.confirm import Confirmed
+from jaxgrad.optimize.descent import Descent
+from jaxgrad.optimize.gd import GradientDescent, SteepestDescent
+from jaxgrad.optimize.lbfgs import bfgs
+from jaxgrad.optimize.lm import LevenbergMarquardt
+from jaxgrad.optimize.newton import Newton
+from jaxgrad.optimize.objective import Objective
+from jaxgrad.optimize.optax_method import OptaxMethod
+from jaxgrad.optimize.region import Region
+from jaxgrad.optimize.result import FIXED_RATE_METHODS
+from jaxgrad.optimize.stepper import Evaluation, Method, Run, start
+from jaxgrad.optimize.stopping import Stopping, Tolerances
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The choices that change the compiled program."""
+
+    # "lbfgs", "newton", "lm", "gd" (which searches), "fixed_gd" or "optax".
+    method: str
+    batch_size: int | None
+    seeks_root: bool
+    covariance: bool
+
+
+class Problem(NamedTuple):
+    """It holds each array once, and makes the parts, which repeat them, only inside a trace."""
+
+    plan: Plan
+    objective: Objective
+    region: Region
+    tolerances: Tolerances
+    rate: Array | None
+    optax: OptaxMethod | None
+    seed: Array | None
+
+    def evaluate(self, state: Any, count: Array) -> Evaluation:
+        if self.plan.batch_size:
+            assert self.seed is not None
+            return self.objective.evaluate_batch(
+                state.trial, count, self.seed, self.plan.batch_size
+            )
+        if self.plan.method == "lm":
+            return self.objective.linearise(state.trial)
+        return self.objective.evaluate(state.trial)
+
+    @property
+    def method(self) -> Method:
+        method = self._bare_method()
+        if self.tolerances.are_given and self.plan.method in FIXED_RATE_METHODS:
+            return method
+        return Confirmed(method, self.region, eager=not self.tolerances.are_given)
+
+    @property
+    def rule(self) -> Stopping:
+        return Stopping(self.tolerances, self.region)
+
+    def _bare_method(self) -> Any:
+        match self.plan.method:
+            case "lbfgs":
+                return Descent(bfgs(self.objective.layout.size), self.region)
+            case "newton":
+                return Descent(Newton(self.objective), self.region)
+            case "lm":
+                return LevenbergMarquardt(self.region)
+            case "gd":
+                return Descent(SteepestDescent(), self.region)
+            case "fixed_gd":
+                assert self.rate is not None
+                return GradientDescent(self.rate, self.region)
+        assert self.optax is not None
+        return self.optax._replace(region=self.region)
+
+
+@jax.jit
+def begin(problem: Problem, x0: Any) -> Run:
+    """Return a new run from the user's `x0`."""
+    x = problem.region.clip(problem.objective.layout.flatten(x0))
+    if problem.region.bounds is not None:
+        # Traced bounds could not be checked, and nothing lies between crossed ones.
+        x = jnp.where(jnp.less_equal(*problem.region.bounds), x, jnp.nan)
+    run = start(problem, x)
+    return problem.rule.keep_best(run) if problem.plan.method in FIXED_RATE_METHODS else run

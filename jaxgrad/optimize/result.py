@@ -1,0 +1,143 @@
+"""What a solver returns, and how it explains itself."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxgrad.optimize.layout import is_traced, layout_of
+from jaxgrad.optimize.status import Status
+
+FIXED_RATE_METHODS = ("fixed_gd", "optax")
+
+_OUTCOMES = {
+    Status.CONVERGED: "converged",
+    Status.MAX_STEPS: "ran out of steps",
+    Status.DIVERGED: "diverged",
+    Status.NOT_FINITE: "met NaN or inf at the start",
+    Status.STALLED: "stalled",
+    Status.NO_ROOT: "found no root",
+}
+_ADVICE = {
+    Status.MAX_STEPS: "Raise max_steps (resume= goes on from here), or try method='newton'.",
+    Status.DIVERGED: (
+        "The objective improves without limit. Check its sign (minimize or maximize), "
+        "or pass lower and upper."
+    ),
+    Status.NOT_FINITE: (
+        "Start where the value and the gradient are finite, and check args and data for NaN."
+    ),
+    Status.STALLED: (
+        "No better point could be found, yet the stop rule does not hold. Loosen any tolerance you "
+        "passed, use float64 (jax.enable_x64), rescale x, or check that the function is smooth "
+        "and has a finite optimum."
+    ),
+    Status.NO_ROOT: (
+        "The function is nearest to zero here, but is not zero. Try other starts with multistart, "
+        "or least_squares if the nearest will do."
+    ),
+}
+_RATE_ADVICE = _ADVICE | {
+    Status.MAX_STEPS: (
+        "Raise max_steps, change the learning rate, or use the default method, which needs none."
+    ),
+    Status.DIVERGED: "Lower the learning rate, or use the default method, which needs none.",
+}
+
+
+class Trace(NamedTuple):
+    """The start and every step, along a new axis. `trace="value"` leaves `x` and `grad` None."""
+
+    x: Any
+    value: Array
+    grad: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Result:
+    """The end of a run: a pytree of arrays, so under `vmap` each has a leading batch axis.
+
+    Attributes:
+        x: The solution, shaped like `x0`. After a failure other than `MAX_STEPS`, the best point.
+        value: The function at `x`, without any `l1` penalty.
+        grad: Its gradient, shaped like `x`.
+        steps: How many times `x` moved.
+        evaluations: How many times the function and its derivative were computed.
+        status: A `Status`, as an integer array.
+        aux: The function's second output at `x`, with `has_aux=True`.
+        covariance: With `covariance=True`, a matrix over the entries of `jax.tree.leaves(x)`.
+        trace: With `trace`, the history.
+        state: What `resume` needs. Its contents are private.
+    """
+
+    x: Any
+    value: Array
+    grad: Any
+    steps: Array
+    evaluations: Array
+    status: Array
+    aux: Any
+    covariance: Array | None
+    trace: Trace | None
+    # One entry, under the method's name: how vague each entry of `x` is, then the run's leaves.
+    state: dict[str, tuple[Array, ...]]
+
+    @property
+    def converged(self) -> Array:
+        """Whether the status is `CONVERGED`."""
+        return self.status == int(Status.CONVERGED)
+
+    @property
+    def std_err(self) -> Any:
+        """The standard errors, shaped like `x`."""
+        if self.covariance is None:
+            raise ValueError("std_err needs the covariance. Pass covariance=True to the solver.")
+        batch = self.status.ndim
+        one = jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(leaf.shape[batch:], leaf.dtype), self.x
+        )
+        return layout_of(one).unflatten(self.covariance.diagonal(axis1=-2, axis2=-1) ** 0.5)
+
+    @property
+    def message(self) -> str:
+        """How the run ended and what to try; for a batch, how many ended in each way."""
+        if is_traced(self.status):
+            raise TypeError("message is not known inside jit, vmap or grad. Read it afterwards.")
+        (method,) = self.state
+        advice = _RATE_ADVICE if method in FIXED_RATE_METHODS else _ADVICE
+        statuses = np.asarray(self.status)
+        if not statuses.ndim:
+            status, steps = Status(int(statuses)), int(self.steps)
+            when = f" after {steps:,} step{'s' * (steps != 1)}" * (status != Status.NOT_FINITE)
+            return f"{_OUTCOMES[status].capitalize()}{when}. {advice.get(status, '')}".strip()
+        failures = [
+            f"{count:,} of {statuses.size:,} {_OUTCOMES[status]}. {advice[status]}"
+            for status in advice
+            if (count := int((statuses == status).sum()))
+        ]
+        return " ".join(failures) or f"All {statuses.size:,} converged."
+
+    def __repr__(self) -> str:
+        names = ["x", "value", "evaluations"]
+        if not is_traced(self.status) and hasattr(self.status, "ndim"):
+            names = [
+                "message",
+                *names[:1],
+                *["std_err"] * (self.covariance is not None),
+                *names[1:],
+            ]
+        with np.printoptions(precision=6, threshold=12, edgeitems=2):
+            lines = [f"  {name:<12} {_show(getattr(self, name))}" for name in names]
+        return "\n".join(["Result", *lines])
+
+    def __getstate__(self) -> dict[str, Any]:
+        # NumPy arrays open under any JAX, with any devices, and in their own precision.
+        return jax.device_get(vars(self))
+
+
+def _show(tree: Any) -> str:
+    shown = jax.tree.map(lambda leaf: " ".join(str(leaf).split()), tree)
+    return shown if isinstance(shown, str) else str(shown).replace("'", "")
