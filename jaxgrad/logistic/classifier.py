@@ -10,6 +10,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from jaxgrad.data import frames
 from jaxgrad.data.checks import check_count, check_number
+from jaxgrad.data.tables import on_host_if_cpu
 from jaxgrad.logistic import inputs, labels, prediction
 from jaxgrad.logistic.outcome import Ending, Outcome
 from jaxgrad.logistic.problem import Problem, prepare
@@ -112,6 +113,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         **options: bool,
     ) -> Training:
         """Check the labels and weights, and lay out the rows. `known` classes are all kept."""
+        matrix = on_host_if_cpu(matrix)
         labels.warn_if_column(y, DataConversionWarning)
         classes, numbers = labels.number_labels(y, matrix.shape[0], known)
         weights = labels.weigh(classes, numbers, sample_weight, self.class_weight)

@@ -57,8 +57,14 @@ def _solve(matrix: Array, vector: Array, floor: float, free: Array | bool = True
     diagonal = jnp.diagonal(matrix)
     free &= diagonal > 0
     scale = jnp.where(free, lax.rsqrt(diagonal), 0)
-    scaled = matrix * jnp.outer(scale, scale) + jnp.diag(jnp.where(free, floor, 1))
-    factor = lax.linalg.cholesky(scaled, symmetrize_input=False)
+
+    def factorise(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        scaled = matrix * jnp.outer(scale, scale) + jnp.diag(jnp.where(free, carry[1], 1))
+        return lax.linalg.cholesky(scaled, symmetrize_input=False), carry[1] * 100
+
+    # Rounding can leave a singular matrix slightly indefinite, and then the floor is raised.
+    start = jnp.full_like(matrix, jnp.nan), jnp.float64(floor)
+    factor, _ = lax.while_loop(lambda c: jnp.isnan(c[0][-1, -1]) & (c[1] < 1), factorise, start)
     return scale * jax.scipy.linalg.cho_solve((factor, True), scale * vector)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from jaxgrad.data import frames
 from jaxgrad.data.checks import check_finite
 from jaxgrad.data.sparse import as_csr, is_sparse
-from jaxgrad.data.tables import as_table, on_host_if_cpu
+from jaxgrad.data.tables import as_table
 
 
 def learn_matrix(X: Any, *, baseline: bool) -> tuple[Any, Any]:
@@ -54,4 +54,4 @@ def _as_matrix(X: Any) -> Any:
         return as_csr(X)
     # Any other sparse matrix is refused, in the words used for a dense one of its shape and type.
     dense = np.broadcast_to(X.dtype.type(0), X.shape) if is_sparse(X) else X
-    return on_host_if_cpu(as_table("X", dense))
+    return as_table("X", dense)

@@ -78,7 +78,7 @@ def weigh(
     """Return each row's weight in float64, or None if all are 1."""
     weights = None
     if sample_weight is not None:
-        if np.ndim(sample_weight) == 0:
+        if np.isscalar(sample_weight):
             sample_weight = np.full(len(labels), sample_weight)
         weights = np.asarray(as_vector("sample_weight", sample_weight, len(labels)))
         _refuse_missing("sample_weight", weights)

@@ -64,9 +64,12 @@ def test_wide_data_reaches_the_optimum(kind, excess):
 def test_sparse_data_with_more_columns_than_any_hessian_reaches_the_optimum():
     X, y = tables.tfidf(2000, 20_000, words=30)
     model = jg.LogisticRegression().fit(X, y)
-    residuals = special.expit(X @ model.coef_[0] + model.intercept_) - y
-    assert np.square(residuals @ X + model.coef_[0]).sum() / 2 < 2e-3
-    assert abs(residuals.sum()) < 0.1
+    # Under a ridge of 1, half the squared gradient bounds the gap, once the intercept is optimal.
+    margins = X @ model.coef_[0]
+    best = optimize.brentq(lambda b: (special.expit(margins + b) - y).sum(), -9, 9)
+    residuals = special.expit(margins + best) - y
+    gain = baseline.objective(X, y, model.coef_, model.intercept_) - baseline.objective(X, y, model.coef_, best)
+    assert gain + np.square(residuals @ X + model.coef_[0]).sum() / 2 < 1e-3
 
 
 @pytest.mark.parametrize(
