@@ -6,6 +6,7 @@ With `--scale 0.001` it runs on a CPU too.
 import jax
 import jax.numpy as jnp
 
+from bench import optimize
 from bench.gpu import logistic
 from bench.timing import Case, Contender
 
@@ -26,4 +27,4 @@ def limits_case(scale: float) -> Case:
     return Case("The card's limits", "", contenders)
 
 
-CASES = {"limits": limits_case, **logistic.CASES}
+CASES = {"limits": limits_case, **optimize.GPU_CASES, **logistic.CASES}

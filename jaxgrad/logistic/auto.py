@@ -11,7 +11,7 @@ from jaxgrad.logistic.certificate import Certificate, certify
 from jaxgrad.logistic.dense_model import DenseModel
 from jaxgrad.logistic.diagonal_model import DiagonalModel, intercept_step
 from jaxgrad.logistic.likelihood import diagonal_terms, hessian_terms
-from jaxgrad.logistic.objective import Objective, Penalty, drive, evaluate, level
+from jaxgrad.logistic.objective import Objective, Penalty, drive, evaluate, level, noise
 from jaxgrad.logistic.outcome import Ending, Outcome, Report
 from jaxgrad.logistic.plans import Plan, plans
 from jaxgrad.logistic.problem import Problem
@@ -25,8 +25,6 @@ MAX_STEPS = 10_000
 
 # The optimum is reached within the larger of these: nats, and a share of the objective.
 _NATS, _SHARE = 1e-3, 1e-8
-# The rounding noise of a summed loss, in units of the last digit of its terms.
-_NOISE_ULPS = 64
 # The curvature that a column is credited with, in sampled rows, if the sample may have missed it.
 _RARE_CURVATURE = 0.05
 _SAMPLE_STEPS = 20
@@ -187,8 +185,8 @@ class Solver:
 
 
 def _stepper(objective: Objective, model: Any, aim: Aim) -> Stepper:
-    noise = _NOISE_ULPS * float(np.finfo(objective.design.center.dtype).eps)
-    return Stepper(objective, Descent(model, Region(l1=model.penalty.l1), noise), aim)
+    method = Descent(model, Region(l1=model.penalty.l1), noise(objective.design))
+    return Stepper(objective, method, aim)
 
 
 @jax.jit

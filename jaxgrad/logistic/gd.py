@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array
 
 from jaxgrad.logistic.auto import Solver
-from jaxgrad.logistic.objective import Objective, Penalty, drive
+from jaxgrad.logistic.objective import Objective, Penalty, drive, noise
 from jaxgrad.logistic.outcome import Ending, Outcome, Report
 from jaxgrad.logistic.problem import Problem
-from jaxgrad.optimize.gd import GradientDescent
+from jaxgrad.optimize.gd import GradientDescent, SteepestDescent
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.status import Status
 from jaxgrad.optimize.stepper import Run, Stepper, status_if
@@ -43,7 +43,9 @@ def ascend(
 ) -> Outcome:
     """Step by `rate` times the mean gradient, or search for each step if there is no rate."""
     region, weight = Region(l1=penalty.l1), problem.total_weight
-    method: Any = GradientDescent(np.float64(rate / weight), region)
+    method: Any = Descent(SteepestDescent(), region, noise(problem.design))
+    if rate is not None:
+        method = GradientDescent(np.float64(rate / weight), region)
     x = np.zeros_like(penalty.l2) if x is None else x
     rule = Flat(np.float64((tol or 0) * weight), region)
     run, losses = drive(

@@ -17,6 +17,8 @@ from jaxgrad.logistic.outcome import Report
 from jaxgrad.optimize.drivers import run_compiled, run_on_host
 from jaxgrad.optimize.stepper import Evaluation, Point, Run, Stepper
 
+_NOISE_ULPS = 64
+
 
 class Penalty(NamedTuple):
     """Each coefficient's weight in `l2 / 2 * w**2 + l1 * abs(w)`, flat. No L1 term is None."""
@@ -83,6 +85,11 @@ def drive(
     on_host = stepper.evaluate.design.on_host  # type: ignore[attr-defined]
     tell = report and (lambda run: report(int(run.steps), float(_loss(run.point))))
     return (run_on_host if on_host else run_compiled)(stepper, origin, max_steps, _loss, tell)
+
+
+def noise(design: Design) -> float:
+    """Return the relative rounding error of a loss, which is that of the type of its terms."""
+    return _NOISE_ULPS * float(np.finfo(design.center.dtype).eps)
 
 
 def level(vector: Any, outputs: int, l1: Any) -> Any:
