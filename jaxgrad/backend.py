@@ -18,6 +18,9 @@ class Tuning(NamedTuple):
     # The float64 operations of a matrix product that take as long as reading one byte.
     flops_per_byte: float
 
+    # For float32 products. A GPU defaults to TF32; a CPU never does, and is slower if told not to.
+    precision: str | None
+
     # For an outermost `jax.jit` around a `while_loop`; a nested `jit` refuses them.
     loop_options: dict[str, str | int]
 
@@ -26,6 +29,7 @@ _CPU = Tuning(
     block_bytes=256 << 10,
     slab_bytes=8 << 20,
     flops_per_byte=2.0,
+    precision=None,
     loop_options={},
 )
 
@@ -33,6 +37,7 @@ _GPU = Tuning(
     block_bytes=512 << 20,
     slab_bytes=128 << 20,
     flops_per_byte=10.0,
+    precision="highest",
     # Captured as a CUDA graph, a loop does not wait for the host on every turn.
     loop_options={
         "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE",

@@ -61,7 +61,7 @@ def _sweep_dense(
     slopes, intercepts = coefs[:, :-1].astype(dtype), (coefs[:, -1:] * constant).astype(dtype)
     by_column = chunk.order == "columns"
     n, d = ("dn", "en") if by_column else ("nd", "ne")
-    product = functools.partial(jnp.einsum, precision="highest")
+    product = functools.partial(jnp.einsum, precision=backend.tuning().precision)
 
     def score(cells: Array, extras: tuple[Array, Array | None], real: Array) -> Terms:
         X = cells.astype(dtype) - (center[:, None] if by_column else center)

@@ -11,6 +11,7 @@ from jaxgrad.logistic.auto import Solver
 from jaxgrad.logistic.objective import Objective, Penalty, drive, noise
 from jaxgrad.logistic.outcome import Ending, Outcome, Report
 from jaxgrad.logistic.problem import Problem
+from jaxgrad.optimize.descent import Descent
 from jaxgrad.optimize.gd import GradientDescent, SteepestDescent
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.status import Status

@@ -12,6 +12,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxgrad import backend
+
 
 class Terms(NamedTuple):
     """What rows contribute to a pass, and once summed, the outcome of the pass.
@@ -38,7 +40,9 @@ def log_likelihood(coef: ArrayLike, intercept: ArrayLike, X: ArrayLike, y: Array
             f"coef has shape {coef.shape}, X {X.shape} and y {y.shape}. "
             "Pass one coefficient for each column of X, and one label for each row."
         )
-    margins = jnp.matmul(coef, X.T, precision="highest") + jnp.reshape(intercept, (-1, 1))
+    margins = jnp.matmul(coef, X.T, precision=backend.tuning().precision) + jnp.reshape(
+        intercept, (-1, 1)
+    )
     known = (y[:, None] == jnp.arange(max(len(coef), 2))).any(axis=1)
     return jnp.where(known, _rows_log_likelihood(margins, y), jnp.nan).mean()
 
