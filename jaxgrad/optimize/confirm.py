@@ -1,10 +1,6 @@
-"""The default test of convergence: when a method comes to rest, probe whether it has arrived.
+"""The test of a run that has come to rest: probe whether it has arrived, and if not, send it on."""
 
-The test needs evaluations of its own, so it wraps the method. If the point is not stationary, a
-method that can restart is sent along the step that the probes found.
-"""
-
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,149 +8,71 @@ from jax import Array
 
 from jaxgrad.optimize import probes
 from jaxgrad.optimize.descent import rounding
-from jaxgrad.optimize.linalg import largest
-from jaxgrad.optimize.region import Region
-from jaxgrad.optimize.stepper import Evaluation, Point, select
+from jaxgrad.optimize.probes import Probing
+from jaxgrad.optimize.problem import Problem
+from jaxgrad.optimize.status import RESTING, RUNNING, Status
+from jaxgrad.optimize.stepper import Point, Run, status_if
+from jaxgrad.optimize.watch import IDLE_STEPS
 
-# A method is at rest when it means to move by this share of the tolerance,
-_AT_REST = 1 / 256
-# or when neither the value nor the gradient has had a new low for this many steps.
-_IDLE_STEPS = 10
-# A method's own exact step is trusted, with no probes, at this share of the tolerance.
-_CERTAIN = 1 / 32
 # A run has stalled once this many tests in a row have failed with no gain between them.
 _MOST_FAILURES = 4
-# A test gets this many probes, and one more for every two steps of the run.
+# A test gets this many probes and one for every two steps of the run, but with few coordinates
+# only two for each and the spare ones.
 _LEAST_PROBES = 20
+_SPARE_PROBES = 5
 
 
-class Watch(NamedTuple):
-    """What the path so far tells of the problem."""
-
-    reach: Array  # The largest size of each coordinate.
-    pull: Array  # The recent size of each entry of the gradient.
-    lowest: Array  # Value and gradient.
-    steps: Array
-    idle: Array
+def begin(problem: Problem, run: Run) -> Probing:
+    """Return the test of `run`, which is over at once unless the run is resting."""
+    x = run.point.x
+    most = jnp.minimum(_LEAST_PROBES + run.steps // 2, 2 * len(x) + _SPARE_PROBES)
+    scale = run.rule.watch.scale(x, run.method.trial)
+    return probes.begin(problem.region, run.point, scale, jnp.where(run.status == RESTING, most, 0))
 
 
-class Confirming(NamedTuple):
-    trial: Array
-    accepted: Array
-    confirmed: Array
-    inner: Any
-    watch: Watch
-    testing: Array
-    probing: probes.Probing
-    next_test: Array  # The step before which only a stall starts a test.
-    failures: Array
-    failed_at: Array  # The value at the last failure.
+def probe(problem: Problem, point: Point, test: Probing, turns: Array | None = None) -> Probing:
+    """Go on with `test` to its end, or for so many `turns`."""
+    first = test.made
 
-    @property
-    def stalled(self) -> Array:
-        return self.confirmed | (self.failures >= _MOST_FAILURES)
+    def goes_on(test: Probing) -> Array:
+        return ~test.ended if turns is None else ~test.ended & (test.made - first < turns)
 
-
-class Confirmed(NamedTuple):
-    """`method`, which stalls once it is confirmed at a stationary point or can get no nearer.
-
-    Unless `eager`, it is only tested when it stalls, which leaves the stop to another rule.
-    """
-
-    method: Any
-    region: Region
-    eager: bool
-
-    def init(self, x0: Array) -> Confirming:
-        no, none, zeros = jnp.bool_(False), jnp.int32(0), jnp.zeros_like(x0)
-        zero, high = zeros[0], jnp.full(2, jnp.inf, x0.dtype)
-        watch = Watch(zeros, zeros, high, none, none)
-        probing = probes.Probing(zeros, zero, zeros, zeros, zeros, zero, zero, none, no)
-        return Confirming(x0, no, no, self.method.init(x0), watch, no, probing, none, none, high[0])
-
-    def advance(self, state: Confirming, here: Point, evaluation: Evaluation) -> Confirming:
-        return jax.lax.cond(state.testing, self._test, self._move, state, here, evaluation)
-
-    def _move(self, state: Confirming, here: Point, evaluation: Evaluation) -> Confirming:
-        inner = self.method.advance(state.inner, here, evaluation)
-        point = select(inner.accepted, Point(state.trial, evaluation), here)
-        grad = jnp.abs(self.region.steepest(point.x, point.evaluation.grad))
-        levels = jnp.stack([self.region.penalised(point.x, point.evaluation.value), grad.max()])
-        old = state.watch
-        new = Watch(
-            reach=jnp.maximum(old.reach, jnp.abs(point.x)),
-            pull=jnp.maximum(old.pull / 2, grad),
-            lowest=jnp.minimum(old.lowest, levels),
-            steps=old.steps + 1,
-            idle=jnp.where((levels < old.lowest).any(), 0, old.idle + 1),
-        )
-        watch = select(inner.accepted, new, old)
-
-        move = jnp.abs(inner.trial - point.x)
-        scale = _scale(watch, point.x, move)
-        near = probes.tolerance(point.x) * scale
-        resting = (move <= _AT_REST * near).all()
-        resting |= watch.idle >= _IDLE_STEPS
-        testing = inner.stalled | (self.eager & resting & (watch.steps >= state.next_test))
-        confirmed = levels[1] == 0
-        if hasattr(self.method, "remaining"):
-            confirmed |= (jnp.abs(self.method.remaining(point)) <= _CERTAIN * near).all()
-        probing = probes.begin(self.region, point, scale)
-        probe = probes.place(self.region, point, scale, probing.residual)
-        return state._replace(
-            trial=jnp.where(testing, probe, inner.trial),
-            accepted=inner.accepted,
-            confirmed=confirmed & (self.eager | testing),
-            inner=inner,
-            watch=watch,
-            testing=testing,
-            probing=probing,
+    def turn(test: Probing) -> Probing:
+        place = probes.place(problem.region, point, test)
+        return probes.advance(
+            problem.region, point, test, Point(place, problem.objective.evaluate(place))
         )
 
-    def _test(self, state: Confirming, here: Point, evaluation: Evaluation) -> Confirming:
-        steps = state.watch.steps
-        most = jnp.minimum(_LEAST_PROBES + steps // 2, 2 * len(here.x) + _LEAST_PROBES // 4)
-        probe = Point(state.trial, evaluation)
-        probing, direction, verdict = probes.advance(self.region, here, state.probing, probe, most)
-        state = state._replace(
-            trial=probes.place(self.region, here, probing.scale, direction),
-            accepted=jnp.bool_(False),
-            confirmed=verdict.reached & verdict.stationary,
-            probing=probing,
-        )
-        return select(verdict.reached, self._go_on(state, here), state)
-
-    def _go_on(self, state: Confirming, here: Point) -> Confirming:
-        steps = state.watch.steps
-        state = state._replace(testing=jnp.bool_(False), watch=state.watch._replace(idle=0 * steps))
-        if not hasattr(self.method, "restart"):
-            # Such a method may crawl for a long time, so its tests are spaced ever wider.
-            return state._replace(
-                trial=state.inner.trial, next_test=steps + _IDLE_STEPS + steps // 8
-            )
-        step = state.probing.step * state.probing.scale
-        step = jnp.where(jnp.isfinite(step), step, 0)
-        inner = self.method.restart(state.inner, here, step, state.probing.scale)
-        value = self.region.penalised(here.x, here.evaluation.value)
-        gained = value + rounding(value) < state.failed_at
-        return state._replace(
-            trial=inner.trial,
-            inner=inner,
-            next_test=steps + 1,
-            failures=jnp.where(gained, 1, state.failures + 1),
-            failed_at=jnp.minimum(value, state.failed_at),
-        )
+    return jax.lax.while_loop(goes_on, turn, test)
 
 
-def _scale(watch: Watch, x: Array, move: Array) -> Array:
-    """Return the size of each coordinate that its tolerance is relative to.
+def conclude(problem: Problem, run: Run, test: Probing) -> Run:
+    """Return the resting `run` with the outcome of its `test`."""
+    method: Any = problem.method
+    course, state, steps = run.rule, run.method, run.steps
+    # A method that cannot restart may crawl for a long time, so its tests are spaced ever wider.
+    wait, failures = IDLE_STEPS + steps // 8, course.failures
+    value = problem.region.penalised(run.point.x, run.point.evaluation.value)
+    if hasattr(method, "restart"):
+        state = method.restart(state, run.point, test.step * test.scale, test.scale)
+        wait = jnp.int32(1)
+        failures = jnp.where(value + rounding(value) < course.failed_at, 1, failures + 1)
 
-    The usual 1 + |x| is far too coarse for the coefficient of a column in the millions, and |x|
-    alone too fine for a zero. So what is added is the distance over which the coordinate would
-    matter as much as the one that matters most.
-    """
-    balanced = jnp.where(watch.pull > 0, largest(watch.pull * x) / watch.pull, 1)
-    # On the way to zero a coordinate never settles, and only its past gives it a size.
-    near = probes.tolerance(x)
-    vanishing = jnp.where(move >= near * jnp.abs(x), near * watch.reach, 0)
-    return jnp.abs(x) + jnp.minimum(jnp.maximum(balanced, vanishing), 1)
+    status = status_if(failures >= _MOST_FAILURES, Status.STALLED, RUNNING)
+    tol, step_tol, _ = problem.tolerances
+    # A stationary point that misses the user's mark is as far as the run can get.
+    is_enough = step_tol is not None or not problem.tolerances.are_given
+    status = status_if(test.stationary, Status.CONVERGED if is_enough else Status.STALLED, status)
+    if tol is not None:
+        # With tol=0 every step is run, so a stall counts as a step that goes nowhere.
+        idle = (tol == 0) & (status == Status.STALLED)
+        steps, status = steps + idle, status_if(idle, RUNNING, status)
+    course = course._replace(
+        watch=course.watch._replace(idle=jnp.int32(0)),
+        next_test=steps + wait,
+        failures=failures,
+        failed_at=jnp.minimum(value, course.failed_at),
+        stationary=test.stationary,
+        scale=test.scale,
+    )
+    return Run(run.point, state, course, steps, run.evaluations + test.made, status)

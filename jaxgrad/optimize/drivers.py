@@ -9,7 +9,7 @@ argument, so pass the same function every time. A run that used up its steps has
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -57,18 +57,37 @@ def run_compiled(
     The loop is entered once a chunk, so large arrays in `stepper` should be on the device.
     """
     run = origin if isinstance(origin, Run) else _start(stepper, origin)
-    chunk = _compiled_chunk(tuple(backend.tuning().loop_options.items()))
-    pieces, turns, running = [], _FIRST_TURNS, True
-    while running:
-        began = time.perf_counter()
+    chunk = jit_loop(_chunk, "record")
+    pieces = []
+    for turns in chunk_lengths():
         run, rows, counts = chunk(stepper, run, np.array([max_steps, turns], np.int32), record)
-        running, turned, filled = np.asarray(counts).tolist()
-        pace = turned / (time.perf_counter() - began)
-        turns = min(max(int(pace * _CHUNK_SECONDS), 1), _MOST_TURNS)
+        running, filled = np.asarray(counts).tolist()
         pieces.append(jax.tree.map(lambda leaf, filled=filled: np.asarray(leaf)[:filled], rows))
         if report:
             report(run)
-    return run, jax.tree.map(lambda *parts: np.concatenate(parts), *pieces)
+        if not running:
+            break
+    return run, join_rows(pieces)
+
+
+def chunk_lengths() -> Iterator[int]:
+    """Yield how many turns to take next, paced by how long the caller took over the last."""
+    turns = _FIRST_TURNS
+    while True:
+        began = time.perf_counter()
+        yield turns
+        pace = turns / (time.perf_counter() - began)
+        turns = min(max(int(pace * _CHUNK_SECONDS), 1), _MOST_TURNS)
+
+
+def join_rows(pieces: list[Any]) -> Any:
+    """Return traces end to end."""
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *pieces)
+
+
+def jit_loop(function: Callable[..., Any], *static: str) -> Callable[..., Any]:
+    """Return `function` jitted as an outermost loop on the current device, the same each time."""
+    return _jit_loop(function, static, tuple(backend.tuning().loop_options.items()))
 
 
 def run_on_host(
@@ -101,13 +120,12 @@ def run_on_host(
 
 
 def run_traced(
-    stepper: Parts, run: Run, max_steps: Array | int, record: Record | None, length: int
+    stepper: Parts, run: Run, max_steps: Array | int, record: Record | None, rows: Any
 ) -> tuple[Run, Any]:
     """Run to the end in one loop, inside a caller's trace.
 
-    The trace has `length` rows, row i for step i, and NaN in those that this call did not reach.
+    Step i is recorded in row i of `rows`, which come from `blank_rows`.
     """
-    rows = _blank_rows(record, run, length)
     return _loop(stepper, run, lambda run: is_running(run, max_steps), record, rows, 0)
 
 
@@ -115,7 +133,7 @@ def _chunk(
     stepper: Parts, run: Run, limits: Array, record: Record | None
 ) -> tuple[Run, Any, Array]:
     max_steps, turns = limits
-    row_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(_blank_rows(record, run, 1)))
+    row_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(blank_rows(record, run, 1)))
     length = min(_TRACE_ROWS, _TRACE_BYTES // max(row_bytes, 1) + 1)
     first_row, first_turn = _points(run), run.evaluations
 
@@ -123,9 +141,9 @@ def _chunk(
         in_chunk = is_running(run, max_steps) & (run.evaluations - first_turn < turns)
         return in_chunk & (_points(run) - first_row < length) if record else in_chunk
 
-    run, rows = _loop(stepper, run, goes_on, record, _blank_rows(record, run, length), first_row)
+    run, rows = _loop(stepper, run, goes_on, record, blank_rows(record, run, length), first_row)
     running = is_running(run, max_steps).astype(jnp.int32)
-    return run, rows, jnp.stack([running, run.evaluations - first_turn, _points(run) - first_row])
+    return run, rows, jnp.stack([running, _points(run) - first_row])
 
 
 def _loop(
@@ -137,18 +155,20 @@ def _loop(
     first_row: Array | int,
 ) -> tuple[Run, Any]:
     def body(carry: tuple[Run, Any]) -> tuple[Run, Any]:
-        run, rows = turn(stepper, carry[0]), carry[1]
-        if record:
-            # A rejected trial rewrites the current row, or falls outside a chunk that has none.
-            row = run.steps - first_row
-            rows = jax.tree.map(
-                lambda all, new: all.at[row].set(new, mode="drop", wrap_negative_indices=False),
-                rows,
-                record(run.point),
-            )
-        return run, rows
+        run = turn(stepper, carry[0])
+        # A rejected trial rewrites the current row, or falls outside a chunk that has none.
+        return run, with_row(record, carry[1], run.steps - first_row, run)
 
     return jax.lax.while_loop(lambda carry: goes_on(carry[0]), body, (run, rows))
+
+
+def with_row(record: Record | None, rows: Any, row: Array, run: Run) -> Any:
+    """Return `rows` with the record of `run` in `row`, if there is such a row."""
+    return jax.tree.map(
+        lambda old, new: old.at[row].set(new, mode="drop", wrap_negative_indices=False),
+        rows,
+        record(run.point) if record else None,
+    )
 
 
 def _points(run: Run) -> Array:
@@ -156,7 +176,8 @@ def _points(run: Run) -> Array:
     return run.steps + jnp.minimum(run.evaluations, 1)
 
 
-def _blank_rows(record: Record | None, run: Run, length: int) -> Any:
+def blank_rows(record: Record | None, run: Run, length: int) -> Any:
+    """Return a trace of `length` rows of NaN."""
     row = record(run.point) if record else None
     return jax.tree.map(lambda leaf: jnp.full((length, *leaf.shape), jnp.nan, leaf.dtype), row)
 
@@ -173,5 +194,5 @@ def _init(method: Any, x0: Array) -> Any:
 
 
 @functools.cache
-def _compiled_chunk(options: tuple[tuple[str, Any], ...]) -> Callable[..., Any]:
-    return jax.jit(_chunk, static_argnames="record", compiler_options=dict(options) or None)
+def _jit_loop(function: Any, static: tuple[str, ...], options: Any) -> Callable[..., Any]:
+    return jax.jit(function, static_argnames=static, compiler_options=dict(options) or None)

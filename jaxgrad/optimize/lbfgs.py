@@ -1,5 +1,6 @@
 """BFGS directions: from the last few steps, or from all of them when that is the cheaper."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -35,19 +36,15 @@ class WholeMemory(NamedTuple):
 
     def propose(self, memory: Matrix, move: Move) -> tuple[Matrix, Array]:
         inverse, fresh = memory
-        # In units of the change, so that no scale of the objective overflows a product.
-        unit = largest(move.change)
-        step, change = move.step / unit, move.change / unit
+        step, change = _in_units_of_change(move.step, move.change)
         image = dot(change, inverse)
         curvature, expected = dot(step, change), dot(image, change)
         useful = (curvature > 0) & (expected > 0) & jnp.isfinite(curvature)
         # BFGS soon mends a matrix that is too large, and only slowly one that is too small.
         growth = jnp.maximum(curvature / expected, jnp.where(fresh, 0, 1))
-        half = (1 + growth * expected / curvature) / 2 * step - growth * image
-        half, step = jnp.where(useful, half, 0), jnp.where(useful, step / curvature, 0)
-        inverse = jnp.where(useful, growth, 1) * inverse + (
-            step[:, None] * half + half[:, None] * step
-        )
+        growth, curvature = jnp.where(useful, growth, 1), jnp.where(useful, curvature, jnp.inf)
+        half = ((1 + growth * expected / curvature) / 2 * step - growth * image) / curvature
+        inverse = growth * inverse + (step[:, None] * half + half[:, None] * step)
         fresh &= ~useful
         return Matrix(inverse, fresh), _downhill(dot(move.grad, inverse), fresh)
 
@@ -62,52 +59,74 @@ class Pairs(NamedTuple):
     # empty slot has a row and a column of zeros, so the order of the ring never matters.
     weights: Array
     head: Array
+
+
+def no_pairs(x0: Array) -> Pairs:
+    """Return an empty ring for vectors like `x0`."""
+    ring, small = jnp.zeros((_PAIRS, len(x0)), x0.dtype), jnp.zeros((_PAIRS, _PAIRS), x0.dtype)
+    return Pairs(ring, ring, small[0], small, jnp.int32(0))
+
+
+def remember(pairs: Pairs, step: Array, change: Array) -> Pairs:
+    """Add a pair if it shows positive curvature. A pair of zeros does not."""
+    step, change = _in_units_of_change(step, change)
+    curvature = dot(step, change)
+    useful = (curvature > 0) & jnp.isfinite(curvature)
+    steps = pairs.steps.at[pairs.head].set(step)
+    slot = jnp.arange(_PAIRS) == pairs.head
+    weights = jnp.where(slot[:, None] | slot, 0, pairs.weights)
+    column = (slot - dot(weights, dot(steps, change))) / curvature
+    return Pairs(
+        steps=steps,
+        changes=pairs.changes.at[pairs.head].set(change),
+        curvatures=jnp.where(slot, curvature, pairs.curvatures),
+        weights=jnp.where(slot & useful, column[:, None], weights),
+        head=(pairs.head + useful) % _PAIRS,
+    )
+
+
+def corrected(pairs: Pairs, grad: Array, initial: Callable[[Array], Array]) -> Array:
+    """Multiply `grad` by the inverse Hessian `initial`, as the pairs correct it.
+
+    Each of the usual two loops over the pairs is two matrix products here.
+    """
+    steps, changes, curvatures, weights, _ = pairs
+    shares = dot(weights, dot(steps, grad))
+    inner = initial(grad - dot(shares, changes))
+    return inner + dot(dot(curvatures * shares - dot(changes, inner), weights), steps)
+
+
+class Recent(NamedTuple):
+    pairs: Pairs
     diagonal: Array  # The inverse Hessian that the pairs correct, up to the factor `size`.
     size: Array  # 0 until a step has set it.
 
 
 class LimitedMemory(NamedTuple):
-    """The last few steps. Each of the usual two loops over them is two matrix products here."""
+    """The last few steps."""
 
-    def init(self, x0: Array) -> Pairs:
-        ring, small = jnp.zeros((_PAIRS, len(x0)), x0.dtype), jnp.zeros((_PAIRS, _PAIRS), x0.dtype)
-        return Pairs(ring, ring, small[0], small, jnp.int32(0), jnp.ones_like(x0), small[0, 0])
+    def init(self, x0: Array) -> Recent:
+        return Recent(no_pairs(x0), jnp.ones_like(x0), jnp.zeros((), x0.dtype))
 
-    def forget(self, memory: Pairs, scale: Array) -> Pairs:
-        return memory._replace(
-            weights=jnp.zeros_like(memory.weights),
-            diagonal=jnp.square(scale / largest(scale)),
-            size=jnp.zeros_like(memory.size),
-        )
+    def forget(self, memory: Recent, scale: Array) -> Recent:
+        pairs = memory.pairs._replace(weights=jnp.zeros_like(memory.pairs.weights))
+        return Recent(pairs, jnp.square(scale / largest(scale)), jnp.zeros_like(memory.size))
 
-    def propose(self, memory: Pairs, move: Move) -> tuple[Pairs, Array]:
-        memory = _remember(memory, move.step, move.change)
-        steps, changes, curvatures, weights, _, diagonal, size = memory
-        shares = dot(weights, dot(steps, move.grad))
-        inner = jnp.where(size > 0, size, 1) * diagonal * (move.grad - dot(shares, changes))
-        mends = dot(curvatures * shares - dot(changes, inner), weights)
-        return memory, _downhill(inner + dot(mends, steps), size == 0)
+    def propose(self, memory: Recent, move: Move) -> tuple[Recent, Array]:
+        pairs, diagonal = remember(memory.pairs, move.step, move.change), memory.diagonal
+        step, change = _in_units_of_change(move.step, move.change)
+        size = dot(step, change) / dot(diagonal * change, change)
+        size = jnp.where((size > 0) & jnp.isfinite(size), size, memory.size)
+        uphill = corrected(pairs, move.grad, lambda v: jnp.where(size > 0, size, 1) * diagonal * v)
+        return Recent(pairs, diagonal, size), _downhill(uphill, size == 0)
 
 
-def _remember(memory: Pairs, step: Array, change: Array) -> Pairs:
-    """Write a pair at the head, and keep it only if it shows positive curvature."""
+def _in_units_of_change(step: Array, change: Array) -> tuple[Array, Array]:
+    """Scale a pair, which changes no direction, so that no product of its entries overflows."""
     unit = largest(change)
-    change = jnp.where(unit > 0, change / unit, 0)
-    step = jnp.where(unit > 0, step / unit, 0)
-    curvature = dot(step, change)
-    useful = (curvature > 0) & jnp.isfinite(curvature)
-    steps = memory.steps.at[memory.head].set(step)
-    slot = jnp.arange(_PAIRS) == memory.head
-    weights = jnp.where(slot[:, None] | slot, 0, memory.weights)
-    column = (slot - dot(weights, dot(steps, change))) / curvature
-    return memory._replace(
-        steps=steps,
-        changes=memory.changes.at[memory.head].set(change),
-        curvatures=jnp.where(slot, curvature, memory.curvatures),
-        weights=jnp.where(slot & useful, column[:, None], weights),
-        head=(memory.head + useful) % _PAIRS,
-        size=jnp.where(useful, curvature / dot(memory.diagonal * change, change), memory.size),
-    )
+    unit = jnp.where(unit > jnp.finfo(unit.dtype).tiny, unit, jnp.inf)
+    # XLA stores a quotient. Anything cheaper it would work out again for each entry of a matrix.
+    return step / unit, change / unit
 
 
 def _downhill(uphill: Array, fresh: Array) -> Array:

@@ -68,7 +68,7 @@ class LevenbergMarquardt(NamedTuple):
 
     def restart(self, state: Damped, here: Point, step: Array, scale: Array) -> Damped:
         """Try `step`, and go on from there as from a new start."""
-        return self.init(self.region.clip(here.x + step))
+        return self.init(self.region.clip(here.x + jnp.where(jnp.isfinite(step), step, 0)))
 
     def remaining(self, point: Point) -> Array:
         """Return the undamped step. It is small only near a solution; it may be NaN anywhere."""

@@ -3,17 +3,19 @@
 A small gradient proves nothing, and neither does a small step: both occur on the floor of a narrow
 valley, far from its lowest point. So the Newton step is worked out by conjugate gradients, and each
 product with the Hessian is the change of gradient over one probe, as long as the tolerance. Probes
-are ordinary evaluations, so this compiles nothing more and needs no second derivative.
+are ordinary evaluations, so this needs no second derivative, and sees kinks too.
 """
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxgrad.optimize.linalg import dot, largest
 from jaxgrad.optimize.region import Region
-from jaxgrad.optimize.stepper import Point, select
+from jaxgrad.optimize.stepper import Point
+from jaxgrad.optimize.watch import tolerance
 
 # Probing ends once it explains all but this share of the gradient. A valley can hide in the rest.
 _UNEXPLAINED = 1e-3
@@ -30,82 +32,91 @@ class Probing(NamedTuple):
 
     scale: Array
     unit: Array
+    direction: Array  # Of the next probe.
     residual: Array  # The downhill gradient that `step` leaves unexplained.
     step: Array
     inert: Array  # The sign of the way down, for each coordinate that has not yet responded.
     gain: Array  # The decrease that `step` promises.
     stiffness: Array  # The largest curvature met.
     made: Array
-    closing: Array  # Whether the step was short, and only the inert coordinates are in doubt.
+    most: Array
+    phase: Array
+
+    @property
+    def ended(self) -> Array:
+        return self.phase >= _PASSED
+
+    @property
+    def stationary(self) -> Array:
+        return self.phase == _PASSED
 
 
-class Verdict(NamedTuple):
-    reached: Array
-    stationary: Array
+# While closing, the step is known to be short, and only the inert coordinates are in doubt.
+_SOLVING, _CLOSING, _PASSED, _FAILED = map(np.int32, range(4))
 
 
-def tolerance(x: Array) -> float:
-    """Return the distance from a stationary point that counts as none, relative to the scale."""
-    return float(jnp.finfo(x.dtype).eps) ** 0.5
-
-
-def begin(region: Region, point: Point, scale: Array) -> Probing:
-    """Return the state before any probe. The first goes along its `residual`."""
+def begin(region: Region, point: Point, scale: Array, most: Array) -> Probing:
+    """Return the state before the first of at `most` probes."""
     grad = region.steepest(point.x, point.evaluation.grad)
     unit = largest(scale * grad)
-    zero, none, no = jnp.zeros_like(unit), jnp.int32(0), jnp.bool_(False)
-    residual, step = -scale * grad / unit, jnp.zeros_like(scale)
-    return Probing(scale, unit, residual, step, -jnp.sign(grad), zero, zero, none, no)
+    down, step = -scale * grad / unit, jnp.zeros_like(scale)
+    zero = jnp.zeros_like(unit)
+    phase = jnp.where(most == 0, _FAILED, jnp.where(largest(grad) == 0, _PASSED, _SOLVING))
+    return Probing(
+        scale, unit, down, down, step, -jnp.sign(grad), zero, zero, 0 * most, most, phase
+    )
 
 
-def place(region: Region, point: Point, scale: Array, direction: Array) -> Array:
-    """Return the probe that lies one tolerance from `point` along `direction`."""
-    offset = tolerance(point.x) * scale * (direction / largest(direction))
+def place(region: Region, point: Point, state: Probing) -> Array:
+    """Return the next probe, which lies one tolerance from `point`."""
+    offset = tolerance(point.x) * state.scale * (state.direction / largest(state.direction))
     grad = region.steepest(point.x, point.evaluation.grad)
     return region.confine(point.x + jnp.where(jnp.isfinite(offset), offset, 0), point.x, grad)
 
 
-def advance(
-    region: Region, point: Point, state: Probing, probe: Point, most: Array
-) -> tuple[Probing, Array, Verdict]:
-    """Take in one of at `most` probes; return the state, the next direction and the verdict."""
+def advance(region: Region, point: Point, state: Probing, probe: Point) -> Probing:
+    """Take in one probe."""
     scale, grad = state.scale, region.steepest(point.x, point.evaluation.grad)
     change = jnp.where(region.free(point.x, grad), probe.evaluation.grad - point.evaluation.grad, 0)
     # The offset that rounding and edges left, which may not be the one that was asked for.
     offset = jnp.where(scale > 0, (probe.x - point.x) / scale, 0)
-    after, direction, (ended, short) = _conjugate(
+    after, ended, short = _conjugate(
         state, offset, scale * change / state.unit, point.evaluation.value
     )
-    ended |= after.made >= most
+    spent = after.made >= state.most
 
     # A coordinate too weak to show in the step may still be far from its place, as on the flat
     # tail of an exponential. Those that no probe has stirred get a last one of their own.
     inert = jnp.where(jnp.abs(change) >= _RESPONSE * jnp.abs(grad), 0, state.inert)
-    short = jnp.where(state.closing, True, short)
-    closing = ended & short & inert.any() & ~state.closing
-    after = after._replace(
-        step=jnp.where(state.closing, inert * _radius(scale), after.step),
-        inert=inert,
-        closing=closing,
-    )
-    direction = jnp.where(closing, inert, direction)
+    closed, doubted = state.phase == _CLOSING, largest(inert) > 0
+    phase = jnp.where(short, jnp.where(doubted, _CLOSING, _PASSED), _FAILED)
+    phase = jnp.where(ended | spent, phase, _SOLVING)
+    phase = jnp.where(closed, jnp.where(doubted, _FAILED, _PASSED), phase)
 
-    broken = ~(jnp.isfinite(change).all() & jnp.isfinite(probe.evaluation.value))
-    grown = jnp.maximum(scale, jnp.minimum(scale * _RESIZE, 1))
-    numb = (after.stiffness == 0) & (grown > scale).any()
-    again = (broken | numb) & (after.made < most)
-    fresh = begin(region, point, jnp.where(broken, scale / _RESIZE, grown))
-    after, direction = select(
-        again, (fresh._replace(made=after.made), fresh.residual), (after, direction)
+    broken = ~jnp.isfinite(after.stiffness + probe.evaluation.value)
+    numb = (after.stiffness == 0) & (largest(scale) * _RESIZE < 1)
+    again = (broken | numb) & ~spent
+    phase = jnp.where(again, _SOLVING, jnp.where(broken, _FAILED, phase))
+    # A change of scale by one factor leaves the first residual as it was.
+    factor = jnp.where(again, jnp.where(broken, 1 / _RESIZE, _RESIZE), 1).astype(scale.dtype)
+    down = -scale * grad / state.unit
+    return after._replace(
+        scale=scale * factor,
+        unit=state.unit * factor,
+        direction=jnp.where(again, down, jnp.where(phase == _CLOSING, inert, after.direction)),
+        residual=jnp.where(again, down, after.residual),
+        step=jnp.where(again | broken, 0, jnp.where(closed, inert * _radius(scale), after.step)),
+        inert=inert,
+        gain=jnp.where(again, 0, after.gain),
+        stiffness=jnp.where(again, 0, after.stiffness),
+        phase=phase,
     )
-    reached = (ended | state.closing) & ~closing & ~again
-    return after, direction, Verdict(reached, short & ~inert.any() & ~broken)
 
 
 def _conjugate(
     state: Probing, offset: Array, change: Array, value: Array
-) -> tuple[Probing, Array, Verdict]:
-    """Make one iteration of conjugate gradients, which ends at the radius or with no curvature."""
+) -> tuple[Probing, Array, Array]:
+    """Make one iteration of conjugate gradients, and say if it is the last and the step short."""
     slope, curvature, length = dot(state.residual, offset), dot(change, offset), largest(offset)
     near, radius = tolerance(offset), _radius(offset)
     curved = (curvature > 0) & (largest(state.step + slope / curvature * offset) <= radius)
@@ -114,7 +125,7 @@ def _conjugate(
         residual=state.residual - multiple * change,
         step=state.step + multiple * offset,
         gain=state.gain + multiple * slope / 2,
-        stiffness=jnp.fmax(state.stiffness, largest(change) / length),
+        stiffness=jnp.maximum(state.stiffness, jnp.where(length > 0, largest(change) / length, 0)),
         made=state.made + 1,
     )
     direction = after.residual - dot(after.residual, change) / curvature * offset
@@ -125,7 +136,8 @@ def _conjugate(
     unseen = after.gain <= noise * (jnp.abs(value) / state.unit + near**2 * after.stiffness)
     level = largest(state.residual) <= noise * after.stiffness
     short = (curved & (largest(after.step) <= near)) | (unseen & (curved | level))
-    return after, direction, Verdict(~curved | (largest(after.residual) <= _UNEXPLAINED), short)
+    ended = ~curved | (largest(after.residual) <= _UNEXPLAINED)
+    return after._replace(direction=direction), ended, short
 
 
 def _radius(x: Array) -> float:

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgrad.optimize.confirm import Confirmed
 from jaxgrad.optimize.descent import Descent
 from jaxgrad.optimize.gd import GradientDescent, SteepestDescent
 from jaxgrad.optimize.lbfgs import bfgs
@@ -55,17 +54,16 @@ class Problem(NamedTuple):
         return self.objective.evaluate(state.trial)
 
     @property
-    def method(self) -> Method:
-        method = self._bare_method()
-        if self.tolerances.are_given and self.plan.method in FIXED_RATE_METHODS:
-            return method
-        return Confirmed(method, self.region, eager=not self.tolerances.are_given)
+    def can_rest(self) -> bool:
+        """Whether the stop rule may pause a run to have it tested."""
+        return not (self.tolerances.are_given and self.plan.method in FIXED_RATE_METHODS)
 
     @property
     def rule(self) -> Stopping:
-        return Stopping(self.tolerances, self.region)
+        return Stopping(self.tolerances, self.region, getattr(self.method, "remaining", None))
 
-    def _bare_method(self) -> Any:
+    @property
+    def method(self) -> Method:
         match self.plan.method:
             case "lbfgs":
                 return Descent(bfgs(self.objective.layout.size), self.region)

@@ -28,7 +28,9 @@ def root_status(problem: Problem, run: Run, scale: Array, slack: float) -> Array
     if problem.tolerances.target is not None:
         is_root |= value <= problem.tolerances.target
 
-    at_rest = (run.status == Status.CONVERGED) | getattr(run.method, "confirmed", False)
+    at_rest = (run.status == Status.CONVERGED) | (
+        (run.status == Status.STALLED) & run.rule.stationary
+    )
     status = status_if(at_rest & ~is_root, Status.NO_ROOT, run.status)
     # A zero needs no other proof.
     return status_if((status == Status.STALLED) & rounded & (not given), Status.CONVERGED, status)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgrad.optimize import drivers, implicit, probes
+from jaxgrad.optimize import implicit, rounds
 from jaxgrad.optimize.covariance import covariance
 from jaxgrad.optimize.layout import is_traced
 from jaxgrad.optimize.problem import Problem, begin
@@ -18,6 +18,7 @@ from jaxgrad.optimize.result import Result, Trace
 from jaxgrad.optimize.roots import root_status
 from jaxgrad.optimize.status import Status
 from jaxgrad.optimize.stepper import Point, Run, is_finite, select, status_if
+from jaxgrad.optimize.watch import tolerance
 from jaxgrad.reporting import progress_bar, warn_unconverged
 
 # How far the true solution may lie from a converged `x`: relative to its scale when the user chose
@@ -53,7 +54,7 @@ def solve(problem: Problem, x0: Any, schedule: Schedule) -> Result:
         total = schedule.max_steps if schedule.is_given or schedule.is_planned else None
         with progress_bar(schedule.progress, total, "step") as show:
             report = functools.partial(_report, show, problem) if schedule.progress else None
-            run, rows = drivers.run_compiled(problem, run, schedule.max_steps, record, report)
+            run, rows = rounds.run_eagerly(problem, run, schedule.max_steps, record, report)
         result = _finish(problem, fresh.point.x, run)
 
     result = dataclasses.replace(
@@ -72,7 +73,7 @@ def _solve_traced(
     problem: Problem, fresh: Run, run: Run, max_steps: Array, record: Any, length: int
 ) -> tuple[Result, Run, Any]:
     fixed, fresh, run = jax.lax.stop_gradient((problem, fresh, run))
-    run, rows = drivers.run_traced(fixed, run, max_steps, record, length)
+    run, rows = rounds.run_traced(fixed, run, max_steps, record, length)
     return _finish(problem, fresh.point.x, run), run, rows
 
 
@@ -94,8 +95,10 @@ def _finish(problem: Problem, x0: Array, run: Run) -> Result:
         scale = jnp.abs(point.x) + jnp.minimum(jnp.abs(x0).max(), 1)
         slack = _USER_SLACK
     else:
-        scale = run.method.probing.scale
-        slack = _DEFAULT_SLACK * probes.tolerance(point.x)
+        scale = jnp.where(
+            run.rule.stationary, run.rule.scale, run.rule.watch.scale(point.x, run.method.trial)
+        )
+        slack = _DEFAULT_SLACK * tolerance(point.x)
     if problem.plan.seeks_root:
         status = root_status(fixed, run._replace(status=status), scale, slack)
     vouched = (status == Status.CONVERGED) & (

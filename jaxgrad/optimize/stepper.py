@@ -162,7 +162,7 @@ def is_finite(evaluation: Evaluation) -> Array:
     return jnp.isfinite(evaluation.value) & jnp.isfinite(evaluation.grad).all()
 
 
-def status_if(condition: Array, status: Array | Status, otherwise: Array | Status) -> Array:
+def status_if(condition: Array, status: Array | int, otherwise: Array | int) -> Array:
     """Return `status` where `condition` holds, in the type of `Run.status`."""
     return jnp.where(condition, jnp.int32(status), jnp.int32(otherwise))
 

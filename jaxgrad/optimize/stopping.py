@@ -1,5 +1,6 @@
 """The stop rule of the public solvers: given tolerances or the default test, and divergence."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -7,8 +8,9 @@ from jax import Array
 
 from jaxgrad.optimize.linalg import dot, largest
 from jaxgrad.optimize.region import Region
-from jaxgrad.optimize.status import RUNNING, Status
+from jaxgrad.optimize.status import RESTING, RUNNING, Status
 from jaxgrad.optimize.stepper import Point, Run, is_finite, select, status_if
+from jaxgrad.optimize.watch import Watch, new_watch, tolerance
 
 # A descent has no bottom once `x` or the value has grown by eps to minus this power:
 # 2e17 in float32, which is just short of where a square overflows.
@@ -17,6 +19,8 @@ _UNBOUNDED_POWER = 2.5
 _RUNAWAY = 1e3
 # or has swung back and forth, ever higher and above its start, for this many steps.
 _MOST_SWINGS = 10
+# A method's own exact step is trusted, with no further test, at this share of the tolerance.
+_CERTAIN = 1 / 32
 
 
 class Tolerances(NamedTuple):
@@ -32,20 +36,35 @@ class Tolerances(NamedTuple):
 
 
 class Course(NamedTuple):
-    """What is remembered of a run. Only one that can go uphill needs the last two."""
+    """What is remembered of a run."""
 
     first_value: Array
     first_size: Array
-    best: Point | None
-    swings: Array | None
+    watch: Watch
+    # Of the tests of rest: the first step that may have one, and how the last ones came out.
+    next_test: Array
+    failures: Array
+    failed_at: Array
+    stationary: Array
+    scale: Array
+    # Only for a method that can go uphill.
+    best: Point | None = None
+    swings: Array | None = None
 
 
 class Stopping(NamedTuple):
+    """It pauses a run as `RESTING` when the method stalls, and by default when it all but stops.
+
+    `remaining(point)` is the method's own exact step to the solution, if it has one.
+    """
+
     tolerances: Tolerances
     region: Region
+    remaining: Callable[[Point], Array] | None
 
     def init(self, x0: Array) -> Course:
-        return Course(jnp.zeros((), x0.dtype), largest(x0), None, None)
+        high, none = jnp.array(jnp.inf, x0.dtype), jnp.int32(0)
+        return Course(high, largest(x0), new_watch(x0), none, none, high, jnp.bool_(False), 0 * x0)
 
     def keep_best(self, run: Run) -> Run:
         """Prepare a new `run` for a method that can go uphill."""
@@ -53,8 +72,15 @@ class Stopping(NamedTuple):
 
     def check(self, before: Run, run: Run) -> Run:
         x, value = run.point.x, run.point.evaluation.value
-        first = before.evaluations == 0
-        course = run.rule._replace(first_value=jnp.where(first, value, run.rule.first_value))
+        grad = self.region.steepest(x, run.point.evaluation.grad)
+        course = run.rule._replace(
+            first_value=jnp.where(before.evaluations == 0, value, run.rule.first_value),
+        )
+        if not self.tolerances.are_given or course.best is None:
+            penalised = self.region.penalised(x, value)
+            course = course._replace(
+                watch=course.watch.after(run.method.accepted, x, penalised, grad)
+            )
         vast = float(jnp.finfo(x.dtype).eps) ** -_UNBOUNDED_POWER
         diverged = (largest(x) > vast * (1 + course.first_size)) | (
             value < -vast * (1 + jnp.abs(course.first_value))
@@ -62,31 +88,32 @@ class Stopping(NamedTuple):
         if course.best is not None:
             course, blown_up = self._follow(course, before.point, run.point)
             diverged |= blown_up
-        run = run._replace(rule=course)
-        if self.tolerances.tol is not None:
-            # With tol=0 every step is run, so a stall counts as a step that goes nowhere.
-            idle = (self.tolerances.tol == 0) & (run.status == Status.STALLED) & ~first
-            steps = jnp.where(idle, before.steps + 1, run.steps)
-            status = status_if(self.tolerances.tol == 0, RUNNING, run.status)
-            run = run._replace(steps=steps, status=status)
-        status = status_if(diverged, Status.DIVERGED, run.status)
-        return run._replace(status=status_if(self._met(before, run), Status.CONVERGED, status))
+
+        resting = run.status == Status.STALLED
+        if self.tolerances.are_given:
+            met = self._is_met(before, run)
+        else:
+            resting |= course.watch.is_resting(x, run.method.trial) & (
+                run.steps >= course.next_test
+            )
+            met = largest(grad) == 0
+            if self.remaining:
+                near = _CERTAIN * tolerance(x) * course.watch.scale(x, run.method.trial)
+                met |= (jnp.abs(self.remaining(run.point)) <= near).all()
+        status = status_if(diverged, Status.DIVERGED, status_if(resting, RESTING, RUNNING))
+        return run._replace(rule=course, status=status_if(met, Status.CONVERGED, status))
 
     def is_level(self, point: Point) -> Array:
         """Whether `point` meets `tol`."""
         tol = 0 if self.tolerances.tol is None else self.tolerances.tol
         return (largest(self.region.steepest(point.x, point.evaluation.grad)) <= tol) & (tol > 0)
 
-    def _met(self, before: Run, run: Run) -> Array:
+    def _is_met(self, before: Run, run: Run) -> Array:
         _, step_tol, target = self.tolerances
-        if not self.tolerances.are_given:
-            return run.method.confirmed
         met = self.is_level(run.point)
         if step_tol is not None:
             moved = largest(run.point.x - before.point.x)
             met |= run.method.accepted & (before.evaluations > 0) & (moved <= step_tol)
-            # From a stationary point the next move would be nothing.
-            met |= getattr(run.method, "confirmed", False)
         if target is not None:
             met |= run.point.evaluation.value <= target
         return met

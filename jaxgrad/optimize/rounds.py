@@ -1,0 +1,62 @@
+"""A whole run: rounds of the stepper, each followed by a test if it ended at rest.
+
+Nearly every run has one round. The test is a loop of its own, so that the turns of the stepper,
+which are many more, carry none of its state.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxgrad.optimize import confirm, drivers
+from jaxgrad.optimize.drivers import Record, Report
+from jaxgrad.optimize.problem import Problem
+from jaxgrad.optimize.status import RESTING, RUNNING
+from jaxgrad.optimize.stepper import Run, is_running, select
+
+_begin = jax.jit(confirm.begin)
+_conclude = jax.jit(confirm.conclude)
+
+
+def run_eagerly(
+    problem: Problem, run: Run, max_steps: int, record: Record | None, report: Report | None
+) -> tuple[Run, Any]:
+    """Run outside any trace, in chunks. The test is compiled only if it is needed."""
+    pieces = []
+    while True:
+        run, rows = drivers.run_compiled(problem, run, max_steps, record, report)
+        pieces.append(rows)
+        if int(run.status) != RESTING:
+            break
+        test, steps = _begin(problem, run), int(run.steps)
+        for turns in drivers.chunk_lengths():
+            test = drivers.jit_loop(confirm.probe)(problem, run.point, test, np.int32(turns))
+            if test._replace(phase=np.asarray(test.phase)).ended:  # type: ignore[arg-type]
+                break
+        run = _conclude(problem, run, test)
+        if record and int(run.steps) > steps:
+            pieces.append(jax.tree.map(lambda leaf: np.asarray(leaf)[None], record(run.point)))
+        if int(run.status) != RUNNING:
+            break
+    return run, drivers.join_rows(pieces)
+
+
+def run_traced(
+    problem: Problem, run: Run, max_steps: Array, record: Record | None, length: int
+) -> tuple[Run, Any]:
+    """Run inside a trace. The record has `length` rows, with NaN in those that are not reached."""
+
+    def one_round(carry: tuple[Run, Any]) -> tuple[Run, Any]:
+        run, rows = drivers.run_traced(problem, carry[0], max_steps, record, carry[1])
+        if not problem.can_rest:
+            return run, rows
+        test = confirm.probe(problem, run.point, confirm.begin(problem, run))
+        run = select(run.status == RESTING, confirm.conclude(problem, run, test), run)
+        return run, drivers.with_row(record, rows, run.steps, run)
+
+    carry = run, drivers.blank_rows(record, run, length)
+    if not problem.can_rest:
+        return one_round(carry)
+    return jax.lax.while_loop(lambda carry: is_running(carry[0], max_steps), one_round, carry)

@@ -1,0 +1,61 @@
+"""What the path of a run tells: the scale of each coordinate, and when the run has come to rest."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgrad.optimize.linalg import largest
+
+# A run is at rest when it means to move by this share of the tolerance,
+_AT_REST = 1 / 256
+# or when neither the value nor the gradient has had a new low for this many steps.
+IDLE_STEPS = 10
+
+
+def tolerance(x: Array) -> float:
+    """Return the distance from a stationary point that counts as none, relative to the scale."""
+    return float(jnp.finfo(x.dtype).eps) ** 0.5
+
+
+class Watch(NamedTuple):
+    reach: Array  # The largest size of each coordinate.
+    pull: Array  # The recent size of each entry of the gradient.
+    lowest_value: Array
+    lowest_grad: Array
+    idle: Array
+
+    def after(self, accepted: Array, x: Array, value: Array, grad: Array) -> "Watch":
+        """Take in the current point, which is new if `accepted`."""
+        gained = (value < self.lowest_value) | (largest(grad) < self.lowest_grad)
+        return Watch(
+            reach=jnp.maximum(self.reach, jnp.abs(x)),
+            pull=jnp.maximum(self.pull / 2, jnp.abs(grad)),
+            lowest_value=jnp.minimum(self.lowest_value, value),
+            lowest_grad=jnp.minimum(self.lowest_grad, largest(grad)),
+            idle=jnp.where(gained, 0, self.idle + accepted),
+        )
+
+    def is_resting(self, x: Array, trial: Array) -> Array:
+        """Whether a run at `x` that would try `trial` next has all but stopped."""
+        small = jnp.abs(trial - x) <= _AT_REST * tolerance(x) * self.scale(x, trial)
+        return small.all() | (self.idle >= IDLE_STEPS)
+
+    def scale(self, x: Array, trial: Array) -> Array:
+        """Return the size of each coordinate that its tolerance is relative to.
+
+        The usual 1 + |x| is far too coarse for the coefficient of a column in the millions, and
+        |x| alone too fine for a zero. So what is added is the distance over which the coordinate
+        would matter as much as the one that matters most.
+        """
+        balanced = jnp.where(self.pull > 0, largest(self.pull * x) / self.pull, 1)
+        # On the way to zero a coordinate never settles, and only its past gives it a size.
+        unsettled = jnp.abs(trial - x) >= tolerance(x) * jnp.abs(x)
+        vanishing = jnp.where(unsettled, tolerance(x) * self.reach, 0)
+        return jnp.abs(x) + jnp.minimum(jnp.maximum(balanced, vanishing), 1)
+
+
+def new_watch(x0: Array) -> Watch:
+    """Return the watch of a run that has seen nothing."""
+    high = jnp.array(jnp.inf, x0.dtype)
+    return Watch(jnp.zeros_like(x0), jnp.zeros_like(x0), high, high, jnp.int32(0))
