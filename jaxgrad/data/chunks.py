@@ -53,8 +53,9 @@ class Chunk:
         def term(index: Array | int) -> Any:
             wanted = first + index * size if blocks > 1 else first
             start = jnp.minimum(wanted, self.capacity - size) if blocks > 1 else 0
-            rows = start + jnp.arange(size)
-            return score(*self.block(start, size), (rows >= wanted) & (rows < stop))
+            rows = jnp.arange(size, dtype=jnp.int32)
+            low, high = jnp.int32(wanted - start), jnp.int32(jnp.minimum(stop - start, size))
+            return score(*self.block(start, size), (rows >= low) & (rows < high))
 
         return accumulate(term, (stop - first + size - 1) // size) if blocks > 1 else term(0)
 

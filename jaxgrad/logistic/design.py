@@ -14,7 +14,7 @@ from jaxgrad.data.blocks import block_rows
 from jaxgrad.data.chunks import Chunk, padded
 from jaxgrad.data.rows import Part, Parts
 from jaxgrad.data.sparse import SparseChunk
-from jaxgrad.logistic.likelihood import Terms, gradient_terms, hessian_terms
+from jaxgrad.logistic.likelihood import Terms, gradient_terms, hessian_terms, product
 
 # (margins, labels, weights, parameters) -> Terms. It is a static argument: define it once.
 RowTerms = Callable[[Array, Array, Array, Any], Terms]
@@ -61,7 +61,6 @@ def _sweep_dense(
     slopes, intercepts = coefs[:, :-1].astype(dtype), (coefs[:, -1:] * constant).astype(dtype)
     by_column = chunk.order == "columns"
     n, d = ("dn", "en") if by_column else ("nd", "ne")
-    product = functools.partial(jnp.einsum, precision=backend.tuning().precision)
 
     def score(cells: Array, extras: tuple[Array, Array | None], real: Array) -> Terms:
         X = cells.astype(dtype) - (center[:, None] if by_column else center)
@@ -69,7 +68,7 @@ def _sweep_dense(
         terms = _weighted(row_terms, margins, extras, real, parameters)
 
         def times(factors: Array, X: Array) -> tuple[Array, Array]:
-            return product(f"an,{n}->ad", factors, X), factors.sum(axis=1)
+            return product(f"an,{n}->ad", factors, X), product("an,n->a", factors, real.astype(dtype))
 
         def outer(factors: Array) -> tuple[Array, ...]:
             scaled = X * (factors if by_column else factors[:, None])

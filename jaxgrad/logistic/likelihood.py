@@ -40,19 +40,15 @@ def log_likelihood(coef: ArrayLike, intercept: ArrayLike, X: ArrayLike, y: Array
             f"coef has shape {coef.shape}, X {X.shape} and y {y.shape}. "
             "Pass one coefficient for each column of X, and one label for each row."
         )
-    margins = jnp.matmul(coef, X.T, precision=backend.tuning().precision) + jnp.reshape(
-        intercept, (-1, 1)
-    )
+    margins = product("ad,nd->an", coef, X) + jnp.reshape(intercept, (-1, 1))
     known = (y[:, None] == jnp.arange(max(len(coef), 2))).any(axis=1)
     return jnp.where(known, _rows_log_likelihood(margins, y), jnp.nan).mean()
 
 
 def gradient_terms(margins: Array, labels: Array, weights: Array, _: None = None) -> Terms:
     """Return the terms of the summed log-loss and its gradient."""
-    loss, slopes = jax.value_and_grad(lambda z: -(weights * _rows_log_likelihood(z, labels)).sum())(
-        margins
-    )
-    return Terms(loss, slopes)
+    rows, pull_back = jax.vjp(lambda z: _rows_log_likelihood(z, labels), margins)
+    return Terms(-product("an,n->a", rows[None], weights)[0], *pull_back(-weights))
 
 
 def hessian_terms(margins: Array, labels: Array, weights: Array, _: None = None) -> Terms:
@@ -72,6 +68,11 @@ def diagonal_terms(margins: Array, labels: Array, weights: Array, _: None = None
     own = pairs[:: outputs + 1]
     corner = pairs.sum(axis=1).reshape(outputs, outputs)
     return Terms((loss, corner), jnp.concatenate([slopes, own]), own)
+
+
+def product(subscripts: str, first: ArrayLike, second: ArrayLike) -> Array:
+    """Return an `einsum` at full precision. On a CPU it is also the cheapest way to sum."""
+    return jnp.einsum(subscripts, first, second, precision=backend.tuning().precision)
 
 
 def log_probabilities(margins: Array) -> Array:
@@ -102,12 +103,8 @@ def _row_log_likelihood(margins: Array, label: Array) -> Array:
 _rows_log_likelihood = jax.vmap(_row_log_likelihood, in_axes=(1, 0))
 
 
-@jax.custom_jvp
 def _log_sigmoid(margin: Array) -> Array:
-    return jnp.minimum(margin, 0) - jnp.log1p(jnp.exp(-jnp.abs(margin)))
-
-
-@_log_sigmoid.defjvp
-def _log_sigmoid_jvp(margins: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    # Through `abs` and `minimum`, autodiff gets the second derivative at 0 wrong.
-    return _log_sigmoid(*margins), jax.nn.sigmoid(-margins[0]) * tangents[0]
+    # One exponential serves the value and the slope. Each branch is smooth through 0, where the
+    # second derivative by way of `abs` and `minimum` would be wrong.
+    right = margin > 0
+    return jnp.where(right, 0, margin) - jnp.log1p(jnp.exp(jnp.where(right, -margin, margin)))
