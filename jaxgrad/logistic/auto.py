@@ -9,13 +9,14 @@ from jax import Array
 
 from jaxgrad.logistic.certificate import Certificate, certify
 from jaxgrad.logistic.dense_model import DenseModel
-from jaxgrad.logistic.diagonal_model import DiagonalModel, intercept_step
-from jaxgrad.logistic.likelihood import diagonal_terms, hessian_terms
-from jaxgrad.logistic.objective import Objective, Penalty, drive, evaluate, level, noise
+from jaxgrad.logistic.light_model import LightModel, intercept_step
+from jaxgrad.logistic.likelihood import diagonal_terms, gradient_terms, hessian_terms
+from jaxgrad.logistic.objective import Moments, Objective, Penalty, drive, evaluate, level, noise
 from jaxgrad.logistic.outcome import Ending, Outcome, Report
 from jaxgrad.logistic.plans import Plan, plans
 from jaxgrad.logistic.problem import Problem
-from jaxgrad.logistic.sample import Sample, draw, is_whole, usual_size
+from jaxgrad.logistic.sample import Sample, draw, usual_size
+from jaxgrad.logistic.scales import MOST_DECORRELATED, Scales, measure
 from jaxgrad.optimize.descent import Descent
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.status import RUNNING, Status
@@ -28,6 +29,8 @@ _NATS, _SHARE = 1e-3, 1e-8
 # The curvature that a column is credited with, in sampled rows, if the sample may have missed it.
 _RARE_CURVATURE = 0.05
 _SAMPLE_STEPS = 20
+# A light attempt whose proof is this far short once little is promised needs a Hessian's proof.
+_HOPELESS = 1e7
 
 
 class Aim(NamedTuple):
@@ -51,12 +54,12 @@ class Aim(NamedTuple):
 
 
 class Attempt(NamedTuple):
-    """A plan, set up at `anchor`. `curvature` is the sample's there, or None if it is renewed."""
+    """A plan, set up at `anchor`. `hessian` is the sample's there, if the plan keeps one."""
 
     plan: Plan
     sample: Sample
     anchor: np.ndarray
-    curvature: Any
+    hessian: Any
     objective: Objective
     model: Any
 
@@ -107,20 +110,32 @@ class Solver:
     def _set_up(self, plan: Plan, penalty: Penalty, start: np.ndarray | None) -> Attempt:
         sample, design = self._sample(plan.rows), self.problem.design
         design = design.in_float64() if plan.precise else design
-        terms = hessian_terms if plan.dense else diagonal_terms
-        x = np.zeros(self.size) if start is None else level(start, self.outputs, penalty.l1)
-        objective, curvature, guess = Objective(design, penalty.l2), None, None
-        if is_whole(self.problem, plan.rows):
-            objective = Objective(design, penalty.l2, terms)
+        if start is None:
+            x = np.zeros(self.problem.shape)
+            x[:, -1] = sample.log_odds * design.constant
+        x = level(x.ravel() if start is None else start, self.outputs, penalty.l1)
+        terms, hessian, guess = gradient_terms, None, None
+        if plan.renewed:
+            terms = hessian_terms if plan.dense else diagonal_terms
         elif plan.dense:
             steps = _SAMPLE_STEPS if start is None else 0
-            x, curvature, guess = self._fit_sample(sample, penalty, x, steps)
+            x, hessian, guess = self._fit_sample(sample, penalty, x, steps)
         else:
-            curvature = guess = evaluate(Objective(sample.design, penalty.l2, terms), x).curvature
-        kind = DenseModel if plan.dense else DiagonalModel
-        return Attempt(
-            plan, sample, x, curvature, objective, kind(guess, penalty, self.floor, self.outputs)
-        )
+            guess = self._scales(sample, penalty, x)
+        if plan.dense:
+            model: Any = DenseModel(guess, penalty, self.floor, self.outputs)
+        else:
+            model = LightModel(guess, penalty, self.outputs)
+        return Attempt(plan, sample, x, hessian, Objective(design, penalty.l2, terms), model)
+
+    def _scales(self, sample: Sample, penalty: Penalty, x: np.ndarray) -> Any:
+        moments = _moments(sample, x)
+        # The correlation of the columns is all of a two-class Hessian's cost, but little of more's.
+        if self.outputs == 1 or self.problem.shape[1] > MOST_DECORRELATED:
+            return Scales(moments)
+        weight = self.problem.total_weight
+        ridge = penalty.l2[0] * self.outputs / weight
+        return Scales(moments, measure(sample.design, weight).decorrelation(sample.design, ridge))
 
     def _fit_sample(
         self, sample: Sample, penalty: Penalty, x: np.ndarray, steps: int
@@ -160,8 +175,12 @@ class Solver:
             if gap <= tolerance and (finite or penalised):
                 ending = Ending.CONVERGED
             elif promise <= least:
-                exact = attempt.plan.dense and attempt.curvature is None
+                exact = attempt.plan.dense and attempt.plan.renewed
                 ending = Ending.SEPARATED if exact and not (finite or penalised) else Ending.STALLED
+            elif (
+                gap > _HOPELESS * tolerance and not attempt.plan.precise and not attempt.plan.dense
+            ):
+                ending = Ending.STALLED
             elif status != Status.CONVERGED:
                 ending = Ending.MAX_STEPS if status == Status.MAX_STEPS else Ending.STALLED
             else:
@@ -172,16 +191,24 @@ class Solver:
             return Outcome(point.x, np.array(losses), ending)
 
     def _certify(self, attempt: Attempt, point: Point, direction: Array) -> Certificate:
-        plan, sample, anchor, curvature, _, model = attempt
-        renewed = curvature is None
-        if renewed:
-            anchor, curvature = point.x, point.evaluation.curvature
-        if plan.dense:
-            step = direction if renewed else _sample_step(model, curvature, point)
-            diagonal = np.diagonal(curvature)
+        plan, sample, anchor, hessian, _, model = attempt
+        curvature = point.evaluation.curvature
+        if hessian is not None:
+            step, diagonal = _sample_step(model, hessian, point), np.diagonal(hessian)
+        elif plan.dense:
+            anchor, step, diagonal = point.x, direction, np.diagonal(curvature)
         else:
-            step, diagonal = intercept_step(curvature, point), curvature.diagonal.ravel()
+            moments = curvature or _moments(sample, point.x)
+            anchor, step, diagonal = (
+                point.x,
+                intercept_step(moments, point),
+                moments.diagonal.ravel(),
+            )
         return certify(sample, anchor, point, step, model.penalty, self.floor * diagonal)
+
+
+def _moments(sample: Sample, x: np.ndarray) -> Moments:
+    return evaluate(Objective(sample.design, np.zeros_like(x), diagonal_terms), x).curvature
 
 
 def _stepper(objective: Objective, model: Any, aim: Aim) -> Stepper:

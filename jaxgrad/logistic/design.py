@@ -68,7 +68,9 @@ def _sweep_dense(
         terms = _weighted(row_terms, margins, extras, real, parameters)
 
         def times(factors: Array, X: Array) -> tuple[Array, Array]:
-            return product(f"an,{n}->ad", factors, X), product("an,n->a", factors, real.astype(dtype))
+            return product(f"an,{n}->ad", factors, X), product(
+                "an,n->a", factors, real.astype(dtype)
+            )
 
         def outer(factors: Array) -> tuple[Array, ...]:
             scaled = X * (factors if by_column else factors[:, None])

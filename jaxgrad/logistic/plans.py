@@ -32,10 +32,11 @@ _GROWTH = 8
 
 
 class Plan(NamedTuple):
-    dense: bool  # The whole Hessian, or its diagonal.
-    rows: int  # Of the sample that it comes from. That of all the rows is renewed at every step.
+    dense: bool  # The whole Hessian, or the columns' moments.
+    rows: int  # Of the sample that it comes from.
     steps: float
     precise: bool  # Whether passes are in float64, whatever the type of the data.
+    renewed: bool = False  # Whether every pass measures the curvature anew.
     polish: bool = False
 
 
@@ -60,19 +61,19 @@ def plans(problem: Problem, has_l2: bool) -> Iterator[Plan]:
         return rows * outputs * (outputs + 1) * filled**2 + size**3
 
     if flops(count) <= _SMALL_FLOPS:
-        yield Plan(True, count, np.inf, precise=True, polish=True)
+        yield Plan(True, count, np.inf, precise=True, renewed=True, polish=True)
         return
     rows = usual_size(problem, size)
     setup = flops(rows) * _HESSIANS / (1 if is_whole(problem, rows) else 2) / one_pass
     if size > MOST_DENSE or (has_l2 and setup > _DIAGONAL_PASSES):
         # Most columns of a sparse matrix are missing from any small sample.
-        few = count if is_sparse(X) else usual_size(problem, 0)
-        yield Plan(False, few, max(setup / 2, _LEAST_STEPS), precise=False)
+        few = count if is_sparse(X) else usual_size(problem, width if outputs > 1 else 0)
+        yield Plan(False, few, max(setup / 2, _LEAST_STEPS), False, renewed=is_whole(problem, few))
     if size > MOST_DENSE:
-        yield Plan(False, count, np.inf, precise=True)
+        yield Plan(False, count, np.inf, precise=True, renewed=True)
         return
     precise = False
     while not is_whole(problem, rows):
         yield Plan(True, rows, max(2 * flops(_GROWTH * rows) / one_pass, _LEAST_STEPS), precise)
         rows, precise = _GROWTH * rows, True
-    yield Plan(True, count, np.inf, precise=True)
+    yield Plan(True, count, np.inf, precise=True, renewed=True)

@@ -81,7 +81,7 @@ def prepare(
 
 def spread(count: int, size: int) -> np.ndarray:
     """Return a random row from each of `size` equal runs of rows, the same ones every time."""
-    edges = np.arange(size + 1) * count // size
+    edges = np.arange(size + 1) * count // max(size, 1)
     return edges[:-1] + (np.random.default_rng(0).random(size) * np.diff(edges)).astype(int)
 
 

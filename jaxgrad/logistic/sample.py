@@ -19,6 +19,7 @@ class Sample(NamedTuple):
 
     design: Design
     boosts: Any
+    log_odds: Any = 0.0  # The intercepts that fit the classes' shares, where they come free.
 
 
 def draw(problem: Problem, size: int) -> Sample:
@@ -36,13 +37,15 @@ def draw(problem: Problem, size: int) -> Sample:
         others = labels != label
         indices = np.append(indices[others], chosen)
         labels = np.append(labels[others], np.full(len(chosen), label, labels.dtype))
-        boosts[label] = len(members) / len(chosen)
+        boosts[label] = max(len(members), 1) / max(len(chosen), 1)
     order = np.argsort(indices, kind="stable")
     indices, labels = indices[order], labels[order]
     weights = boosts[labels]
     if problem.weights is not None:
         weights *= np.asarray(pick(problem.weights, indices))
-    return Sample(design._replace(rows=take(problem.X, (labels, weights), indices)), boosts)
+    logs = np.log(np.bincount(labels, weights, len(boosts)) + problem.total_weight / problem.count)
+    design = design._replace(rows=take(problem.X, (labels, weights), indices))
+    return Sample(design, boosts, (logs - logs[0])[-problem.shape[0] :])
 
 
 def usual_size(problem: Problem, coefficients: int) -> int:

@@ -27,7 +27,8 @@ from jaxgrad.logistic.likelihood import (
 from jaxgrad.logistic.objective import Objective, Penalty, evaluate
 from jaxgrad.logistic.outcome import Ending, Outcome, Report
 from jaxgrad.logistic.problem import Problem
-from jaxgrad.logistic.scales import Spread, measure, scales_for, standardise
+from jaxgrad.logistic.sample import draw, usual_size
+from jaxgrad.logistic.scales import MOST_DECORRELATED, Scales, Spread, measure
 from jaxgrad.optimize.drivers import run_compiled, run_on_host
 from jaxgrad.optimize.gd import UpdateState
 from jaxgrad.optimize.region import Region
@@ -102,7 +103,7 @@ class Batches:
 
     design: Design
     penalty: Penalty  # Over the total weight.
-    scales: Any
+    scales: Scales
     weight: Any  # Of a batch, on average.
     size: int = dataclasses.field(metadata={"static": True})
 
@@ -141,7 +142,8 @@ def descend(
     if not (np.isfinite(value) and np.isfinite(grad).all()):
         return Outcome(x, np.array([loss]), Ending.NOT_FINITE), history
 
-    spread = measure(problem)
+    rows = usual_size(problem, min(problem.shape[1], MOST_DECORRELATED))
+    spread = measure(draw(problem, rows).design, problem.total_weight)
     if "mean" in history:
         spread = spread.merged(Spread(*(history[name] for name in Spread._fields)))
     ahead = problem.centred(*history["ahead"]) if "ahead" in history else x
@@ -187,7 +189,8 @@ def _walks(
     rate, batch_size, seed, epochs = schedule
     size = min(batch_size or _default_batch(problem.count), problem.count)
     penalty = jax.tree.map(lambda each: each / seen, penalty)
-    scales = scales_for(problem, spread, penalty.l2, decorrelate=rate is None)
+    decorrelation = None if rate else spread.decorrelation(problem.design, penalty.l2[0])
+    scales = Scales(spread.moments(problem.design), decorrelation)
     weight = np.float64(size * problem.total_weight / problem.count)
     fixed = jax.device_put((penalty, scales, weight))
     extras = (problem.labels, problem.weights)
@@ -202,9 +205,9 @@ def _walks(
 
 
 @jax.jit
-def _standardise(penalty: Penalty, scales: Any, x: Array, slopes: Array) -> tuple[Array, Array]:
+def _standardise(penalty: Penalty, scales: Scales, x: Array, slopes: Array) -> tuple[Array, Array]:
     grad = Region(l1=penalty.l1).steepest(x, slopes + penalty.l2 * x)
-    return grad, standardise(scales, penalty.l2, grad)
+    return grad, scales.solve(penalty.l2, grad)
 
 
 @jax.jit
