@@ -56,8 +56,15 @@ class ShiftTuning(NamedTuple):
     distance_bytes: int
     block_points: int
 
-    # Up to this many columns a tree skips enough tiles to beat matrix products.
+    # Up to this many columns a tree beats matrix products, however few the rows.
     tree_columns: int
+
+    # Strips of 32 rows in a leaf, for kernels with a bandwidth. Their windows are wide, so larger
+    # leaves save more in walking than they cost in rows.
+    wide_strips: int
+
+    # The most thread blocks that share the points of a GPU's tree walk.
+    thread_blocks: int
 
     # For the `jax.jit` around the shift loop.
     options: dict[str, str | int]
@@ -67,7 +74,9 @@ _CPU_SHIFT = ShiftTuning(
     chunk_points=1024,
     distance_bytes=32 << 20,
     block_points=64,
-    tree_columns=10,
+    tree_columns=4,
+    wide_strips=1,
+    thread_blocks=0,
     # A maximum that must pass NaN on takes three instructions in place of one.
     options={"xla_cpu_enable_fast_min_max": True},
 )
@@ -75,9 +84,11 @@ _CPU_SHIFT = ShiftTuning(
 _GPU_SHIFT = ShiftTuning(
     chunk_points=1 << 22,
     distance_bytes=1 << 30,
-    block_points=1 << 14,
-    tree_columns=8,
-    options={},
+    block_points=1 << 12,
+    tree_columns=4,
+    wide_strips=4,
+    thread_blocks=1 << 15,
+    options={"xla_gpu_autotune_level": 0},
 )
 
 

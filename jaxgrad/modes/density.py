@@ -34,10 +34,10 @@ class Units(NamedTuple):
     exponent: int
 
     @classmethod
-    def of(cls, *tables: Table) -> "Units":
+    def of(cls, *tables: Table, widen: bool) -> "Units":
         largest = max(float(_largest(table)) for table in tables)
         narrow = largest < _LARGEST_SINGLE and all(table.dtype == np.float32 for table in tables)
-        dtype: np.dtype[Any] = np.dtype(np.float32 if narrow else np.float64)
+        dtype: np.dtype[Any] = np.dtype(np.float32 if narrow and not widen else np.float64)
         return cls(dtype, min(scale_exponent(largest), np.finfo(dtype).maxexp - 4))
 
     def scaled(self, table: Table) -> Table:

@@ -23,15 +23,12 @@ class Neighbours(Protocol):
 class Window(NamedTuple):
     """A kernel placed on a point."""
 
-    # From distances to weights. Only its values within `reach` are used.
+    # From distances to weights.
     weigh: Callable[[Array], Array]
-    # Rows beyond this have no weight, so a search may skip them.
+    # Rows beyond this have no weight to speak of, so a search may skip them.
     reach: Array
     # The k-th distance or the bandwidth: the size that the point's moves are judged against.
     radius: Array
-
-    def weights(self, distances: Array) -> Array:
-        return jnp.where(distances <= self.reach, self.weigh(distances), 0)
 
 
 class Knn(NamedTuple):
@@ -41,7 +38,11 @@ class Knn(NamedTuple):
 
     def window(self, neighbours: Neighbours) -> Window:
         edge, share = neighbours.kth(self.k)
-        return Window(lambda distances: jnp.where(distances < edge, 1, share), edge, edge)
+
+        def weigh(distances: Array) -> Array:
+            return jnp.where(distances < edge, 1, jnp.where(distances == edge, share, 0))
+
+        return Window(weigh, edge, edge)
 
 
 class Flat(NamedTuple):
@@ -51,7 +52,7 @@ class Flat(NamedTuple):
 
     def window(self, neighbours: Neighbours) -> Window:
         radius = self.bandwidth * self.bandwidth
-        return Window(jnp.ones_like, radius, radius)
+        return Window(lambda distances: (distances <= radius).astype(radius.dtype), radius, radius)
 
 
 class Gaussian(NamedTuple):
@@ -112,13 +113,15 @@ class Custom:
     profile: Profile = dataclasses.field(metadata={"static": True})
 
     def window(self, neighbours: Neighbours) -> Window:
+        # Beyond all data, and short of the padding rows.
+        everything = jnp.full_like(self.bandwidth, jnp.finfo(jnp.float32).max)
+
         def weigh(distances: Array) -> Array:
             weights = self.profile.function(jnp.sqrt(distances) / self.bandwidth)
             # NaN reaches the result, where it is reported.
-            return jnp.where(weights < 0, jnp.nan, weights).astype(distances.dtype)
+            weights = jnp.where(weights < 0, jnp.nan, weights).astype(distances.dtype)
+            return jnp.where(distances <= everything, weights, 0)
 
-        # Beyond all data, and short of the padding rows.
-        everything = jnp.full_like(self.bandwidth, jnp.finfo(jnp.float32).max)
         return Window(weigh, everything, self.bandwidth * self.bandwidth)
 
 

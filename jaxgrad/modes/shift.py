@@ -12,7 +12,7 @@ from jaxgrad.data.tables import Table
 from jaxgrad.modes.arguments import Options, check_options, check_tables, check_weights
 from jaxgrad.modes.chunks import Plan, climb_all
 from jaxgrad.modes.density import Units, make_kernel, make_tolerance
-from jaxgrad.modes.search.choice import prepare, spatial_order
+from jaxgrad.modes.search.choice import gains_from_float64, prepare, spatial_order
 from jaxgrad.reporting import warn_unconverged
 
 
@@ -97,7 +97,7 @@ def _shift(
     with jax.enable_x64(np.float64 in (points.dtype, reference.dtype)):
         points = _placed(points)
         reference = points if alone else _placed(reference)
-        units = Units.of(points, reference)
+        units = Units.of(points, reference, widen=gains_from_float64(options.kernel, reference))
 
     with jax.enable_x64(units.dtype == np.float64):
         points = units.scaled(points)

@@ -1,11 +1,16 @@
 """Every search and kernel against the definition, computed in float64 NumPy."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.spatial.distance import cdist
 
 import jaxgrad as jg
 from bench.baselines.modes import exact_step, shift
+from jaxgrad.metrics.euclidean import Position
+from jaxgrad.modes.kernels import Knn
+from jaxgrad.modes.search.choice import prepare
 
 # Few columns take the tree; many take matrix products.
 few_and_many = pytest.mark.parametrize("columns", [3, 20])
@@ -131,11 +136,32 @@ def test_gaussian_step_on_hard_data(kind, columns):
         np.testing.assert_allclose(result.points, expected, rtol=2e-7, atol=1e-4 * bandwidth)
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(40_001, 1), (40_001, 2), (9_001, 33)])
+@pytest.mark.parametrize(("rows", "columns"), [(40_001, 1), (40_001, 2), (17_001, 6), (9_001, 33)])
 def test_large_reference(rows, columns):
-    """Enough rows for three levels of tree, or for selection by groups."""
+    """Enough rows for three levels of tree, a tree on six columns, or selection by groups."""
     reference = blobs(rows, columns)
     assert_one_step(blobs(200, columns), reference, k=9, rtol=1e-5)
+
+
+@pytest.mark.parametrize("kind", HARD)
+def test_large_hard_reference_with_many_columns(kind):
+    reference = hard_table(kind, 9_001, 33, np.random.default_rng(HARD.index(kind)))
+    assert_one_step(reference[:200], reference, k=9, rtol=1e-5)
+
+
+@pytest.mark.parametrize("columns", [33, 130])
+def test_the_shortlist_suffices_for_ordinary_data(columns):
+    """A useless shortlist would not show in the results, which are mended, but only in the time."""
+    reference = jnp.asarray(blobs(9_001, columns))
+    search, _ = prepare(reference, None, Knn(np.int32(9)))
+    block = Position(reference[:128], jnp.zeros_like(reference[:128]))
+    candidates, rest, _ = jax.jit(type(search.screen).shortlist)(search.screen, search.dense, block)
+    distances = cdist(reference[:128], search.dense.rows, "sqeuclidean")
+    listed = np.sort(np.take_along_axis(distances, np.asarray(candidates), axis=1))
+    ranked = np.sort(distances)
+    np.testing.assert_array_equal(listed[:, :9], ranked[:, :9])
+    assert np.all(rest > ranked[:, 20])
+    assert np.all(rest < ranked[:, search.dense.keep] * 1.001)
 
 
 @few_and_many

@@ -1,5 +1,6 @@
 """Choose the search that suits the data, the kernel and the device, and build it."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 import jax
@@ -10,16 +11,19 @@ from jaxgrad import backend
 from jaxgrad.data.tables import Table
 from jaxgrad.metrics.euclidean import FAR, Position
 from jaxgrad.modes.arrays import padded, power_of_two, round_up
-from jaxgrad.modes.kernels import Custom, Flat, Kernel, Knn
+from jaxgrad.modes.kernels import Custom, Flat, Kernel, Knn, Profile
 from jaxgrad.modes.search import tree
-from jaxgrad.modes.search.dense import GROUP, DenseSearch
+from jaxgrad.modes.search.dense import DenseSearch
 from jaxgrad.modes.search.products import ProductSearch, ShortlistSearch, centred
+from jaxgrad.modes.search.smallest import GROUP
 from jaxgrad.modes.search.walk import TreeSearch
 
 # Row counts are padded to a few sizes, which share their compiled programs. This is the least.
 _FEWEST_ROWS = 512
 # Padding costs a dense search time, so it has this many sizes between two powers of two.
 _DENSE_SIZES = 8
+# Each further column makes a tree see more tiles, and it needs four times these rows to pay.
+_TREE_ROWS = 1024
 
 
 class Search(Protocol):
@@ -37,13 +41,18 @@ class Search(Protocol):
 
 def prepare(reference: Table, weights: Table | None, kernel: Kernel) -> tuple[Search, Table | None]:
     """Return a search of `reference`, and the rows' spatial order if the search gains from one."""
-    on_cpu = backend.default_device().platform == "cpu"
-    if reference.shape[1] <= backend.shift_tuning().tree_columns and on_cpu:
-        order = spatial_order(reference)
-        rows, weights = _padded(reference, weights, len(order))
-        built = tree.build(rows[order], None if weights is None else weights[order], 1)
-        return jax.device_put(TreeSearch(built)), order
-    return jax.device_put(_dense_search(reference, weights, kernel)), None
+    tuning, walker = backend.shift_tuning(), _walker(kernel)
+    if walker is None or not _suits_tree(reference):
+        return jax.device_put(_dense_search(reference, weights, kernel)), None
+    order = spatial_order(reference)
+    strips = 1 if isinstance(kernel, Knn) else tuning.wide_strips
+    built = tree.build(*_padded(reference, weights, len(order)), order, strips)
+    return jax.device_put(walker(built)), order
+
+
+def gains_from_float64(kernel: str | Profile, reference: Table) -> bool:
+    """Whether to widen float32: at a sharp edge, float64 products beat float32 differences."""
+    return kernel not in ("knn", "gaussian", "sigmoid") and not _suits_tree(reference)
 
 
 def spatial_order(rows: Table) -> Table:
@@ -51,17 +60,46 @@ def spatial_order(rows: Table) -> Table:
     return tree.spatial_order(padded(rows, max(power_of_two(len(rows)), _FEWEST_ROWS), FAR))
 
 
+def _suits_tree(reference: Table) -> bool:
+    rows, columns = reference.shape
+    extra = columns - backend.shift_tuning().tree_columns
+    return extra <= 0 or rows >= _TREE_ROWS * 4**extra
+
+
+def _walker(kernel: Kernel) -> Callable[[tree.Tree], Search] | None:
+    """Return the search that walks a tree on this device, if there is one."""
+    if backend.default_device().platform == "cpu":
+        return TreeSearch
+    # Pallas lowers only some operations, so a user's function stays with XLA.
+    if _has_pallas() and not isinstance(kernel, Custom):
+        from jaxgrad.modes.search.warp_walk import WarpSearch
+
+        return WarpSearch
+    return None
+
+
 def _dense_search(reference: Table, weights: Table | None, kernel: Kernel) -> Search:
-    unit = max(power_of_two(len(reference)) // (2 * _DENSE_SIZES), _FEWEST_ROWS)
-    rows, weights = _padded(reference, weights, round_up(len(reference), unit))
-    if isinstance(kernel, Flat | Custom):
-        # A sharp or unknown edge needs every distance to full precision.
+    count, columns = reference.shape
+    unit = max(power_of_two(count) // (2 * _DENSE_SIZES), _FEWEST_ROWS)
+    rows, weights = _padded(reference, weights, round_up(count, unit))
+    if isinstance(kernel, Flat | Custom) and rows.dtype == np.float32:
+        # Rounded products would move rows across a sharp edge.
         return DenseSearch(rows, weights, 0)
     if not isinstance(kernel, Knn):
         return ProductSearch(DenseSearch(rows, weights, 0), centred(rows, rows.dtype))
     # The spare candidates leave room for ties, and for the rounding of the products.
     keep = min(round_up(int(kernel.k) + max(int(kernel.k) // 4, 12), GROUP), len(rows))
-    return ShortlistSearch(DenseSearch(rows, weights, keep), centred(rows, np.dtype(np.float32)))
+    dense = DenseSearch(rows, weights, keep)
+    if _has_pallas():
+        from jaxgrad.modes.search import tensor_screen
+
+        if tensor_screen.suits(len(rows), columns, keep):
+            return ShortlistSearch(dense, tensor_screen.halved(rows))
+    return ShortlistSearch(dense, centred(rows, np.dtype(np.float32)))
+
+
+def _has_pallas() -> bool:
+    return backend.has_fused_kernels() and jax.__version_info__ >= (0, 11)
 
 
 def _padded(rows: Table, weights: Table | None, count: int) -> tuple[Array, Array | None]:

@@ -12,11 +12,10 @@ from jaxgrad import backend
 from jaxgrad.metrics.euclidean import Position, mean_pull
 from jaxgrad.modes.arrays import power_of_two
 from jaxgrad.modes.kernels import Kernel
+from jaxgrad.modes.search.smallest import ranked
 
-# Values that `smallest` stands in for by their minimum.
-GROUP = 16
-# An order among equal values, which nothing here needs, makes a GPU sort whole rows.
-_ANY_ORDER: dict[str, Any] = {"is_stable": False} if jax.__version_info__ >= (0, 11) else {}
+# Among this many rows, comparing all pairs finds the k-th sooner than sorting does.
+_FEW_ROWS = 192
 
 
 def static() -> Any:
@@ -73,52 +72,41 @@ class Distances(NamedTuple):
         return self.values.min(axis=1, keepdims=True)
 
     def kth(self, k: Array) -> tuple[Array, Array]:
-        def count(held: Array) -> Array:
-            return held.sum(axis=1, keepdims=True, dtype=jnp.int32)
+        values = self.values
+        if values.shape[1] <= _FEW_ROWS:
+            nearer = _count(values[:, None, :] < values[:, :, None])[..., 0]
+            edge = jnp.where(nearer < k, values, 0).max(axis=1, keepdims=True)
+        else:
+            edge = self._kth_of_many(k)
+        left, tied = k - _count(values < edge), _count(values == edge)
+        return edge, left.astype(edge.dtype) / tied.astype(edge.dtype)
 
+    def _kth_of_many(self, k: Array) -> Array:
         def least(eligible: Array) -> Array:
             return jnp.where(eligible, self.values, jnp.inf).min(axis=1, keepdims=True)
 
         def short(edge: Array) -> Array:
-            return count(self.values <= edge) < k
+            return _count(self.values <= edge) < k
 
         # Only float32 has a fast `top_k`. Wider values then climb past those that round alike.
         rounded = self.values.astype(jnp.float32)
-        edge = lax.dynamic_slice_in_dim(smallest(rounded, self.keep)[0], k - 1, 1, axis=1)
-        if self.values.dtype != rounded.dtype:
-            edge = lax.while_loop(
-                lambda edge: short(edge).any(),
-                lambda edge: jnp.where(short(edge), least(self.values > edge), edge),
-                least(rounded >= edge),
-            )
-        left, tied = k - count(self.values < edge), count(self.values == edge)
-        return edge, left.astype(edge.dtype) / tied.astype(edge.dtype)
+        edge = lax.dynamic_slice_in_dim(ranked(rounded, self.keep)[0], k - 1, 1, axis=1)
+        return lax.while_loop(
+            lambda edge: short(edge).any(),
+            lambda edge: jnp.where(short(edge), least(self.values > edge), edge),
+            least(rounded >= edge),
+        )
+
+
+def _count(held: Array) -> Array:
+    return held.sum(axis=-1, keepdims=True, dtype=jnp.int32)
 
 
 def weigh(kernel: Kernel, distances: Distances) -> tuple[Array, Array]:
     """Return the kernel's weights for a block, and each point's radius."""
     window = kernel.window(distances)
     radius = jnp.broadcast_to(window.radius, (len(distances.values), 1))
-    return window.weights(distances.values), radius[:, 0]
-
-
-def smallest(values: Array, count: int) -> tuple[Array, Array]:
-    """Return the `count` least of each row in rising order, and their indices."""
-    points, width = values.shape
-    if width < 2 * GROUP * count or width % GROUP:
-        negated, indices = lax.top_k(-values, count, **_ANY_ORDER)
-        return -negated, indices
-    # They all lie in the `count` groups with the least minima, and minima cost less than selection.
-    stride = width // GROUP
-    _, groups = smallest(values.reshape(points, GROUP, stride).min(axis=1), count)
-    members = (groups[:, None] + stride * jnp.arange(GROUP)[:, None]).reshape(points, -1)
-    least, places = smallest(take(values, members), count)
-    return least, take(members, places)
-
-
-def take(values: Array, indices: Array) -> Array:
-    """Return `values[i, indices[i, j]]`."""
-    return jnp.take_along_axis(values, indices, axis=1, mode="promise_in_bounds")
+    return window.weigh(distances.values), radius[:, 0]
 
 
 def block_size(bytes_each: int) -> int:

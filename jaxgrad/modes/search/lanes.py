@@ -24,6 +24,9 @@ class Lanes(Protocol):
     def load(self, array: Any, index: Array) -> list[Array]:
         """Return the rows of `array[index]`, for an array shaped (entries, rows, WIDTH)."""
 
+    def once(self, values: Array) -> Array:
+        """Return `values`, computed once however many results depend on them."""
+
     def sum(self, values: Array) -> Array: ...
 
     def max(self, values: Array) -> Array:
@@ -45,6 +48,12 @@ class Vectors:
     def load(self, array: Array, index: Array) -> list[Array]:
         entry = lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
         return [entry[row] for row in range(len(entry))]
+
+    def once(self, values: Array) -> Array:
+        if jax.__version_info__ >= (0, 12):
+            return values
+        # Older XLA repeats the arithmetic for each result, unless a call stands in between.
+        return set_xla_metadata(jax.jit(lambda values: values * 1)(values), inlineable="false")
 
     def sum(self, values: Array) -> Array:
         return values.sum(dtype=values.dtype)

@@ -5,13 +5,14 @@ between two long vectors. A point for which that could matter is done again from
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxgrad import backend
 from jaxgrad.data.tables import Table
 from jaxgrad.metrics.euclidean import FAR, Position, mean_pull
 from jaxgrad.modes.arrays import host_or_device
@@ -21,9 +22,9 @@ from jaxgrad.modes.search.dense import (
     Distances,
     block_size,
     map_chosen,
-    smallest,
     weigh,
 )
+from jaxgrad.modes.search.smallest import smallest
 
 # Rows that place the centre. Any centre gives right answers; a poor one gives slow ones.
 _SAMPLE = 255
@@ -31,38 +32,56 @@ _SAMPLE = 255
 _WEIGHT_DIGITS = 0.6
 
 
+class Screen(Protocol):
+    """A pytree that names the rows worth an exact look."""
+
+    def shortlist(self, dense: DenseSearch, block: Position) -> tuple[Array, Array, Array]:
+        """Return three things for each point, the last two squared.
+
+        Its `dense.keep` candidates; the least distance of any other row, as the products give
+        it; and the length of its own vector in those products.
+        """
+
+    def scratch_bytes(self, keep: int) -> int:
+        """Return the memory that one point needs."""
+
+
 class Centred(NamedTuple):
     """Reference rows about their centre, ready for products."""
 
     centre: Array
-    columns: Array  # (columns, rows)
-    lengths: Array  # Squared; infinite for padding.
+    # (columns + 2, rows): each row, then 1, then its squared length, which is infinite for padding.
+    columns: Array
 
-    def vectors(self, block: Position) -> Array:
-        return -block.to(self.centre).astype(self.columns.dtype)
+    def vectors(self, block: Position) -> tuple[Array, Array]:
+        """Return the points about the centre, and their squared lengths."""
+        vectors = -block.to(self.centre).astype(self.columns.dtype)
+        return vectors, jnp.square(vectors).sum(axis=1)
 
-    def scores(self, vectors: Array) -> Array:
-        """Return the squared distances, less each vector's own squared length."""
-        return self.lengths + jnp.matmul(-2 * vectors, self.columns, precision="highest")
+    def distances(self, vectors: Array, lengths: Array) -> Array:
+        extended = jnp.column_stack([-2 * vectors, lengths, jnp.ones_like(lengths)])
+        return jnp.matmul(extended, self.columns, precision=backend.tuning().precision)
 
     def shortlist(self, dense: DenseSearch, block: Position) -> tuple[Array, Array, Array]:
-        """Return each point's candidates, a bound on the rest's distance, and its own length."""
-        vectors = self.vectors(block)
-        least, candidates = smallest(self.scores(vectors), dense.keep)
-        lengths = jnp.square(vectors).sum(axis=1)
-        return candidates, least[:, -1] + lengths, lengths
+        vectors, lengths = self.vectors(block)
+        return *smallest(self.distances(vectors, lengths), dense.keep), lengths
 
     def scratch_bytes(self, keep: int) -> int:
-        return max(self.lengths.nbytes, keep * self.centre.nbytes)
+        return max(self.columns.nbytes // len(self.columns), keep * self.centre.nbytes)
 
 
 @host_or_device("dtype")
 def centred(rows: Table, dtype: np.dtype) -> Centred:
     """Prepare padded `rows` for products in `dtype`."""
-    xp, real = rows.__array_namespace__(), rows[:, 0] < FAR
-    centre = xp.sort(sample(rows), axis=0)[_SAMPLE // 2]
+    xp, real, centre = rows.__array_namespace__(), rows[:, 0] < FAR, middle(rows)
     columns = xp.where(real, (rows - centre).T, 0).astype(dtype)
-    return Centred(centre, columns, xp.where(real, (columns * columns).sum(axis=0), xp.inf))
+    lengths = xp.where(real, (columns * columns).sum(axis=0), xp.inf)
+    return Centred(centre, xp.vstack([columns, xp.ones_like(lengths), lengths]))
+
+
+def middle(rows: Table) -> Table:
+    """Return a centre for padded `rows` that outliers do not move."""
+    return rows.__array_namespace__().sort(sample(rows), axis=0)[_SAMPLE // 2]
 
 
 def sample(rows: Table) -> Table:
@@ -77,7 +96,7 @@ class ShortlistSearch:
     """For the k nearest: products name a few more than k candidates, and differences rank them."""
 
     dense: DenseSearch
-    screen: Centred
+    screen: Screen
 
     def pull(
         self, kernel: Kernel, points: Position, radius: Array, moving: Array
@@ -99,7 +118,7 @@ class ShortlistSearch:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ProductSearch:
-    """For smooth kernels: one product gives the distances, and another the weighted mean."""
+    """For kernels with a bandwidth: one product gives the distances, and another the mean."""
 
     dense: DenseSearch
     screen: Centred
@@ -108,20 +127,22 @@ class ProductSearch:
         self, kernel: Kernel, points: Position, radius: Array, moving: Array
     ) -> tuple[Array, Array]:
         def attempt(block: Position) -> tuple[Array, Array, Array]:
-            vectors = self.screen.vectors(block)
-            lengths = jnp.square(vectors).sum(axis=1)
-            distances = Distances(jnp.maximum(self.screen.scores(vectors) + lengths[:, None], 0), 0)
+            vectors, lengths = self.screen.vectors(block)
+            distances = Distances(jnp.maximum(self.screen.distances(vectors, lengths), 0), 0)
             weights, radius = weigh(kernel, distances)
             if self.dense.weights is not None:
                 weights *= self.dense.weights
-            weighted = jnp.matmul(weights, self.screen.columns.T, precision="highest")
-            pull = mean_pull(weighted, weights.sum(axis=1, keepdims=True)) - vectors
+            sums = jnp.matmul(
+                weights, self.screen.columns[:-1].T, precision=backend.tuning().precision
+            )
+            total = sums[:, -1:]
+            pull = mean_pull(sums[:, :-1] - total * vectors, total)
             eps = jnp.finfo(pull.dtype).eps
             error = eps * _span(lengths, distances.nearest()[:, 0])
             return pull, radius, error <= eps**_WEIGHT_DIGITS * radius
 
         start = jnp.zeros_like(points.value), radius, ~moving
-        size = block_size(self.screen.lengths.nbytes)
+        size = block_size(self.screen.scratch_bytes(0))
         pull, radius, sure = map_chosen(attempt, points, moving, size, start)
         return self.dense.mend(kernel, points, ~sure, (pull, radius))
 

@@ -34,10 +34,10 @@ def spatial_order(rows: Table) -> Table:
 
 
 @host_or_device("strips")
-def build(rows: Table, weights: Table | None, strips: int) -> Tree:
-    """Return the tree over padded `rows` that are already in spatial order."""
+def build(rows: Table, weights: Table | None, order: Table, strips: int) -> Tree:
+    """Return the tree over padded `rows`, given their spatial order."""
     xp, columns = rows.__array_namespace__(), rows.shape[1]
-    leaves = _by_lane(rows)
+    leaves = _by_lane(rows[order])
     low, high = _bounds(leaves.reshape(-1, strips, columns, WIDTH), axis=(1, 3))
     boxes: list[Any] = []
     while not boxes or len(low) > 1:
@@ -46,7 +46,7 @@ def build(rows: Table, weights: Table | None, strips: int) -> Tree:
         high = _by_lane(xp.pad(high, spare, constant_values=-FAR))
         boxes.insert(0, xp.concatenate([low, high], axis=1))
         low, high = low.min(axis=2), high.max(axis=2)
-    tiled = None if weights is None else weights.reshape(-1, strips, WIDTH)
+    tiled = None if weights is None else weights[order].reshape(-1, strips, WIDTH)
     return Tree(tuple(boxes), leaves.reshape(-1, strips * columns, WIDTH), tiled)  # type: ignore
 
 

@@ -16,6 +16,9 @@ from jaxgrad.modes.search.tree import Tree
 
 State = TypeVar("State")
 
+# With this few columns, a distance costs no more to compute again than to store and read back.
+_CHEAP_COLUMNS = 3
+
 
 class Strip(NamedTuple):
     """One reference row for each lane, as the point sees it."""
@@ -38,7 +41,7 @@ class Walk(NamedTuple):
         window = kernel.window(self)
 
         def add(sums: list[Array], strip: Strip) -> list[Array]:
-            weights = window.weights(strip.distances)
+            weights = self._once(window.weigh(strip.distances))
             if strip.weights is not None:
                 weights *= strip.weights
             terms = [weights, *(weights * offset for offset in strip.offsets)]
@@ -58,7 +61,8 @@ class Walk(NamedTuple):
     def kth(self, k: Array) -> tuple[Array, Array]:
         def scan(trial: Array) -> tuple[Tally, Array]:
             def add(state: tuple[Tally, Array], strip: Strip) -> tuple[Tally, Array]:
-                return state[0].add(strip.distances, trial), _past(trial, strip.distances, state[1])
+                distances = self._once(strip.distances)
+                return state[0].add(distances, trial), _past(trial, distances, state[1])
 
             start = Tally.empty(self.lanes, trial), self._full(jnp.inf)
             (tally, beyond), skipped = self._fold(add, start, trial)
@@ -107,9 +111,8 @@ class Walk(NamedTuple):
         """Return the distance to each child's box. It rounds as a row's does, so never above."""
         corners = self.lanes.load(self.tree.boxes[level], node)
         sides = zip(self.point, corners, corners[len(self.point) :], strict=False)
-        return squared_length(
-            [jnp.maximum(jnp.maximum(x.to(low), -x.to(high)), 0) for x, low, high in sides]
-        )
+        gaps = [jnp.maximum(jnp.maximum(x.to(low), -x.to(high)), 0) for x, low, high in sides]
+        return self._once(squared_length(gaps))
 
     def _strips(self, leaf: Array) -> list[Strip]:
         values, columns = self.lanes.load(self.tree.leaves, leaf), len(self.point)
@@ -119,6 +122,9 @@ class Walk(NamedTuple):
             offsets = [x.to(values[index * columns + j]) for j, x in enumerate(self.point)]
             strips.append(Strip(offsets, squared_length(offsets), weights and weights[index]))  # type: ignore
         return strips
+
+    def _once(self, values: Array) -> Array:
+        return self.lanes.once(values) if len(self.point) > _CHEAP_COLUMNS else values
 
     def _full(self, value: float) -> Array:
         return self.lanes.full(jnp.full_like(self.last_radius, value))
