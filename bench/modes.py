@@ -1,0 +1,137 @@
+"""Whole mode shifts on a CPU, beside the NumPy baseline, SciPy, faiss and scikit-learn."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+from scipy.spatial import cKDTree
+
+import jaxgrad as jg
+from bench.baselines.modes import Step, gaussian_step, knn_step, shift
+from bench.timing import Case, Contender
+
+K = 64
+# Every contender stops a KNN shift at this move, and a smooth one at this share of the bandwidth.
+KNN_TOL, SMOOTH_TOL = 1e-5, 1e-3
+ACCURACY = "share of points off the float64 path"
+# Points that are followed in float64, and how far from its end there a point counts as off.
+_CHECKED, _OFF = 100, 0.01
+
+
+def mixture(rows: float, columns: int) -> np.ndarray:
+    """Return float32 rows in random order from twelve tilted Gaussians of unequal size."""
+    rng, count = np.random.default_rng(0), max(int(rows), 3 * K)
+    groups = rng.choice(12, count, p=rng.dirichlet(np.full(12, 3)))
+    points = rng.normal(size=(count, columns))
+    for group in range(12):
+        rotation = np.linalg.qr(rng.normal(size=(columns, columns)))[0]
+        shape = rng.uniform(0.5, 1.5, (columns, 1)) * rotation
+        points[groups == group] = points[groups == group] @ shape + rng.normal(0, 4, columns)
+    return points.astype(np.float32)
+
+
+def checker(points: np.ndarray, step: Step, tol: float) -> Callable[[Any], float]:
+    """Return the measure of `ACCURACY`, from a float64 `step`."""
+    truth = shift(points[:_CHECKED].astype(np.float64), step, tol).points
+
+    def error(ends: Any) -> float:
+        ends = np.asarray(ends[:_CHECKED])
+        return float(np.mean(~(np.linalg.norm(ends - truth[: len(ends)], axis=1) <= _OFF)))
+
+    return error
+
+
+def on_share(
+    name: str,
+    climb: Callable[[np.ndarray], Any],
+    points: np.ndarray,
+    count: float,
+    error: Callable[[Any], float],
+    target: float | None = None,
+) -> Contender:
+    """Return a contender that moves only the first `count` points, against all of them."""
+    some = points[: max(int(count), _CHECKED)]
+    return Contender(name, lambda: climb(some), error, target, len(some) / len(points))
+
+
+def looped(step: Step, tol: float) -> Callable[[np.ndarray], np.ndarray]:
+    return lambda points: shift(points, step, tol).points
+
+
+def tree_step(reference: np.ndarray) -> Step:
+    tree = cKDTree(reference)
+    return lambda points: reference[np.sort(tree.query(points, K, workers=-1)[1])].mean(axis=1)
+
+
+def faiss_step(reference: np.ndarray) -> Step:
+    import faiss
+
+    index = faiss.IndexFlatL2(reference.shape[1])
+    index.add(reference)
+    return lambda points: reference[np.sort(index.search(points, K)[1])].mean(axis=1)
+
+
+def knn(rows: int, columns: int, baseline: float | None, peer: float | None, scale: float) -> Case:
+    points = mixture(rows * scale, columns)
+    error = checker(points, knn_step(points.astype(np.float64), K), KNN_TOL)
+    pairs = 2e7 / len(points)  # Points that keep a dense search busy for a second or two.
+    loops = [("NumPy baseline", partial(knn_step, k=K), pairs, baseline)]
+    if columns <= 16:
+        loops.append(("cKDTree loop", tree_step, 3e4 / columns**1.5, peer))
+    if columns > 4 and find_spec("faiss"):
+        loops.append(("faiss flat loop", faiss_step, max(4 * pairs, 2000), peer))
+    contenders = [
+        Contender("jaxgrad", lambda: jg.mode_shift(points, k=K, tol=KNN_TOL).points, error),
+        *(
+            on_share(name, looped(step(points), KNN_TOL), points, count, error, target)
+            for name, step, count, target in loops
+        ),
+    ]
+    return Case(f"KNN shift, {len(points):,} × {columns}, k = {K}", ACCURACY, contenders)
+
+
+def gaussian(bandwidth: float, scale: float) -> Case:
+    points, tol = mixture(20_003 * scale, 3), SMOOTH_TOL * bandwidth
+    error = checker(points, gaussian_step(points.astype(np.float64), bandwidth), tol)
+    run = partial(jg.mode_shift, points, kernel="gaussian", bandwidth=bandwidth)
+    baseline = looped(gaussian_step(points, bandwidth), tol)
+    contenders = [
+        Contender("jaxgrad", lambda: run().points, error),
+        on_share("NumPy baseline", baseline, points, 400, error, 20),
+    ]
+    return Case(f"Gaussian shift, {len(points):,} × 3, bandwidth {bandwidth}", ACCURACY, contenders)
+
+
+def flat(bandwidth: float, scale: float) -> Case:
+    from sklearn.cluster import MeanShift
+
+    points, tol = mixture(20_003 * scale, 2), SMOOTH_TOL * bandwidth
+    run = partial(jg.mode_shift, points, kernel="flat", bandwidth=bandwidth, tol=tol)
+    seeds = points[:400]
+    peer = MeanShift(bandwidth=bandwidth, seeds=seeds, n_jobs=-1)
+    tree, wide = cKDTree(points), points.astype(np.float64)
+
+    def step(block: np.ndarray) -> np.ndarray:
+        return np.array(
+            [wide[rows].mean(axis=0) for rows in tree.query_ball_point(block, bandwidth)]
+        )
+
+    contenders = [
+        Contender("jaxgrad", lambda: run().points, checker(points, step, tol)),
+        Contender("MeanShift", lambda: peer.fit(points), None, 50, len(seeds) / len(points)),
+    ]
+    return Case(f"Flat shift, {len(points):,} × 2, bandwidth {bandwidth}", ACCURACY, contenders)
+
+
+CASES = {
+    "knn": partial(knn, 20_003, 3, 100, None),
+    "knn-2": partial(knn, 100_003, 2, None, 3),
+    "knn-3": partial(knn, 100_003, 3, None, 3),
+    "knn-8": partial(knn, 20_003, 8, None, 2),
+    "knn-32": partial(knn, 20_003, 32, None, 2),
+    "knn-128": partial(knn, 10_003, 128, None, 2),
+    "gaussian": partial(gaussian, 0.5),
+    "flat": partial(flat, 1.0),
+}
