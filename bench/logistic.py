@@ -81,7 +81,7 @@ def excess(
 
 
 def ascent_contender(X: np.ndarray, y: np.ndarray, steps: int, target: float | None) -> Contender:
-    """Return NumPy's gradient ascent at the best safe rate, to the accuracy that peers must reach."""
+    """Return NumPy's gradient ascent at the best safe rate, to the accuracy asked of peers."""
     error, optimum = excess(X, y)
     rate, goal = 8 / np.linalg.eigvalsh(np.cov(X[:20_000].T)).max(), optimum() * (1 + EQUAL)
     run = functools.partial(baseline.gradient_ascent, X, y, float(rate), steps, goal=goal)

@@ -1,4 +1,4 @@
-"""Logistic regression on data that is already on the device, beside PyTorch and the card's limit."""
+"""Logistic regression on data already on the device, beside PyTorch and the card's limit."""
 
 import functools
 import importlib.util
@@ -60,12 +60,12 @@ def _objective(X: jax.Array, y: jax.Array, model: Any) -> float:
         return float(_in_float64(X, y, coef, np.float64(intercept))[0]) + coef @ coef / 2
 
 
-def _excess(X: jax.Array, y: jax.Array) -> tuple[Callable[[Any], float], Callable[[], float]]:
+def _excess(X: jax.Array, y: jax.Array) -> Callable[[Any], float]:
     @functools.cache
     def optimum() -> float:
         return _objective(X, y, jg.LogisticRegression(tol=1e-11).fit(X, y))
 
-    return lambda model: _objective(X, y, model) / optimum() - 1, optimum
+    return lambda model: _objective(X, y, model) / optimum() - 1
 
 
 class _TorchModel:
@@ -123,7 +123,7 @@ def gradient_case(scale: float) -> Case:
 
 def fit_case(scale: float) -> Case:
     X, y, shape = _data(scale)
-    error, optimum = _excess(X, y)
+    error = _excess(X, y)
 
     def lbfgs(steps: int) -> Any:
         import torch
@@ -148,7 +148,7 @@ def fit_case(scale: float) -> Case:
 
 def epoch_case(scale: float) -> Case:
     X, y, shape = _data(scale)
-    error, _ = _excess(X, y)
+    error = _excess(X, y)
 
     def loop() -> Any:
         import torch

@@ -30,9 +30,9 @@ Order = Literal["rows", "strided rows", "columns"]
 class Chunk:
     """Rows `first` to `stop` of a table, whose first cell is `offset` cells into `cells`."""
 
-    cells: Array
+    cells: Any
     extras: tuple[Any, ...]  # Arrays with an entry for each row, such as labels; or None.
-    place: Array  # first, stop, offset, and the stride from one row or column to the next.
+    place: Any  # first, stop, offset, and the stride from one row or column to the next.
     width: int = dataclasses.field(metadata={"static": True})
     order: Order = dataclasses.field(default="rows", metadata={"static": True})
 
@@ -80,16 +80,16 @@ class Chunk:
         return jax.vmap(lambda at: read(at, length))(starts), extras
 
 
-def on_device(table: Array, extras: tuple[Any, ...], count: int | None = None) -> Chunk:
-    """Return the first `count` rows of a JAX array, which stays where it is, as a chunk."""
+def on_device(table: Any, extras: tuple[Any, ...], count: int | None = None) -> Chunk:
+    """Return the first `count` rows of `table` as a chunk. A JAX array stays where it is."""
     place = np.array([0, len(table) if count is None else count, 0, 0])
-    return Chunk(table, *jax.device_put((extras, place)), table.shape[1])
+    return jax.device_put(Chunk(table, extras, place, table.shape[1]))
 
 
 def copied(table: np.ndarray, extras: tuple[Any, ...], capacity: int) -> Chunk:
     """Return a chunk that holds a padded copy of `table`, still on the host."""
     cells, extras = jax.tree.map(lambda a: padded(a, capacity), (table, extras))
-    return Chunk(cells, extras, np.array([0, len(table), 0, 0]), table.shape[1])  # type: ignore
+    return Chunk(cells, extras, np.array([0, len(table), 0, 0]), table.shape[1])
 
 
 def uploaded(table: np.ndarray, extras: tuple[Any, ...]) -> Chunk:
@@ -138,7 +138,7 @@ def shared(
     place = np.array([start - top, stop - top, lead + top * down - begin, max(down, across)])
     extras = jax.tree.map(lambda a: a[top : top + capacity], extras)
     window = memory[begin : begin + length]
-    return Chunk(*jax.device_put((window, extras, place)), table.shape[1], order)
+    return jax.device_put(Chunk(window, extras, place, table.shape[1], order))
 
 
 def round_up(rows: int) -> int:

@@ -40,7 +40,7 @@ class Parts(NamedTuple):
 
 
 def ahead(work: Callable[[Any], Any], items: Iterable[Any], depth: int) -> Iterator[Any]:
-    """Yield `work(item)` in order, with threads at most `depth` items ahead, in JAX's float64 mode."""
+    """Yield `work(item)` in order, from threads up to `depth` items ahead, with x64 enabled."""
     device = backend.default_device()
 
     def run(item: Any) -> Any:
@@ -70,8 +70,8 @@ def lay_out(table: Any, extras: tuple[Any, ...]) -> Chunk | Parts:
     slab = chunks.round_up(backend.tuning().slab_bytes // table[0].nbytes)
 
     def load(start: int) -> Chunk:
-        rows = jax.tree.map(lambda a: a[start : start + slab], (table, extras))
-        return chunks.copied(*rows, slab)
+        cells, columns = jax.tree.map(lambda a: a[start : start + slab], (table, extras))
+        return chunks.copied(cells, columns, slab)
 
     return Parts(lambda: (functools.partial(load, at) for at in range(0, len(table), slab)))
 

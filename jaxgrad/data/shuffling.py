@@ -37,7 +37,7 @@ def shuffled_slabs(
         if is_sparse(table):
             rows: Part = SparseChunk.of(cells, columns, 0, filled)
         else:
-            rows = chunks.on_device(jax.device_put(cells), columns, filled)
+            rows = chunks.on_device(cells, columns, filled)
         return rows, filled, (step + 1) % slabs == 0
 
     return ahead(gather, range(epochs * slabs), 2)

@@ -1,4 +1,4 @@
-"""`solver="auto"`: descend under the cheapest curvature that works, until the gap is proved small."""
+"""`solver="auto"`: descend under the cheapest curvature that works, until the gap is proved."""
 
 from typing import Any, NamedTuple
 
@@ -26,9 +26,9 @@ MAX_STEPS = 10_000
 
 # The optimum is reached within the larger of these: nats, and a share of the objective.
 _NATS, _SHARE = 1e-3, 1e-8
-# The curvature that a column is credited with, in sampled rows, if the sample may have missed it.
-_RARE_CURVATURE = 0.05
 _SAMPLE_STEPS = 20
+# The curvature credited to a row that a sample may have missed.
+_MISSED_CURVATURE = 0.05
 # A light attempt whose proof is this far short once little is promised needs a Hessian's proof.
 _HOPELESS = 1e7
 
@@ -58,7 +58,7 @@ class Attempt(NamedTuple):
 
     plan: Plan
     sample: Sample
-    anchor: np.ndarray
+    anchor: Any
     hessian: Any
     objective: Objective
     model: Any
@@ -114,7 +114,8 @@ class Solver:
             x = np.zeros(self.problem.shape)
             x[:, -1] = sample.log_odds * design.constant
         x = level(x.ravel() if start is None else start, self.outputs, penalty.l1)
-        terms, hessian, guess = gradient_terms, None, None
+        terms, hessian = gradient_terms, None
+        guess: Any = None
         if plan.renewed:
             terms = hessian_terms if plan.dense else diagonal_terms
         elif plan.dense:
@@ -133,17 +134,16 @@ class Solver:
         # The correlation of the columns is all of a two-class Hessian's cost, but little of more's.
         if self.outputs == 1 or self.problem.shape[1] > MOST_DECORRELATED:
             return Scales(moments)
-        weight = self.problem.total_weight
-        ridge = penalty.l2[0] * self.outputs / weight
-        return Scales(moments, measure(sample.design, weight).decorrelation(sample.design, ridge))
+        spread = measure(sample)
+        ridge = penalty.l2 * self.outputs / spread.weight
+        return Scales(moments, spread.decorrelation(sample.design, ridge))
 
     def _fit_sample(
         self, sample: Sample, penalty: Penalty, x: np.ndarray, steps: int
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return a rough fit, the sample's Hessian there, and a guess at that of all the rows."""
-        probe, boost = self.problem.probe, sample.boosts.max() * self.unit
-        rare = np.append((probe == probe[0]).all(axis=0), False)
-        ridge = np.tile(_RARE_CURVATURE * boost * rare, self.outputs)
+        boost = sample.boosts.max() * self.unit
+        ridge = np.tile(_MISSED_CURVATURE * sample.missed, self.outputs)
         penalty = penalty._replace(l2=penalty.l2 + ridge)
         objective = Objective(sample.design, penalty.l2, hessian_terms)
         model = DenseModel(None, penalty, self.floor, self.outputs)
@@ -155,13 +155,14 @@ class Solver:
 
     def _descend(self, attempt: Attempt, max_steps: int, report: Report) -> Outcome:
         """Step until little is promised, then ask for proof, and go on if there is none yet."""
-        penalty, losses = attempt.model.penalty, []
+        penalty = attempt.model.penalty
+        losses: list[float] = []
         penalised = penalty.l1 is not None or penalty.l2[0] > 0
         # Under this promise the curvature of separated rows would sink below the floor.
         least = 0 if penalised else 10 * self.floor * self.problem.total_weight
         # The proof from a sample is looser by its boost.
         boost = attempt.sample.boosts.max()
-        limits = [max(self.nats / boost, 0), self.share / boost, attempt.plan.polish]
+        limits = [self.nats / boost, self.share / boost, attempt.plan.polish]
         stepper = _stepper(attempt.objective, attempt.model, Aim(np.array(limits)))
         origin: Any = attempt.anchor
         while True:
@@ -186,7 +187,7 @@ class Solver:
             else:
                 wanted = promise * np.clip(tolerance / max(gap, tolerance) / 2, 1e-4, 0.1)
                 stepper = stepper._replace(rule=Aim(np.array([max(wanted, least), 0, limits[2]])))
-                origin = run._replace(status=np.int32(RUNNING))
+                origin = run._replace(status=jnp.int32(RUNNING))
                 continue
             return Outcome(point.x, np.array(losses), ending)
 
@@ -207,7 +208,7 @@ class Solver:
         return certify(sample, anchor, point, step, model.penalty, self.floor * diagonal)
 
 
-def _moments(sample: Sample, x: np.ndarray) -> Moments:
+def _moments(sample: Sample, x: Any) -> Moments:
     return evaluate(Objective(sample.design, np.zeros_like(x), diagonal_terms), x).curvature
 
 

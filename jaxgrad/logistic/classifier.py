@@ -151,10 +151,10 @@ class Classifier(ClassifierMixin, BaseEstimator):
             "_coding": coding,
             "_sizes": np.abs(problem.probe).mean(axis=0, dtype=np.float64),
         }
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if coding is not None:
             fitted["feature_names_in_"] = np.array(frames.column_labels(coding), object)
-        vars(self).update(fitted, **more)
+        self.__dict__.update(fitted, **more)
 
 
 def _check_share(name: str, value: Any) -> float:

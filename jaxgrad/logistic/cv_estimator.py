@@ -24,7 +24,7 @@ class LogisticRegressionCV(Classifier):
         l1_ratio, fit_intercept, class_weight, max_iter, tol, progress: As for `LogisticRegression`.
 
     Attributes:
-        alpha_: The penalty chosen. The other attributes of a fit are those of all the rows under it.
+        alpha_: The penalty chosen. The other attributes are those of a fit to all rows under it.
         alphas_: The penalties tried, largest first.
         scores_: The mean held-out log-likelihood, shaped (folds, alphas).
     """

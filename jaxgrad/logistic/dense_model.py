@@ -85,5 +85,10 @@ def _orthant_step(matrix: Array, x: Array, steepest: Array, bounded: Array, floo
         released = ~pinned.any() & ~free & ((steepest + matrix @ step) * side < 0)
         return step, (free & ~pinned) | released, (pinned | released).any(), rounds + 1
 
-    start = jnp.zeros_like(x), ~bounded | (side != 0), jnp.bool_(True), jnp.int32(0)
+    start: tuple[Array, ...] = (
+        jnp.zeros_like(x),
+        ~bounded | (side != 0),
+        jnp.bool_(True),
+        jnp.int32(0),
+    )
     return lax.while_loop(lambda carry: carry[2] & (carry[3] < _MOST_ROUNDS), search, start)[0]

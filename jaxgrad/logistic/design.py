@@ -40,10 +40,10 @@ class Design(NamedTuple):
         return not isinstance(self.rows, Chunk)
 
     def sweep(self, row_terms: RowTerms, coefs: Any, parameters: Any = None) -> Terms:
-        """Sum `row_terms` at the margins of `coefs`, which is (outputs, columns + 1), in float64."""
+        """Sum `row_terms` in float64, at the margins of `coefs`: (outputs, columns + 1)."""
 
         def score(part: Part) -> Terms:
-            sweep = _sweep_sparse if isinstance(part, SparseChunk) else _sweep_dense
+            sweep: Any = _sweep_sparse if isinstance(part, SparseChunk) else _sweep_dense
             return sweep(part, self.center, self.constant, row_terms, coefs, parameters)
 
         return self.rows.sum(score) if isinstance(self.rows, Parts) else score(self.rows)

@@ -88,6 +88,8 @@ def gradient_sums(
 def _layout(strip: tuple[int, int], vector: int) -> Any:
     """Give each warp whole rows of a strip, and each lane `vector` neighbouring cells of one."""
     rows, width = strip
+    tiling: Any
+    lanes: Any
     if rows == 4:
         tiling, warps, lanes = (strip, (vector,)), (-3,), (-2,)
     else:
@@ -99,8 +101,8 @@ def _kernel(layout: Any, starts: list[int], *refs: Any) -> None:
     tiles, intercept, slopes, center, cells, labels, *weights, losses, residuals, gradients = refs
     strip = slopes.shape[1:]
     program = lax.axis_index("program")
-    load_strip = functools.partial(plgpu.load, layout=layout, optimized=False)
-    load_rows = functools.partial(plgpu.load, layout=layout.reduce(1), optimized=False)
+    load_strip: Any = functools.partial(plgpu.load, layout=layout, optimized=False)
+    load_rows: Any = functools.partial(plgpu.load, layout=layout.reduce(1), optimized=False)
     slopes, center = (
         [load_strip(ref.at[i]) for i in range(len(starts))] for ref in (slopes, center)
     )

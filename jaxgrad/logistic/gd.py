@@ -54,8 +54,8 @@ def ascend(
     )
     x, status = jax.device_get((run.point.x, run.status))
     ending = Ending[Status(status).name]
-    if tol is None and ending in (Ending.MAX_STEPS, Ending.STALLED):
-        # A small gradient proves nothing on raw columns, so the claim is left to the proof.
-        if Solver(problem).solve(penalty, x, 0).ending is Ending.CONVERGED:
-            ending = Ending.CONVERGED
+    # A small gradient proves nothing on raw columns, so by default the claim is left to the proof.
+    undecided = tol is None and ending in (Ending.MAX_STEPS, Ending.STALLED)
+    if undecided and Solver(problem).solve(penalty, x, 0).ending is Ending.CONVERGED:
+        ending = Ending.CONVERGED
     return Outcome(x, losses, ending)

@@ -116,7 +116,7 @@ def present_classes(
 
 def warn_if_column(y: Any, category: type[Warning]) -> None:
     """Warn as scikit-learn's estimators do when the labels come as a column."""
-    if len(shape := getattr(y, "shape", ())) == 2 and shape[1] == 1:
+    if getattr(y, "shape", ())[1:] == (1,):
         message = "A column-vector y was passed when a 1d array was expected. Pass y.ravel()."
         warn(message, category)
 

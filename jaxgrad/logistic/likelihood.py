@@ -42,12 +42,12 @@ def log_likelihood(coef: ArrayLike, intercept: ArrayLike, X: ArrayLike, y: Array
         )
     margins = product("ad,nd->an", coef, X) + jnp.reshape(intercept, (-1, 1))
     known = (y[:, None] == jnp.arange(max(len(coef), 2))).any(axis=1)
-    return jnp.where(known, _rows_log_likelihood(margins, y), jnp.nan).mean()
+    return jnp.where(known, rows_log_likelihood(margins, y), jnp.nan).mean()
 
 
 def gradient_terms(margins: Array, labels: Array, weights: Array, _: None = None) -> Terms:
     """Return the terms of the summed log-loss and its gradient."""
-    rows, pull_back = jax.vjp(lambda z: _rows_log_likelihood(z, labels), margins)
+    rows, pull_back = jax.vjp(lambda z: rows_log_likelihood(z, labels), margins)
     return Terms(-product("an,n->a", rows[None], weights)[0], *pull_back(-weights))
 
 
@@ -100,7 +100,7 @@ def _row_log_likelihood(margins: Array, label: Array) -> Array:
     return jnp.where(jnp.arange(len(margins)) == label, jax.nn.log_softmax(margins), 0).sum()
 
 
-_rows_log_likelihood = jax.vmap(_row_log_likelihood, in_axes=(1, 0))
+rows_log_likelihood = jax.vmap(_row_log_likelihood, in_axes=(1, 0))
 
 
 def _log_sigmoid(margin: Array) -> Array:

@@ -83,7 +83,11 @@ def drive(
 ) -> tuple[Run, np.ndarray]:
     """Run in the loop that the rows allow. Return the run, and the loss at each new point."""
     on_host = stepper.evaluate.design.on_host  # type: ignore[attr-defined]
-    tell = report and (lambda run: report(int(run.steps), float(_loss(run.point))))
+
+    def tell(run: Run) -> None:
+        if report:
+            report(int(run.steps), float(_loss(run.point)))
+
     return (run_on_host if on_host else run_compiled)(stepper, origin, max_steps, _loss, tell)
 
 

@@ -41,7 +41,7 @@ class Plan(NamedTuple):
 
 
 def refuse_too_many(problem: Problem) -> None:
-    """Refuse an unpenalised problem whose Hessian, which only it cannot do without, is too large."""
+    """Refuse a problem too large for the Hessian, which an unpenalised fit's proof needs."""
     if (size := problem.shape[0] * problem.shape[1]) > MOST_DENSE:
         raise ValueError(
             f"alpha is 0, but the model has {size:,} coefficients, and without a penalty the limit "

@@ -15,7 +15,7 @@ _MOST_FLOAT32_TERMS = 64
 
 
 def margins(X: Any, coef: np.ndarray, intercept: np.ndarray, sizes: np.ndarray) -> Any:
-    """Return (rows, outputs) in the type of `X`. `sizes` are the usual magnitudes of its columns."""
+    """Return (rows, outputs) in the type of `X`. `sizes` are its columns' usual magnitudes."""
     if is_sparse(X):
         return X @ coef.T + intercept
     with _namespace(X) as xp, np.errstate(invalid="ignore", over="ignore"):

@@ -1,6 +1,7 @@
 """Checked data, laid out for passes, and the way between its coordinates and the user's."""
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,8 @@ _PROBE_ROWS = 31
 _FAR_SPREADS = 100
 
 
-class Problem(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Problem:
     """The rows to fit. `X`, `labels` and `weights` are as given, to draw samples from."""
 
     X: Any
@@ -45,7 +47,9 @@ class Problem(NamedTuple):
         """Return the same rows under other weights."""
         rows = with_extras(self.design.rows, self.X, (self.labels, weights))  # type: ignore[arg-type]
         design = self.design._replace(rows=rows)
-        return self._replace(weights=weights, total_weight=float(weights.sum()), design=design)
+        return dataclasses.replace(
+            self, weights=weights, total_weight=float(weights.sum()), design=design
+        )
 
     def centred(self, coef: np.ndarray, intercept: np.ndarray) -> np.ndarray:
         """Return the user's coefficients as the stepper's vector."""

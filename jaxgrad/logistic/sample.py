@@ -19,6 +19,9 @@ class Sample(NamedTuple):
 
     design: Design
     boosts: Any
+    # For each column that is mostly one value, such as a dummy, the weight of a sampled row: the
+    # sample may well have missed that much of its other values. 0 for the rest and the intercept.
+    missed: np.ndarray
     log_odds: Any = 0.0  # The intercepts that fit the classes' shares, where they come free.
 
 
@@ -26,7 +29,7 @@ def draw(problem: Problem, size: int) -> Sample:
     """Return about `size` rows, the same ones every time; or all, if there are not many more."""
     design = problem.design.in_float64()
     if is_whole(problem, size):
-        return Sample(design, np.ones(problem.classes))
+        return Sample(design, np.ones(problem.classes), np.zeros(problem.shape[1]))
     indices = spread(problem.count, size)
     labels = np.asarray(pick(problem.labels, indices))
     boosts = np.full(problem.classes, problem.count / size)
@@ -45,7 +48,9 @@ def draw(problem: Problem, size: int) -> Sample:
         weights *= np.asarray(pick(problem.weights, indices))
     logs = np.log(np.bincount(labels, weights, len(boosts)) + problem.total_weight / problem.count)
     design = design._replace(rows=take(problem.X, (labels, weights), indices))
-    return Sample(design, boosts, (logs - logs[0])[-problem.shape[0] :])
+    rare = np.append((problem.probe == problem.probe[0]).all(axis=0), False)
+    missed = problem.total_weight / size * rare
+    return Sample(design, boosts, missed, (logs - logs[0])[-problem.shape[0] :])
 
 
 def usual_size(problem: Problem, coefficients: int) -> int:

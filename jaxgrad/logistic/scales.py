@@ -2,18 +2,23 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxgrad.logistic.design import Design
-from jaxgrad.logistic.likelihood import diagonal_terms, hessian_terms
-from jaxgrad.logistic.objective import Moments, Objective, evaluate
+from jaxgrad.logistic.likelihood import Terms, rows_log_likelihood
+from jaxgrad.logistic.objective import Moments
+from jaxgrad.logistic.sample import Sample
 
 # Wider data is only standardised: decorrelating costs the square of the width at every step.
 MOST_DECORRELATED = 512
 # The least variance of a column beside its mean square, and of a direction beside its columns'.
 _LEAST_VARIANCE, _LEAST_DIRECTION = 1e-13, 1e-7
+_LEAST_WEIGHT = 1e-100
+# Later rows were measured nearer the optimum, so they count this many times in a merge.
+_RECENCY = 3
 
 
 class Scales(NamedTuple):
@@ -47,9 +52,9 @@ class Spread(NamedTuple):
     covariance: np.ndarray
 
     def merged(self, other: "Spread") -> "Spread":
-        """Return the spread of both sets of rows."""
+        """Return the spread of these rows and `other`, later ones."""
         weight, apart = self.weight + other.weight, other.mean - self.mean
-        share = other.weight / weight
+        share = 1 - (self.weight / weight) ** _RECENCY
         within = (1 - share) * self.covariance + share * other.covariance
         between = share * (1 - share) * _square(apart, within)
         return Spread(weight, self.mean + share * apart, within + between)
@@ -60,33 +65,46 @@ class Spread(NamedTuple):
         variance = np.diagonal(self.covariance) if self.covariance.ndim == 2 else self.covariance
         return Moments(mean[None] * design.constant, (np.append(variance, 0) + mean**2)[None], None)
 
-    def decorrelation(self, design: Design, ridge: float) -> np.ndarray | None:
+    def decorrelation(self, design: Design, ridge: np.ndarray) -> np.ndarray | None:
         """Return the inverse correlation, with `ridge` added to each variance, if it is known."""
         if self.covariance.ndim == 1:
             return None
         # With no intercept to absorb them, the means count as correlation.
         matrix = self.covariance + (1 - design.constant) * np.outer(self.mean, self.mean)
-        matrix = np.pad(matrix + ridge * np.eye(len(matrix)), (0, 1))
+        matrix = np.pad(matrix, (0, 1)) + np.diag(ridge[: len(matrix) + 1])
         scale = np.where(np.diagonal(matrix) > 0, np.diagonal(matrix), np.inf) ** -0.5
         matrix *= np.outer(scale, scale)
         np.fill_diagonal(matrix, 1 + _LEAST_DIRECTION)
         return np.linalg.inv(matrix)
 
 
-def measure(sample: Design, weight: float) -> Spread:
-    """Return the spread of rows of this total `weight`, as a `sample` of them shows it."""
-    zeros = np.zeros(len(sample.center) + 1)
-    whole = len(zeros) <= MOST_DECORRELATED
-    # The two-class Hessian at zero is in proportion to the second moments.
-    terms = hessian_terms if whole else diagonal_terms
-    objective = Objective(sample._replace(constant=np.float64(1)), zeros, terms)
-    curvature = evaluate(objective, zeros).curvature
-    edge = curvature[-1] if whole else curvature.edge[0]
-    squares = curvature[:-1, :-1] if whole else curvature.diagonal[0, :-1]
-    if not edge[-1]:
-        return Spread(weight, sample.center, squares)  # No sampled row has any weight.
-    mean = edge[:-1] / edge[-1]
-    return Spread(weight, mean + sample.center, squares / edge[-1] - _square(mean, squares))
+def measure(sample: Sample, x: np.ndarray | None = None) -> Spread:
+    """Return the spread of the rows that `sample` stands for.
+
+    Given coefficients `x`, each row counts by its chance of being wrong, as it roughly does in the
+    Hessian there. Rows that a long-tailed column decides by itself then drop out.
+    """
+    width = len(sample.design.center) + 1
+    coefs = np.zeros((1, width)) if x is None else x.reshape(-1, width)
+    terms = _outer_terms if width <= MOST_DECORRELATED else _square_terms
+    sums = jax.device_get(sample.design.sweep(terms, coefs))
+    squares = sums.square[0, :-1] if sums.outer is None else sums.outer[0, :-1, :-1]
+    weight = max(float(sums.total), _LEAST_WEIGHT)
+    mean = sums.first[0, :-1] / weight
+    missed = sample.missed[:-1] / 2
+    squares = squares + (np.diag(missed) if squares.ndim == 2 else missed)
+    return Spread(weight, mean + sample.design.center, squares / weight - _square(mean, squares))
+
+
+def _square_terms(margins: Array, labels: Array, weights: Array, _: None) -> Terms:
+    # At zero coefficients with two classes this is the weight itself.
+    doubts = -2 * weights * jnp.expm1(rows_log_likelihood(margins, labels))
+    return Terms(doubts.sum(), doubts[None], doubts[None])
+
+
+def _outer_terms(margins: Array, labels: Array, weights: Array, _: None) -> Terms:
+    total, doubts, *_rest = _square_terms(margins, labels, weights, None)
+    return Terms(total, doubts, outer=doubts)
 
 
 def _square(vector: np.ndarray, like: np.ndarray) -> np.ndarray:

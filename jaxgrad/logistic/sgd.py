@@ -6,7 +6,7 @@ of the later iterates. None of that needs to know when the run will end.
 """
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -35,7 +35,9 @@ from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Evaluation, Point, Run, Stepper
 
 # The rate has fallen by √2 after this many steps.
-_WARM_STEPS = 8
+_WARM_STEPS = 32
+# The coordinates are renewed after this many steps, and each time the steps taken have doubled.
+_FIRST_RENEWAL = 8
 # The average weighs iterate t as t to this power.
 _RECENCY = 3
 # The running mean of the batches' curvature remembers about this many of them.
@@ -72,9 +74,8 @@ class Averaging(NamedTuple):
     def advance(self, state: UpdateState, here: Point, evaluation: Evaluation) -> UpdateState:
         x, average, steps, usual = state.memory
         direction, curvature = evaluation.curvature
-        usual += (curvature - usual) / jnp.where(
-            usual > 0, jnp.minimum(steps + 1, _CURVATURE_STEPS), 1
-        )
+        memory = jnp.where(usual > 0, jnp.minimum(steps + 1, _CURVATURE_STEPS), 1)
+        usual += (curvature - usual) / memory
         # A batch with an outlier or a rare column gets a step that its own loss can bear.
         stiffness = jnp.maximum(usual * jnp.sqrt(1 + steps / _WARM_STEPS), curvature)
         own = jnp.where(stiffness > 0, 1 / stiffness, 0)
@@ -103,12 +104,13 @@ class Batches:
 
     design: Design
     penalty: Penalty  # Over the total weight.
-    scales: Scales
+    scales: tuple[Scales, Array]
     weight: Any  # Of a batch, on average.
     size: int = dataclasses.field(metadata={"static": True})
 
-    def __call__(self, state: UpdateState, count: Any) -> Evaluation:
-        rows, x = self.design.rows, state.trial
+    def __call__(self, state: Any, count: Any) -> Evaluation:
+        rows: Any = self.design.rows
+        x = state.trial
         if self.design.on_host:
             x, count = np.asarray(x), int(count)
         design = self.design._replace(rows=rows.window(count * self.size, self.size))
@@ -143,16 +145,20 @@ def descend(
         return Outcome(x, np.array([loss]), Ending.NOT_FINITE), history
 
     rows = usual_size(problem, min(problem.shape[1], MOST_DECORRELATED))
-    spread = measure(draw(problem, rows).design, problem.total_weight)
-    if "mean" in history:
-        spread = spread.merged(Spread(*(history[name] for name in Spread._fields)))
+    sample = draw(problem, rows)
+    earlier = Spread(*history["spread"]) if "spread" in history else None
+
+    def spread_at(x: np.ndarray) -> Spread:
+        spread = measure(sample, None if schedule.rate else x)
+        return earlier.merged(spread) if earlier else spread
+
     ahead = problem.centred(*history["ahead"]) if "ahead" in history else x
     counts = [np.float64(history.get(name, 0)) for name in ("steps", "curvature")]
     walk = Walk(ahead, x, *counts)
     seen = problem.total_weight + history.get("seen", 0)
 
     losses, ending = [loss], Ending.MAX_STEPS
-    for walk in _walks(problem, penalty, walk, spread, seen, schedule):  # noqa: B020
+    for walk in _walks(problem, penalty, walk, spread_at, seen, schedule):  # noqa: B020
         value, grad, loss, _ = evaluate(objective, walk.average)
         losses.append(loss)
         if report:
@@ -163,7 +169,8 @@ def descend(
             ending = Ending.CONVERGED
         if ending is not Ending.MAX_STEPS:
             break
-    history = spread._asdict() | {
+    history = {
+        "spread": tuple(spread_at(walk.average)),
         "seen": seen,
         "ahead": problem.uncentred(walk.x),
         "steps": float(walk.steps),
@@ -183,31 +190,47 @@ def _default_batch(count: int) -> int:
 
 
 def _walks(
-    problem: Problem, penalty: Penalty, walk: Walk, spread: Spread, seen: float, schedule: Schedule
+    problem: Problem,
+    penalty: Penalty,
+    walk: Walk,
+    spread_at: Callable[[np.ndarray], Spread],
+    seen: float,
+    schedule: Schedule,
 ) -> Iterator[Walk]:
     """Yield the walk after each epoch. The penalty is shared out over the weight `seen`."""
     rate, batch_size, seed, epochs = schedule
     size = min(batch_size or _default_batch(problem.count), problem.count)
-    penalty = jax.tree.map(lambda each: each / seen, penalty)
-    decorrelation = None if rate else spread.decorrelation(problem.design, penalty.l2[0])
-    scales = Scales(spread.moments(problem.design), decorrelation)
     weight = np.float64(size * problem.total_weight / problem.count)
-    fixed = jax.device_put((penalty, scales, weight))
-    extras = (problem.labels, problem.weights)
+    shared, weight = jax.device_put((jax.tree.map(lambda each: each / seen, penalty), weight))
+    extras, due = (problem.labels, problem.weights), 0
     for rows, count, ends_epoch in shuffled_slabs(problem.X, extras, size, seed, epochs):
-        batches = Batches(problem.design._replace(rows=rows), *fixed, size)
-        stepper = Stepper(batches, Averaging(walk, np.float64(rate or 0)), Unending())
-        drive = run_on_host if batches.design.on_host else run_compiled
-        # The stepper counts a step when it evaluates the next point, so the last is not counted.
-        walk = drive(stepper, walk.x, steps_per_epoch(count, size) - 1)[0].method.memory
+        design, method = problem.design._replace(rows=rows), Averaging(walk, np.float64(rate or 0))
+        drive = run_on_host if design.on_host else run_compiled
+        run: Any = walk.x
+        taken, left = 0, steps_per_epoch(count, size)
+        while left:
+            if due == 0:
+                spread = spread_at(np.asarray(walk.average))
+                ridge = penalty.l2 / spread.weight
+                decorrelation = None if rate else spread.decorrelation(design, ridge)
+                scales = jax.device_put((Scales(spread.moments(design), decorrelation), ridge))
+                due = int(walk.steps) + _FIRST_RENEWAL
+            steps = min(left, due)
+            taken, left, due = taken + steps, left - steps, due - steps
+            stepper = Stepper(Batches(design, shared, scales, weight, size), method, Unending())
+            # The stepper counts a step when it evaluates the next point, so the last is uncounted.
+            run, _ = drive(stepper, run, taken - 1)
+            walk = run.method.memory
         if ends_epoch:
             yield jax.device_get(walk)
 
 
 @jax.jit
-def _standardise(penalty: Penalty, scales: Scales, x: Array, slopes: Array) -> tuple[Array, Array]:
+def _standardise(
+    penalty: Penalty, scales: tuple[Scales, Array], x: Array, slopes: Array
+) -> tuple[Array, Array]:
     grad = Region(l1=penalty.l1).steepest(x, slopes + penalty.l2 * x)
-    return grad, scales.solve(penalty.l2, grad)
+    return grad, scales[0].solve(scales[1], grad)
 
 
 @jax.jit

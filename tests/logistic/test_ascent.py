@@ -55,6 +55,15 @@ def test_sgd_needs_no_tuning_on_raw_sorted_rows(classes, batch_size):
     assert not model.converged_
 
 
+def test_sgd_learns_a_long_tailed_column_beside_rare_dummies():
+    rng = np.random.default_rng(0)
+    delay, level = rng.lognormal(1, 1.5, 60_000), np.minimum(rng.zipf(1.8, 60_000), 80)
+    X = np.column_stack([delay, level[:, None] == np.arange(1, 81)]).astype(np.float32)
+    y = (delay / 5 - 2 + np.sin(level) > rng.logistic(size=len(X))).astype(int)
+    model = jg.LogisticRegression(solver="sgd", max_iter=5, random_state=0).fit(X, y)
+    assert relative_excess(model, X, y) < 1e-3
+
+
 def test_sgd_takes_the_same_steps_on_sparse_rows_and_repeats_with_its_seed():
     X, y = tables.dense(400, 3)
     X = np.maximum(X, 0).astype(np.float64)

@@ -168,7 +168,8 @@ def test_huge_logits_keep_finite_log_probabilities(classes):
 def test_jax_input_gives_jax_output():
     model = fit()
     for method in (model.predict, model.predict_proba, model.decision_function):
-        assert isinstance(answer := method(jnp.asarray(X)), jax.Array)
+        answer = method(jnp.asarray(X))
+        assert isinstance(answer, jax.Array)
         np.testing.assert_allclose(answer, method(X), atol=1e-5)
 
 

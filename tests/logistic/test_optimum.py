@@ -68,7 +68,9 @@ def test_sparse_data_with_more_columns_than_any_hessian_reaches_the_optimum():
     margins = X @ model.coef_[0]
     best = optimize.brentq(lambda b: (special.expit(margins + b) - y).sum(), -9, 9)
     residuals = special.expit(margins + best) - y
-    gain = baseline.objective(X, y, model.coef_, model.intercept_) - baseline.objective(X, y, model.coef_, best)
+    gain = baseline.objective(X, y, model.coef_, model.intercept_) - baseline.objective(
+        X, y, model.coef_, best
+    )
     assert gain + np.square(residuals @ X + model.coef_[0]).sum() / 2 < 1e-3
 
 
