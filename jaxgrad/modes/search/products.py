@@ -79,7 +79,7 @@ def centred(rows: Table, dtype: np.dtype) -> Centred:
     return Centred(centre, xp.vstack([columns, xp.ones_like(lengths), lengths]))
 
 
-def middle(rows: Table) -> Table:
+def middle(rows: Table) -> Array:
     """Return a centre for padded `rows` that outliers do not move."""
     return rows.__array_namespace__().sort(sample(rows), axis=0)[_SAMPLE // 2]
 

@@ -17,6 +17,8 @@ _SLACK = 3
 # An order among equal values, which nothing here needs, makes a GPU sort whole rows.
 _ANY_ORDER: dict[str, Any] = {"is_stable": False} if jax.__version_info__ >= (0, 11) else {}
 
+_State = tuple[Array, Array, Array]
+
 
 def smallest(values: Array, count: int) -> tuple[Array, Array]:
     """Return `count` distinct indices for each row of float32 `values`, and a bound on the rest.
@@ -54,7 +56,7 @@ def _by_halving(row: Array, count: int) -> tuple[Array, Array]:
     bits = lax.bitcast_convert_type(jnp.maximum(row, 0), jnp.int32)
     strips, zero = bits.reshape(-1, WIDTH), jnp.int32(0)
 
-    def halve(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def halve(state: _State) -> _State:
         low, under_low, high = state
         middle, start = high - (high - low >> 1), jnp.zeros(WIDTH, jnp.int32)
         counts, _ = lax.scan(lambda counts, strip: (counts + (strip < middle), None), start, strips)
@@ -63,7 +65,7 @@ def _by_halving(row: Array, count: int) -> tuple[Array, Array]:
             under <= count, lambda: (middle, under, high), lambda: (low, under_low, middle - 1)
         )
 
-    def wanting(state: tuple[Array, ...]) -> Array:
+    def wanting(state: _State) -> Array:
         return (state[1] < count - _SLACK) & (state[0] < state[2])
 
     # The first strips alone hold `count` values, so the bound is no higher than their largest.
@@ -71,7 +73,7 @@ def _by_halving(row: Array, count: int) -> tuple[Array, Array]:
     bound, _, _ = lax.while_loop(wanting, halve, (strips.min(), zero, high))
 
     # Values under the bound fill the order from its front, and the others from its back.
-    def place(state: tuple[Array, ...], value: Array) -> tuple[tuple[Array, ...], None]:
+    def place(state: _State, value: Array) -> tuple[_State, None]:
         order, index, taken = state
         slot = jnp.where(value < bound, taken, len(row) - 1 - index + taken)
         order = lax.dynamic_update_index_in_dim(order, index, slot, 0, allow_negative_indices=False)

@@ -105,7 +105,7 @@ def _group_minima(rows: Array, half_lengths: Array, points: Array) -> Array:
         def lower(tile: Array, least: Array) -> Array:
             stage = lax.rem(tile, jnp.int32(_STAGES))
             by_row = plgpu.Layout.WGMMA.reduce(1)
-            lengths = plgpu.load(half_lengths.at[span(tile)], layout=by_row, optimized=False)
+            lengths = plgpu.load(half_lengths.at[span(tile)], layout=by_row, optimized=False)  # type: ignore
             plgpu.barrier_wait(arrived.at[stage])
 
             def multiply(total: Any) -> Array:
@@ -116,7 +116,7 @@ def _group_minima(rows: Array, half_lengths: Array, points: Array) -> Array:
                     )
                 return total[...]
 
-            products = pl.run_scoped(multiply, plgpu.ACC(least.shape, jnp.float32))
+            products = pl.run_scoped(multiply, plgpu.ACC((_ROWS, _POINTS), jnp.float32))
             pl.when(tile + _STAGES < _GROUP)(lambda: fetch(tile + _STAGES, stage))
             return jnp.minimum(least, lax.broadcast_in_dim(lengths, least.shape, [0]) - products)
 
