@@ -120,5 +120,6 @@ def default_device() -> jax.Device:
 
 
 def has_fused_kernels() -> bool:
-    """Whether the device is a Hopper GPU, the kind that the Pallas kernels were checked on."""
-    return getattr(default_device(), "compute_capability", None) == "9.0"
+    """Whether the Pallas kernels can run: they need a Hopper GPU, and JAX 0.11's way to load."""
+    hopper = getattr(default_device(), "compute_capability", None) == "9.0"
+    return hopper and jax.__version_info__ >= (0, 11)

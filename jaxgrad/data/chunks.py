@@ -96,7 +96,7 @@ def uploaded(table: np.ndarray, extras: tuple[Any, ...]) -> Chunk:
     """Copy `table` to the device, a slab at a time so that the host never holds a second copy."""
     slab = round_up(backend.tuning().slab_bytes // table[0].nbytes)
     if len(table) <= slab:
-        return jax.device_put(copied(table, extras, max(round_up(len(table)), _LEAST_CAPACITY)))
+        return _put(copied(table, extras, max(round_up(len(table)), _LEAST_CAPACITY)))
     # Eight sizes between powers of two: few compilations, and little memory lost.
     capacity = -(-len(table) // (step := max(round_up(len(table)) // 16, 1))) * step
     cells = jnp.zeros((capacity, table.shape[1]), table.dtype)
@@ -151,6 +151,10 @@ def padded(array: Any, rows: int) -> np.ndarray:
     longer = np.zeros((rows, *array.shape[1:]), array.dtype)
     longer[: len(array)] = array
     return longer
+
+
+# For a small table this is several times faster than `jax.device_put`.
+_put = jax.jit(lambda chunk: chunk)
 
 
 @functools.partial(jax.jit, donate_argnums=0)

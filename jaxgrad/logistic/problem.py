@@ -1,6 +1,7 @@
 """Checked data, laid out for passes, and the way between its coordinates and the user's."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
@@ -83,6 +84,7 @@ def prepare(
     return Problem(X, labels, weights, classes, float(total), design, probe)
 
 
+@functools.lru_cache(maxsize=16)
 def spread(count: int, size: int) -> np.ndarray:
     """Return a random row from each of `size` equal runs of rows, the same ones every time."""
     edges = np.arange(size + 1) * count // max(size, 1)
