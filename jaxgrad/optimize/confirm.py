@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgrad.optimize import probes
+from jaxgrad.optimize import packing, probes
 from jaxgrad.optimize.descent import rounding
 from jaxgrad.optimize.probes import Probing
 from jaxgrad.optimize.problem import Problem
@@ -43,7 +42,7 @@ def probe(problem: Problem, point: Point, test: Probing, turns: Array | None = N
             problem.region, point, test, Point(place, problem.objective.evaluate(place))
         )
 
-    return jax.lax.while_loop(goes_on, turn, test)
+    return packing.while_loop(goes_on, turn, test)
 
 
 def conclude(problem: Problem, run: Run, test: Probing) -> Run:

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
+from jaxgrad import backend
 from jaxgrad.optimize.linalg import balanced_eigh, dot, largest
 from jaxgrad.optimize.objective import Objective
 
@@ -26,7 +27,7 @@ def covariance(objective: Objective, x: Array, free: Array) -> Array:
         power = 1
     firm = values > _FLAT_ULPS * eps * largest(values)
     weights = jnp.where(firm, 1 / jnp.where(firm, values, 1) ** power, 0)
-    matrix = jnp.dot(vectors * weights, vectors.T, precision="highest")
+    matrix = jnp.dot(vectors * weights, vectors.T, precision=backend.tuning().precision)
     if objective.squares:
         spare = len(residuals) - firm.sum(dtype=x.dtype)
         matrix *= jnp.where(spare > 0, dot(residuals, residuals) / spare, jnp.nan)

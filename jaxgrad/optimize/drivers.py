@@ -18,6 +18,7 @@ import numpy as np
 from jax import Array
 
 from jaxgrad import backend
+from jaxgrad.optimize import packing
 from jaxgrad.optimize.stepper import (
     Parts,
     Point,
@@ -159,7 +160,7 @@ def _loop(
         # A rejected trial rewrites the current row, or falls outside a chunk that has none.
         return run, with_row(record, carry[1], run.steps - first_row, run)
 
-    return jax.lax.while_loop(lambda carry: goes_on(carry[0]), body, (run, rows))
+    return packing.while_loop(lambda carry: goes_on(carry[0]), body, (run, rows))
 
 
 def with_row(record: Record | None, rows: Any, row: Array, run: Run) -> Any:

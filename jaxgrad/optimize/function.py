@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgrad import backend
 from jaxgrad.optimize.capture import capture
 from jaxgrad.optimize.layout import Layout, as_arrays
 from jaxgrad.optimize.objective import Objective
@@ -53,7 +54,9 @@ def make_objective(
     # A GPU's default keeps three digits, and no solver can tell such noise from a slope.
     precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     try:
-        with jax.default_matmul_precision(precision or ("highest" if exact else None)):
+        with jax.default_matmul_precision(
+            precision or (backend.tuning().precision if exact else None)
+        ):
             function, (output, _) = capture(call, layout.abstract(), row, operands)
     except _NOT_TRACEABLE as error:
         raise TypeError(

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxgrad import backend
+
 # Up to this many entries a product is left to fuse with its neighbours. Under `vmap` a library
 # call for each tiny matrix costs many times the arithmetic.
 _FUSED_ENTRIES = 4096
@@ -17,7 +19,7 @@ _UNROLLED_COLUMNS = 8
 def dot(a: Array, b: Array) -> Array:
     """Return `a @ b`, where one or both are vectors, never in reduced precision."""
     if max(a.size, b.size) > _FUSED_ENTRIES:
-        return jnp.dot(a, b, precision="highest")
+        return jnp.dot(a, b, precision=backend.tuning().precision)
     return (a * b).sum(axis=-1) if b.ndim == 1 else (a[:, None] * b).sum(axis=0)
 
 
