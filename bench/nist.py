@@ -1,6 +1,7 @@
 """`python -m bench.nist FOLDER`: solve NIST's nonlinear regression problems at default settings.
 
 FOLDER holds the 27 `.dat` files of the Statistical Reference Datasets, each with two starts.
+An unsolved run that claims success is "elsewhere" if it is at another stationary point.
 """
 
 import argparse
@@ -94,9 +95,6 @@ def _theirs(result: scipy.optimize.OptimizeResult) -> tuple[Any, bool]:
 _SOLVERS: dict[str, Callable[[Dataset, np.ndarray], tuple[Any, bool]]] = {
     "jaxgrad least_squares": lambda data, x0: _ours(jg.least_squares(data.residuals, x0)),
     "jaxgrad minimize": lambda data, x0: _ours(jg.minimize(data.squares, x0)),
-    "jaxgrad minimize, newton": lambda data, x0: _ours(
-        jg.minimize(data.squares, x0, method="newton")
-    ),
     "SciPy least_squares, lm": lambda data, x0: _theirs(
         scipy.optimize.least_squares(
             jax.jit(data.residuals), x0, jax.jit(jax.jacfwd(data.residuals)), method="lm"
@@ -123,6 +121,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.nist", description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--dtype", choices=_DIGITS, default="float64")
+    parser.add_argument("--only", default="", help="run the solvers whose name has this text")
     options = parser.parse_args()
     datasets = [read(path) for path in sorted(options.folder.glob("*.dat"))]
     if not datasets:
@@ -132,19 +131,23 @@ def main() -> None:
     wanted = _DIGITS[options.dtype]
 
     print(f"{options.dtype}: {2 * len(datasets)} runs, solved at {wanted} digits\n")
-    print("| | solved | claimed at another stationary point | claimed falsely |\n|---|---|---|---|")
+    print(
+        "| | solved | of those, not claimed | claimed elsewhere | claimed falsely |\n|" + "---|" * 5
+    )
     for name, solver in _SOLVERS.items():
-        solved, elsewhere, false = 0, [], []
+        if options.only not in name:
+            continue
+        solved, unclaimed, elsewhere, false = 0, 0, [], []
         for data in datasets:
             for number, x0 in enumerate(data.starts, 1):
                 x, claimed = solver(data, x0)
                 if digits(x, data.certified) >= wanted:
-                    solved += 1
+                    solved, unclaimed = solved + 1, unclaimed + (not claimed)
                 elif claimed:
                     kind = elsewhere if _is_stationary(data, x, wanted) else false
                     kind.append(f"{data.name}/{number}")
         lists = (f"{len(runs)} {', '.join(runs)}".strip() for runs in (elsewhere, false))
-        print(f"| {name} | {solved} | {' | '.join(lists)} |", flush=True)
+        print(f"| {name} | {solved} | {unclaimed} | {' | '.join(lists)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -203,6 +203,7 @@ def first_call(scale: float) -> Case:
 
     field = [
         work.plain("jaxgrad", cold(lambda x0: jg.minimize(rosenbrock, x0).x)),
+        work.plain("jaxgrad, tol=1e-06", cold(lambda x0: jg.minimize(rosenbrock, x0, tol=1e-6).x)),
         work.plain("Optax", cold(jax.jit(peers.optax_lbfgs(rosenbrock, work.tol))), 1),
     ]
     return Case("A call with JAX's caches cleared, so with compilation, float64", _ACCURACY, field)

@@ -98,27 +98,31 @@ def corrected(pairs: Pairs, grad: Array, initial: Callable[[Array], Array]) -> A
 
 class Recent(NamedTuple):
     pairs: Pairs
-    diagonal: Array  # The inverse Hessian that the pairs correct, up to the factor `size`.
-    size: Array  # 0 until a step has set it.
+    diagonal: Array  # The inverse Hessian that the pairs correct.
+    fresh: Array
 
 
 class LimitedMemory(NamedTuple):
-    """The last few steps."""
+    """The last few steps, and a diagonal that learns the units of the coordinates from them all."""
 
     def init(self, x0: Array) -> Recent:
-        return Recent(no_pairs(x0), jnp.ones_like(x0), jnp.zeros((), x0.dtype))
+        return Recent(no_pairs(x0), jnp.ones_like(x0), jnp.bool_(True))
 
     def forget(self, memory: Recent, scale: Array) -> Recent:
         pairs = memory.pairs._replace(weights=jnp.zeros_like(memory.pairs.weights))
-        return Recent(pairs, jnp.square(scale / largest(scale)), jnp.zeros_like(memory.size))
+        return Recent(pairs, jnp.square(scale / largest(scale)), jnp.bool_(True))
 
     def propose(self, memory: Recent, move: Move) -> tuple[Recent, Array]:
-        pairs, diagonal = remember(memory.pairs, move.step, move.change), memory.diagonal
+        pairs, old = remember(memory.pairs, move.step, move.change), memory.diagonal
         step, change = _in_units_of_change(move.step, move.change)
-        size = dot(step, change) / dot(diagonal * change, change)
-        size = jnp.where((size > 0) & jnp.isfinite(size), size, memory.size)
-        uphill = corrected(pairs, move.grad, lambda v: jnp.where(size > 0, size, 1) * diagonal * v)
-        return Recent(pairs, diagonal, size), _downhill(uphill, size == 0)
+        # The diagonal of a BFGS update of the diagonal Hessian, first sized to fit the step.
+        curvature, pushed = dot(step, change), step / old
+        kept = (1 - pushed * step / dot(pushed, step)) * (dot(old * change, change) / curvature)
+        new = old / (kept + old * change * change / curvature)
+        diagonal = jnp.where((curvature > 0) & (new > 0) & (new < jnp.inf), new, old)
+        fresh = memory.fresh & ~(curvature > 0)
+        uphill = corrected(pairs, move.grad, lambda vector: diagonal * vector)
+        return Recent(pairs, diagonal, fresh), _downhill(uphill, fresh)
 
 
 def _in_units_of_change(step: Array, change: Array) -> tuple[Array, Array]:

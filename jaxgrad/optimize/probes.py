@@ -17,14 +17,18 @@ from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Point
 from jaxgrad.optimize.watch import tolerance
 
-# Probing ends once it explains all but this share of the gradient. A valley can hide in the rest.
+# Probing ends once it explains all but this share of the gradient. A valley can hide in the rest,
+# so while that is steep for the size of the value, probing goes on toward the second share.
 _UNEXPLAINED = 1e-3
+_FINEST = 1e-5
 # Rounding noise, in units of the last digit. More accepts noisier objectives, and flatter valleys.
 _NOISE_ULPS = 4
 # The factor that the scale changes by when a probe meets NaN, or is too short to feel anything.
 _RESIZE = 32
 # A coordinate is on a plateau unless some probe changes its slope by this share of itself.
 _RESPONSE = 1 / 8
+# A value is on its way to zero if one step promises to take this share of it.
+_VANISHING = 1 / 4
 
 
 class Probing(NamedTuple):
@@ -130,13 +134,25 @@ def _conjugate(
     )
     direction = after.residual - dot(after.residual, change) / curvature * offset
 
+    size, noise = jnp.abs(value) / state.unit, _NOISE_ULPS * near**2
+    # What rounding `x` does to the value, which is all there is to a value at zero.
+    jitter = noise**2 * after.stiffness
+    vanishing = after.gain + jitter >= _VANISHING * size
+    blur = noise * size + jnp.where(vanishing, jitter, 0)
+    # A step within the tolerance is still worth taking if it would lower the value by a visible
+    # share, unless the value is on its way to zero and every step does.
+    worthless = vanishing | (after.gain <= near * size + jitter)
+    short = curved & (largest(after.step) <= near) & worthless
     # Rounding can keep any method further off than the tolerance. That is still a solution if the
     # value could not show the gain, and if the slope along a flat direction is only noise.
-    noise = _NOISE_ULPS * near**2
-    unseen = after.gain <= noise * (jnp.abs(value) / state.unit + near**2 * after.stiffness)
     level = largest(state.residual) <= noise * after.stiffness
-    short = (curved & (largest(after.step) <= near)) | (unseen & (curved | level))
-    ended = ~curved | (largest(after.residual) <= _UNEXPLAINED)
+    short |= (after.gain <= blur) & (curved | level)
+
+    left = largest(after.residual)
+    goal = jnp.where(vanishing, _UNEXPLAINED, jnp.clip(near * size, _FINEST, _UNEXPLAINED))
+    ended = ~curved | (left <= goal)
+    # After a probe for every coordinate, what is left hides a valley too narrow to feel.
+    short &= ended | (after.made < len(offset)) | (left * radius <= blur)
     return after._replace(direction=direction), ended, short
 
 

@@ -23,7 +23,7 @@ _OUTCOMES = {
 _ADVICE = {
     Status.MAX_STEPS: "Raise max_steps (resume= goes on from here), or try method='newton'.",
     Status.DIVERGED: (
-        "The objective improves without limit. Check its sign (minimize or maximize), "
+        "The objective improves without end. Check its sign (minimize or maximize), "
         "or pass lower and upper."
     ),
     Status.NOT_FINITE: (

@@ -15,6 +15,7 @@ from jaxgrad.optimize.covariance import covariance
 from jaxgrad.optimize.layout import is_traced
 from jaxgrad.optimize.problem import Problem, begin
 from jaxgrad.optimize.result import Result, Trace
+from jaxgrad.optimize.resume import restore
 from jaxgrad.optimize.roots import root_status
 from jaxgrad.optimize.status import Status
 from jaxgrad.optimize.stepper import Point, Run, is_finite, select, status_if
@@ -45,7 +46,7 @@ def solve(problem: Problem, x0: Any, schedule: Schedule) -> Result:
     run = begin(problem, jax.lax.stop_gradient(x0) if is_traced(x0) else x0)
     fresh = run
     if schedule.resume is not None:
-        run = _restore(problem, run, schedule.resume)
+        run = restore(problem, run, schedule.resume)
     traced = is_traced((problem, run, schedule.max_steps))
     if traced:
         length = _trace_length(schedule)
@@ -164,17 +165,6 @@ def _make_trace(problem: Problem, rows: Trace, resume: Result | None, traced: bo
         return new.at[: len(old)].set(jnp.where(jnp.isnan(head), old[: len(new)], head))
 
     return jax.tree.map(join, resume.trace, trace)
-
-
-def _restore(problem: Problem, fresh: Run, resume: Result) -> Run:
-    blanks, structure = jax.tree.flatten(fresh)
-    saved = resume.state.get(problem.plan.method, ())[1:]
-    if [(each.shape, each.dtype) for each in saved] != [(b.shape, b.dtype) for b in blanks]:
-        raise ValueError(
-            "resume comes from a run with another method, stop rule, shape or precision, or from "
-            "another release. Pass the same options as before, or start anew from x0=resume.x."
-        )
-    return jax.tree.unflatten(structure, saved)
 
 
 def _report(show: Callable[..., None], problem: Problem, run: Run) -> None:

@@ -38,6 +38,7 @@ class Tolerances(NamedTuple):
 class Course(NamedTuple):
     """What is remembered of a run."""
 
+    asked: Array  # The tolerances, with minus infinity for none.
     first_value: Array
     first_size: Array
     watch: Watch
@@ -64,7 +65,10 @@ class Stopping(NamedTuple):
 
     def init(self, x0: Array) -> Course:
         high, none = jnp.array(jnp.inf, x0.dtype), jnp.int32(0)
-        return Course(high, largest(x0), new_watch(x0), none, none, high, jnp.bool_(False), 0 * x0)
+        asked = jnp.stack([-high if each is None else each for each in self.tolerances])
+        return Course(
+            asked, high, largest(x0), new_watch(x0), none, none, high, jnp.bool_(False), 0 * x0
+        )
 
     def keep_best(self, run: Run) -> Run:
         """Prepare a new `run` for a method that can go uphill."""
@@ -97,6 +101,8 @@ class Stopping(NamedTuple):
                 run.steps >= course.next_test
             )
             met = largest(grad) == 0
+            faded = met & _has_faded(before.point, x)
+            diverged, met = diverged | faded, met & ~faded
             if self.remaining:
                 near = _CERTAIN * tolerance(x) * course.watch.scale(x, run.method.trial)
                 met |= (jnp.abs(self.remaining(run.point)) <= near).all()
@@ -132,3 +138,9 @@ class Stopping(NamedTuple):
         better = (value < best) & is_finite(point.evaluation)
         course = course._replace(best=select(better, point, course.best), swings=swings)
         return course, runaway | (swings >= _MOST_SWINGS)
+
+
+def _has_faded(previous: Point, x: Array) -> Array:
+    """Whether a zero gradient at `x` is an underflow on the way out, as exp(-x) has."""
+    info, slope = jnp.finfo(x.dtype), largest(previous.evaluation.grad)
+    return (slope > 0) & (slope < info.tiny / info.eps) & (largest(x) > largest(previous.x))
