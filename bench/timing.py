@@ -9,7 +9,9 @@ import jax
 
 # A contender is repeated until it has had this long, so slow baselines run only once or twice.
 _SECONDS_EACH = 2.0
-_MOST_ROUNDS = 50
+# It gets that time in short turns, each after a pause: the idle threads of a BLAS spin for a while
+# after its last call, and would take the cores from the next contender.
+_ROUNDS, _TURN_SECONDS, _PAUSE_SECONDS = 4, 0.15, 0.15
 # A first call this slow is mostly work, not warm-up, so a peer's is kept as its time.
 _SLOW_SECONDS = 10.0
 
@@ -54,10 +56,10 @@ def race(case: Case, first_call: float | None = None) -> None:
         [first] if first > _SLOW_SECONDS and index and not each.compiles else []
         for index, (each, first) in enumerate(zip(contenders, firsts, strict=True))
     ]
-    for _ in range(_MOST_ROUNDS):
+    for _ in range(_ROUNDS):
         for each, seconds in zip(contenders, times, strict=True):
             if sum(seconds) < _SECONDS_EACH:
-                seconds.append(clock(each.run)[0])
+                seconds.extend(_turn(each.run))
 
     print(f"\n### {case.title}\n")
     print(f"| | warm time | over jaxgrad's | target | {case.accuracy} |\n|---|---|---|---|---|")
@@ -70,6 +72,14 @@ def race(case: Case, first_call: float | None = None) -> None:
         error = f"{each.error(answer):.2g}" if each.error else ""
         print(f"| {name} | {_duration(warm)} | {_figure(warm / ours)}× | {target} | {error} |")
     print(f"\njaxgrad's first call: {_duration(first_call or firsts[0])}.", flush=True)
+
+
+def _turn(run: Callable[[], Any]) -> list[float]:
+    time.sleep(_PAUSE_SECONDS)
+    end, seconds = time.perf_counter() + _TURN_SECONDS, []
+    while time.perf_counter() < end:
+        seconds.append(clock(run)[0])
+    return seconds
 
 
 def _duration(seconds: float) -> str:
