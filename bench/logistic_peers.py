@@ -18,7 +18,7 @@ EQUAL = 1e-6
 _TOLERANCES = (1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-8)
 # A peer is dropped once a run that falls short has taken longer than another's that did not.
 _FIRST_STEPS, _MORE_STEPS, _MOST_STEPS = 3, 4, 5000
-_PATIENCE_SECONDS = 60
+_PATIENCE_SECONDS = 30
 
 
 def fastest_peers(

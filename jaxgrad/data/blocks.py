@@ -10,10 +10,13 @@ from jax import lax
 
 from jaxgrad import backend
 
+# With fewer rows, adding up the blocks' results costs as much as computing them.
+_LEAST_ROWS = 16
+
 
 def block_rows(row_bytes: int) -> int:
     """Return how many rows of this size make a block: a power of two."""
-    return 1 << max(backend.tuning().block_bytes // max(row_bytes, 1), 64).bit_length() - 1
+    return 1 << max(backend.tuning().block_bytes // max(row_bytes, 1), _LEAST_ROWS).bit_length() - 1
 
 
 def sum_blocks(score: Callable[[Any], Any], rows: Any, size: int | None = None) -> Any:

@@ -85,8 +85,7 @@ def _sweep_dense(
         return jax.tree.map(lambda leaf: leaf.astype(jnp.float64), sums)
 
     size = block_rows(chunk.width * dtype.itemsize)
-    if row_terms is hessian_terms:
-        size = max(size, _OUTER_ROWS)
+    size = max(size, _OUTER_ROWS if row_terms is hessian_terms else 1)
     if row_terms is gradient_terms and backend.has_fused_kernels():
         from jaxgrad.logistic import fused
 
@@ -105,8 +104,7 @@ def _sweep_sparse(
     terms = jax.device_get(_sparse_terms(row_terms, margins, chunk.extras, count, parameters))
 
     def times(factors: np.ndarray, X: Any) -> tuple[np.ndarray, np.ndarray]:
-        # SciPy is faster on several vectors one by one than on a matrix of a few.
-        return np.stack([row[:count] @ X for row in factors]), factors.sum(axis=1)
+        return factors[:, :count] @ X, factors.sum(axis=1)
 
     def outer(factors: np.ndarray) -> tuple[np.ndarray, ...]:
         scaled = X.copy()
