@@ -36,14 +36,15 @@ def triangulate(columns: Array, target: Array) -> tuple[Array, Array]:
         both = jnp.pad(both, ((0, count - len(both)), (0, 0)))
         return both[:, :count], both[:, count]
     # Modified Gram-Schmidt, which solves least squares stably when it sweeps the target too.
-    left, rows = jnp.vstack([columns, target]), []
+    left, rows, projections = columns, [], []
     for done in range(count):
-        products = dot(left, left[0])
+        products, projection = dot(left, left[0]), dot(target, left[0])
         inverse = jnp.where(products[0] > 0, 1 / products[0], 0)
         rows.append(jnp.pad(products * jnp.sqrt(inverse), (done, 0)))
+        projections.append(projection * jnp.sqrt(inverse))
+        target = target - projection * inverse * left[0]
         left = left[1:] - (products[1:] * inverse)[:, None] * left[0]
-    both = jnp.stack(rows)
-    return both[:, :count], both[:, count]
+    return jnp.stack(rows), jnp.stack(projections)
 
 
 def back_substitute(triangle: Array, target: Array) -> Array:
