@@ -65,8 +65,8 @@ class Captured:
                     names.append(inputs[index])
                     values.append(next(numbers[atom.aval.dtype.name]))
             equations.append(equation.replace(invars=inputs))
-        jaxpr = jaxpr.replace(constvars=[*jaxpr.constvars, *names], eqns=equations)
-        results = jax.core.eval_jaxpr(jaxpr, [*self.arrays, *values], *jax.tree.leaves(args))
+        jaxpr = jaxpr.replace(invars=[*jaxpr.invars, *names], eqns=equations)
+        results = jax.core.eval_jaxpr(jaxpr, [], *self.arrays, *jax.tree.leaves(args), *values)
         return jax.tree.unflatten(outputs, map(jnp.asarray, results))
 
 
@@ -78,8 +78,14 @@ def capture(function: Callable[..., Any], *args: Any) -> tuple[Captured, Any]:
     outputs = jax.tree.structure(shapes)
     description = _describe_jaxpr(closed.jaxpr, (), numbers), outputs
     vectors = {dtype: np.array(values, dtype) for dtype, values in numbers.items()}
-    program = _Key(description, (closed.jaxpr, outputs))
-    return Captured(list(closed.consts), vectors, program), shapes  # type: ignore[arg-type]
+    # JAX reuses its float32 copy of a NumPy array, stale or not, for as long as that copy lives.
+    # So neither the program, which is cached, nor the arrays may keep it alive.
+    bare = closed.jaxpr.replace(
+        constvars=[], invars=[*closed.jaxpr.constvars, *closed.jaxpr.invars]
+    )
+    arrays = [np.array(each) if isinstance(each, np.ndarray) else each for each in closed.consts]
+    program = _Key(description, (bare, outputs))
+    return Captured(arrays, vectors, program), shapes  # type: ignore[arg-type]
 
 
 def _calls(jaxpr: core.Jaxpr, primitive: str) -> bool:

@@ -86,3 +86,18 @@ def test_a_value_buried_in_the_function_is_never_stale(fun):
     with no_compilation() as compiled:
         slope(captured(3.0))
     assert not compiled
+
+
+@pytest.mark.parametrize("wrap", [lambda solve: solve, jax.vmap])
+def test_a_large_array_changed_in_place_is_seen(wrap):
+    closed, passed = np.ones(9000), np.ones(9000)
+
+    def solve(x0):
+        def fun(x, passed):
+            return jnp.square(x - closed - passed).mean()
+
+        return jg.minimize(fun, x0, args=(passed,), method="gd", learning_rate=0.5, tol=1e-3).x
+
+    for value in (1.0, 2.0, 5.0):
+        closed[:], passed[:] = value, 10 * value
+        np.testing.assert_allclose(wrap(solve)(np.zeros(1)), 11 * value, rtol=1e-4)
