@@ -88,7 +88,7 @@ _GPU_SHIFT = ShiftTuning(
     tree_columns=4,
     wide_strips=4,
     thread_blocks=1 << 15,
-    options={"xla_gpu_autotune_level": 0},
+    options={},
 )
 
 

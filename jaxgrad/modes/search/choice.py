@@ -11,7 +11,7 @@ from jaxgrad import backend
 from jaxgrad.data.tables import Table
 from jaxgrad.metrics.euclidean import FAR, Position
 from jaxgrad.modes.arrays import padded, power_of_two, round_up
-from jaxgrad.modes.kernels import Custom, Flat, Kernel, Knn, Profile
+from jaxgrad.modes.kernels import Custom, Flat, Gaussian, Kernel, Knn, Profile
 from jaxgrad.modes.search import tree
 from jaxgrad.modes.search.dense import DenseSearch
 from jaxgrad.modes.search.products import ProductSearch, ShortlistSearch, centred
@@ -41,7 +41,7 @@ class Search(Protocol):
 
 def prepare(reference: Table, weights: Table | None, kernel: Kernel) -> tuple[Search, Table | None]:
     """Return a search of `reference`, and the rows' spatial order if the search gains from one."""
-    tuning, walker = backend.shift_tuning(), _walker(kernel)
+    tuning, walker = backend.shift_tuning(), _walker(reference, weights, kernel)
     if walker is None or not _suits_tree(reference):
         return jax.device_put(_dense_search(reference, weights, kernel)), None
     order = spatial_order(reference)
@@ -66,12 +66,14 @@ def _suits_tree(reference: Table) -> bool:
     return extra <= 0 or rows >= _TREE_ROWS * 4**extra
 
 
-def _walker(kernel: Kernel) -> Callable[[tree.Tree], Search] | None:
+def _walker(
+    reference: Table, weights: Table | None, kernel: Kernel
+) -> Callable[[tree.Tree], Search] | None:
     """Return the search that walks a tree on this device, if there is one."""
     if backend.default_device().platform == "cpu":
         return TreeSearch
     # Pallas lowers only some operations, so a user's function stays with XLA.
-    if _has_pallas() and not isinstance(kernel, Custom):
+    if _may_fuse(reference, weights, kernel) and not isinstance(kernel, Custom):
         from jaxgrad.modes.search.warp_walk import WarpSearch
 
         return WarpSearch
@@ -90,7 +92,7 @@ def _dense_search(reference: Table, weights: Table | None, kernel: Kernel) -> Se
     # The spare candidates leave room for ties, and for the rounding of the products.
     keep = min(round_up(int(kernel.k) + max(int(kernel.k) // 4, 12), GROUP), len(rows))
     dense = DenseSearch(rows, weights, keep)
-    if _has_pallas():
+    if _may_fuse(reference, weights, kernel):
         from jaxgrad.modes.search import tensor_screen
 
         if tensor_screen.suits(len(rows), columns, keep):
@@ -98,8 +100,10 @@ def _dense_search(reference: Table, weights: Table | None, kernel: Kernel) -> Se
     return ShortlistSearch(dense, centred(rows, np.dtype(np.float32)))
 
 
-def _has_pallas() -> bool:
-    return backend.has_fused_kernels() and jax.__version_info__ >= (0, 11)
+def _may_fuse(reference: Table, weights: Table | None, kernel: Kernel) -> bool:
+    """Whether to use a Pallas kernel. Their other forms compile, but no card has run them."""
+    plain = reference.dtype == np.float32 and weights is None and reference.shape[1] <= 64
+    return backend.has_fused_kernels() and plain and isinstance(kernel, Knn | Gaussian)
 
 
 def _padded(rows: Table, weights: Table | None, count: int) -> tuple[Array, Array | None]:
