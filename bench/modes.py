@@ -110,7 +110,7 @@ def flat(bandwidth: float, scale: float) -> Case:
     points, tol = mixture(20_003 * scale, 2), SMOOTH_TOL * bandwidth
     run = partial(jg.mode_shift, points, kernel="flat", bandwidth=bandwidth, tol=tol)
     seeds = points[:400]
-    peer = MeanShift(bandwidth=bandwidth, seeds=seeds, n_jobs=-1)
+    peer = MeanShift(bandwidth=bandwidth, seeds=seeds)  # With n_jobs=-1 it is slower.
     tree, wide = cKDTree(points), points.astype(np.float64)
 
     def step(block: np.ndarray) -> np.ndarray:
@@ -125,6 +125,17 @@ def flat(bandwidth: float, scale: float) -> Case:
     return Case(f"Flat shift, {len(points):,} × 2, bandwidth {bandwidth}", ACCURACY, contenders)
 
 
+def clustering(scale: float) -> Case:
+    from sklearn.cluster import HDBSCAN
+
+    points = mixture(100_003 * scale, 2)
+    contenders = [
+        Contender("jaxgrad", lambda: jg.ModeShift().fit(points)),
+        Contender("HDBSCAN", lambda: HDBSCAN(copy=True, n_jobs=-1).fit(points), target=5),
+    ]
+    return Case(f"Clustering at default settings, {len(points):,} × 2", "", contenders)
+
+
 CASES = {
     "knn": partial(knn, 20_003, 3, 100, None),
     "knn-2": partial(knn, 100_003, 2, None, 3),
@@ -134,4 +145,5 @@ CASES = {
     "knn-128": partial(knn, 10_003, 128, None, 2),
     "gaussian": partial(gaussian, 0.5),
     "flat": partial(flat, 1.0),
+    "clustering": clustering,
 }

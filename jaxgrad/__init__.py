@@ -14,11 +14,13 @@ from jaxgrad.reporting import ConvergenceWarning
 if TYPE_CHECKING:
     from jaxgrad.logistic.cv_estimator import LogisticRegressionCV
     from jaxgrad.logistic.estimator import LogisticRegression
+    from jaxgrad.modes.estimator import ModeShift
 
 __all__ = [
     "ConvergenceWarning",
     "LogisticRegression",
     "LogisticRegressionCV",
+    "ModeShift",
     "Result",
     "Shift",
     "Status",
@@ -35,6 +37,7 @@ __all__ = [
 _LAZY = {
     "LogisticRegression": "jaxgrad.logistic.estimator",
     "LogisticRegressionCV": "jaxgrad.logistic.cv_estimator",
+    "ModeShift": "jaxgrad.modes.estimator",
 }
 
 

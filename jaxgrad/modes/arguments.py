@@ -32,10 +32,10 @@ class Options(NamedTuple):
 
 def check_tables(points: Any, reference: Any) -> tuple[Table, Table]:
     """Return both as finite float arrays: the same object, if `reference` is None."""
-    moving = _check_table("points", points)
+    moving = check_table("points", points)
     if reference is None or reference is points:
         return moving, moving
-    fixed = _check_table("reference", reference)
+    fixed = check_table("reference", reference)
     if moving.shape[1] != fixed.shape[1]:
         raise ValueError(
             f"points has {moving.shape[1]} columns and reference has {fixed.shape[1]}. "
@@ -100,7 +100,8 @@ def check_options(
     return Options(kernel, k, bandwidth, tol, min(steps, np.iinfo(np.int32).max))
 
 
-def _check_table(name: str, values: Any) -> Table:
+def check_table(name: str, values: Any) -> Table:
+    """Return `values` as a finite float array."""
     if isinstance(values, jax.core.Tracer):
         raise TypeError(
             f"{name} is being traced, but mode_shift compiles and drives its own loop. "

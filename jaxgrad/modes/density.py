@@ -14,7 +14,9 @@ from jaxgrad.modes.chunks import Plan, climb_all
 from jaxgrad.modes.loop import Tolerance
 from jaxgrad.modes.search.choice import prepare
 
-# The automatic k stops here, so that a group of a few dozen rows keeps its mode in large data.
+# The automatic k grows as the root of the row count: more smooths noise, less keeps thin shapes.
+_K_PER_ROOT, _LEAST_K = 0.6, 3
+# It stops here, so that a group of a few dozen rows keeps its mode in large data.
 _LARGEST_K = 50
 # Default tolerances, as shares of the window's radius. Under a sharp window a point arrives
 # exactly, and the tolerance only has to exceed rounding; under a smooth one it creeps for ever.
@@ -58,7 +60,7 @@ def _largest(table: Table) -> Any:
 
 def default_k(rows: int) -> int:
     """Return the k used when none is given."""
-    return min(math.ceil(math.sqrt(rows)), _LARGEST_K)
+    return min(max(math.ceil(_K_PER_ROOT * math.sqrt(rows)), _LEAST_K), _LARGEST_K, rows)
 
 
 def make_kernel(
@@ -69,7 +71,7 @@ def make_kernel(
     if options.kernel == "knn":
         return kernels.Knn(np.int32(k))  # type: ignore
     given = options.bandwidth
-    length = _typical_radius(reference, k) if given is None else units.length(given)
+    length = typical_radius(reference, k) if given is None else units.length(given)
     bandwidth = units.dtype.type(max(length, 4 * math.sqrt(np.finfo(units.dtype).tiny)))
     if isinstance(options.kernel, kernels.Profile):
         return kernels.Custom(bandwidth, options.kernel)
@@ -94,7 +96,7 @@ def make_tolerance(options: Options, units: Units) -> Tolerance:
     return Tolerance(units.length(options.tol or 0), units.dtype.type(relative))
 
 
-def _typical_radius(reference: Table, k: int) -> float:
+def typical_radius(reference: Table, k: int) -> float:
     """Return the median distance from a reference row to its k-th nearest, leaving out zeros."""
     zero, tried = reference.dtype.type(0), k
     while True:

@@ -11,7 +11,8 @@ from jaxgrad.data.checks import check_choice
 from jaxgrad.data.tables import Table
 from jaxgrad.modes.arguments import Options, check_options, check_tables, check_weights
 from jaxgrad.modes.chunks import Plan, climb_all
-from jaxgrad.modes.density import Units, make_kernel, make_tolerance
+from jaxgrad.modes.density import Units, make_kernel, make_tolerance, typical_radius
+from jaxgrad.modes.kernels import Custom
 from jaxgrad.modes.search.choice import gains_from_float64, prepare, spatial_order
 from jaxgrad.reporting import warn_unconverged
 
@@ -54,7 +55,7 @@ def mode_shift(
         kernel: `"knn"` averages the k nearest rows; those tied at the k-th distance share the
             weight that is left. With u = distance / bandwidth, `"gaussian"` weighs a row by
             exp(-u²/2), `"flat"` by u ≤ 1 and `"sigmoid"` by sech(u). Or a JAX function of u.
-        k: The default is the square root of the reference's row count, at most 50.
+        k: The default is 0.6 times the root of the reference's row count, from 3 to 50.
         bandwidth: For every kernel but `"knn"`. The default is the median distance from a
             reference row to its k-th nearest.
         metric: `"euclidean"`. Columns are never rescaled.
@@ -85,6 +86,13 @@ def mode_shift(
     return shift._replace(points=_in_type_of(points, shift.points))
 
 
+def default_bandwidth(reference: np.ndarray, k: int) -> float:
+    """Return the bandwidth that `mode_shift` takes from a checked `reference` and `k`."""
+    units = Units.of(reference, widen=False)
+    with jax.enable_x64(units.dtype == np.float64):
+        return typical_radius(_placed(units.scaled(reference)), k) * 2.0**-units.exponent
+
+
 def _shift(
     points: Table,
     reference: Table,
@@ -113,23 +121,18 @@ def _shift(
         plan = Plan(make_tolerance(options, units), options.max_steps, trace, progress)
         climb, path = climb_all(points, order, search, kernel, plan)
 
-        def length(values: Table) -> Table:
-            with np.errstate(
-                over="ignore"
-            ):  # The shift from a fill value may pass float32's range.
-                return units.restored(values).astype(given.dtype, copy=False)
-
-        if callable(getattr(options.kernel, "function", None)) and np.isnan(
-            climb.total_shift.sum()
-        ):
+        if isinstance(kernel, Custom) and np.isnan(climb.total_shift.sum()):
             raise ValueError(
                 "kernel returned a weight that is negative, NaN or infinite. It must return a "
                 "finite number, 0 or more, for every u from 0 upward."
             )
-        ends, shifts = length(climb.position.value), length(climb.total_shift)
-        shift = Shift(
-            ends, shifts, climb.steps, ~climb.moving, None if path is None else length(path)
-        )
+        # The shift from a fill value may pass float32's range.
+        with np.errstate(over="ignore"):
+            ends, shifts, path = jax.tree.map(
+                lambda lengths: units.restored(lengths).astype(given.dtype, copy=False),
+                (climb.position.value, climb.total_shift, path),
+            )
+        shift = Shift(ends, shifts, climb.steps, ~climb.moving, path)
         if isinstance(given, jax.Array):
             return jax.device_put(shift, _home(given))
         return jax.tree.map(np.array, shift)

@@ -1,0 +1,118 @@
+"""`ModeShift`: the clusters it finds, and its manners as a scikit-learn estimator."""
+
+import pickle
+
+import numpy as np
+import pytest
+from sklearn.cluster import KMeans
+from sklearn.datasets import make_blobs, make_circles, make_moons
+from sklearn.metrics import adjusted_rand_score
+from sklearn.pipeline import make_pipeline
+from sklearn.utils.estimator_checks import check_estimator
+
+import jaxgrad as jg
+
+
+@pytest.fixture
+def blobs():
+    centres = [[0, 0], [7, 0], [0, 20], [7, 20]]
+    X, y = make_blobs([150, 120, 100, 80], centers=centres, random_state=0)
+    return X.astype(np.float32), y
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
+def test_scikit_learn_accepts_it():
+    results = check_estimator(jg.ModeShift(), on_fail=None)
+    assert [each for each in results if each["status"] == "failed"] == []
+
+
+@pytest.mark.parametrize("kernel", ["knn", "gaussian", "flat"])
+@pytest.mark.parametrize(
+    ("values", "labels"),
+    [
+        ([0, 0.1, 0.2, 10, 10.1, 10.2], [0, 0, 0, 1, 1, 1]),
+        ([0] * 100 + [1] * 100, [0] * 100 + [1] * 100),
+        ([5] * 40, [0] * 40),
+        ([5], [0]),
+    ],
+)
+def test_plain_cases(values, labels, kernel):
+    model = jg.ModeShift(kernel).fit(np.array(values, float)[:, None])
+    assert model.labels_.tolist() == labels
+    assert np.isfinite(model.cluster_centers_).all()
+
+
+@pytest.mark.parametrize("kernel", ["knn", "gaussian", "flat"])
+def test_blobs_are_found_largest_first(kernel, blobs):
+    X, y = blobs
+    model = jg.ModeShift(kernel).fit(X)
+    assert np.mean(model.labels_ == y) > 0.97
+    np.testing.assert_allclose(model.cluster_centers_[:2], [[0, 0], [7, 0]], atol=1)
+    np.testing.assert_array_equal(model.predict(X), model.labels_)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        make_moons(1000, noise=0.06, random_state=0),
+        make_circles(1000, noise=0.04, factor=0.5, random_state=0),
+    ],
+)
+def test_curved_shapes_stay_whole(data):
+    assert adjusted_rand_score(data[1], jg.ModeShift().fit_predict(data[0])) > 0.98
+
+
+@pytest.mark.parametrize("draw", ["normal", "uniform"])
+def test_noise_is_usually_one_cluster(draw):
+    """The manual gives the rate of false splits: about one sample in five."""
+    samples = [getattr(np.random.default_rng(seed), draw)(size=(400, 2)) for seed in range(30)]
+    counts = [jg.ModeShift().fit(X.astype(np.float32)).n_clusters_ for X in samples]
+    assert counts.count(1) >= 21
+
+
+def test_a_small_group_survives_in_many_columns():
+    X = np.random.default_rng(0).normal(size=(4000, 30)).astype(np.float32)
+    X[:60] += 4
+    assert jg.ModeShift(k=50).fit_predict(X).tolist() == [1] * 60 + [0] * 3940
+
+
+def test_order_offset_and_scale_change_nothing(blobs):
+    X, _ = blobs
+    labels = jg.ModeShift().fit_predict(X)
+    order = np.random.default_rng(0).permutation(len(X))
+    np.testing.assert_array_equal(jg.ModeShift().fit_predict(X[order]), labels[order])
+    np.testing.assert_array_equal(jg.ModeShift().fit_predict(X + np.float32(1e4)), labels)
+    np.testing.assert_array_equal(jg.ModeShift().fit_predict(X * np.float32(1e-6)), labels)
+
+
+def test_n_clusters_merges_the_closest_first(blobs):
+    X, y = blobs
+    assert adjusted_rand_score(y // 2, jg.ModeShift(n_clusters=2).fit_predict(X)) == 1
+    for count in [1, 3, 4, 9, 40]:
+        model = jg.ModeShift(n_clusters=count).fit(X)
+        assert len(set(model.labels_)) == len(model.cluster_centers_) == count
+
+
+def test_too_few_modes_are_reported(blobs):
+    with pytest.warns(UserWarning, match="only 4 mode"):
+        model = jg.ModeShift("gaussian", bandwidth=1.5, n_clusters=6).fit(blobs[0])
+    assert model.n_clusters_ == 4
+
+
+def test_it_shifts_for_a_pipeline_and_seeds_k_means(blobs):
+    X, y = blobs
+    model = pickle.loads(pickle.dumps(jg.ModeShift().fit(X)))
+    np.testing.assert_allclose(model.transform(X), jg.mode_shift(X).points, atol=1e-5)
+    seeded = KMeans(4, init=model.cluster_centers_)
+    assert np.mean(make_pipeline(jg.ModeShift(), seeded).fit_predict(X) == y) > 0.97
+
+
+@pytest.mark.parametrize(
+    "options", [{"n_clusters": 0}, {"k": 10**4}, {"bandwidth": 1.0}, {"metric": "taxicab"}]
+)
+def test_a_refused_fit_leaves_the_model_whole(options, blobs):
+    X, _ = blobs
+    model = jg.ModeShift().fit(X)
+    with pytest.raises(ValueError, match=next(iter(options))):
+        model.set_params(**options).fit(X[:, :1])
+    np.testing.assert_array_equal(model.predict(X), model.labels_)
