@@ -93,6 +93,13 @@ def take(table: Any, extras: tuple[Any, ...], indices: np.ndarray) -> Chunk | Pa
     return chunks.on_device(pick(table, wanted), extras, len(indices))
 
 
+@functools.lru_cache(maxsize=16)
+def scattered(count: int, size: int) -> np.ndarray:
+    """Return a random row from each of `size` equal runs of rows, the same ones every time."""
+    edges = np.arange(size + 1) * count // max(size, 1)
+    return edges[:-1] + (np.random.default_rng(0).random(size) * np.diff(edges)).astype(int)
+
+
 def pick(array: Any, indices: np.ndarray) -> Any:
     """Return `array[indices]`, for a JAX array as one compiled step."""
     return _pick(array, indices) if isinstance(array, jax.Array) else array[indices]

@@ -31,6 +31,8 @@ _SAMPLE_STEPS = 20
 _MISSED_CURVATURE = 0.05
 # A light attempt whose proof is this far short once little is promised needs a Hessian's proof.
 _HOPELESS = 1e7
+# Separated rows pull this faintly, in usual cells. A wild cell that only looks so pulls hard.
+_FAINT = 1e-3
 
 
 class Aim(NamedTuple):
@@ -73,9 +75,15 @@ class Solver:
         self.size = self.outputs * width
         # Small weights shrink every nat.
         self.unit = min(problem.total_weight / problem.count, 1)
-        self.nats, self.share = (_NATS * self.unit, _SHARE) if tol is None else (0.0, tol)
+        self.nats, self.share = (
+            (_NATS * self.unit, _SHARE) if tol is None else (0.0, max(tol, 1e-14))
+        )
         # Columns that agree more closely than this differ by rounding alone.
         self.floor = max(1e-12 if problem.X.dtype == np.float32 else 1e-14, 1e-15 * self.size)
+        # Each column's usual distance from its centre, or 1 if that is less. No outlier moves it.
+        usual = np.sort(np.abs(problem.probe - problem.design.center), axis=0)
+        usual = np.append(usual[len(usual) * 3 // 4 - 1], 1).astype(np.float64)
+        self.sizes = np.tile(np.maximum(usual, 1), self.outputs)
         self.samples: dict[int, Sample] = {}
 
     def solve(
@@ -171,11 +179,11 @@ class Solver:
             point, status, promise = jax.device_get((run.point, run.status, run.rule))
             if status == Status.NOT_FINITE:
                 return Outcome(point.x, np.array(losses), Ending.NOT_FINITE)
-            gap, finite = self._certify(attempt, point, run.method.direction)
+            gap, finite, left = self._certify(attempt, point, run.method.direction)
             tolerance = max(self.nats, self.share * point.evaluation.value)
             if gap <= tolerance and (finite or penalised):
                 ending = Ending.CONVERGED
-            elif promise <= least:
+            elif promise <= least and (promise == 0 or (abs(left) < _FAINT * self.sizes).all()):
                 exact = attempt.plan.dense and attempt.plan.renewed
                 ending = Ending.SEPARATED if exact and not (finite or penalised) else Ending.STALLED
             elif (
@@ -186,7 +194,8 @@ class Solver:
                 ending = Ending.MAX_STEPS if status == Status.MAX_STEPS else Ending.STALLED
             else:
                 wanted = promise * np.clip(tolerance / max(gap, tolerance) / 2, 1e-4, 0.1)
-                stepper = stepper._replace(rule=Aim(np.array([max(wanted, least), 0, limits[2]])))
+                wanted = max(wanted, least) if promise > least else wanted
+                stepper = stepper._replace(rule=Aim(np.array([wanted, 0, limits[2]])))
                 origin = run._replace(status=jnp.int32(RUNNING))
                 continue
             return Outcome(point.x, np.array(losses), ending)
@@ -205,7 +214,9 @@ class Solver:
                 intercept_step(moments, point),
                 moments.diagonal.ravel(),
             )
-        return certify(sample, anchor, point, step, model.penalty, self.floor * diagonal)
+        # One wild cell can make up all of its column's curvature, and must not raise the floor.
+        least = self.floor * np.minimum(diagonal, self.problem.total_weight * self.sizes**2)
+        return certify(sample, anchor, point, step, model.penalty, least)
 
 
 def _moments(sample: Sample, x: Any) -> Moments:

@@ -29,6 +29,7 @@ class Certificate(NamedTuple):
     gap: float
     # Whether every row could take its nudge, which proves that the optimum is finite.
     finite: bool
+    left: np.ndarray  # The gradient that the nudges leave uncancelled.
 
 
 def certify(
@@ -52,7 +53,7 @@ def certify(
     with np.errstate(all="ignore"):
         charge = np.where(left == 0, 0, left * left / (2 * np.maximum(penalty.l2, least)))
         gap = float(cost + charge.sum() + (l1 * np.abs(x) - held * x).sum())
-    return Certificate(np.inf if np.isnan(gap) else gap, bool(refused == 0))
+    return Certificate(np.inf if np.isnan(gap) else gap, bool(refused == 0), left)
 
 
 def _nudge_terms(margins: Array, labels: Array, weights: Array, boosts: Array) -> Terms:

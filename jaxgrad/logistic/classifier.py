@@ -17,7 +17,7 @@ from jaxgrad.logistic.problem import Problem, prepare
 from jaxgrad.reporting import warn_unconverged
 
 _ADVICE = {
-    Ending.MAX_STEPS: "It used up max_iter. Raise max_iter, or use solver='auto'.",
+    Ending.MAX_STEPS: "It used up max_iter. Raise that; only the default solver needs few steps.",
     Ending.STALLED: (
         "Rounding hides any further gain, so columns are nearly collinear or hold extreme values. "
         "Raise alpha, or drop or rescale those columns."

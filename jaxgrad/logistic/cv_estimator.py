@@ -72,7 +72,8 @@ class LogisticRegressionCV(Classifier):
                 raise ValueError("cv gave no folds. Pass a number, a splitter or a list of pairs.")
             best = int(np.mean(scores, axis=0).argmax())
             penalty = problem.penalty(alphas[best], l1_ratio)
-            outcome = Solver(problem, tol).solve(penalty, path[best].x, max_steps)
+            solver = Solver(problem, tol)
+            outcome = solver.solve(penalty, solver.unless_far(path[best].x), max_steps)
         if missed:
             warn_unconverged(
                 f"{missed} of the folds' fits did not reach their optimum, so alpha_ may not be "

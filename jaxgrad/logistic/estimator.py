@@ -27,6 +27,7 @@ class Options(NamedTuple):
     max_steps: int
     rate: float | None
     batch_size: int | None
+    baseline: bool  # Whether the intercept stands for the first level of each text column.
 
 
 class LogisticRegression(Classifier):
@@ -94,7 +95,7 @@ class LogisticRegression(Classifier):
         """Fit to `X`: a NumPy or JAX array, a memory map, a sparse matrix or a data frame."""
         options = self._check_options(self.solver)
         with jax.enable_x64(True):
-            matrix, coding = inputs.learn_matrix(X, baseline=options.alpha == 0)
+            matrix, coding = inputs.learn_matrix(X, baseline=options.baseline)
             training = self._read(matrix, coding, y, sample_weight, centre=options.solver != "gd")
             unit = "epoch" if options.solver == "sgd" else "step"
             with reporter(self.progress, unit, training.problem.total_weight) as report:
@@ -129,7 +130,7 @@ class LogisticRegression(Classifier):
             if fitted:
                 matrix, coding, classes = self._known_matrix(X), self._coding, self.classes_
             else:
-                matrix, coding = inputs.learn_matrix(X, baseline=options.alpha == 0)
+                matrix, coding = inputs.learn_matrix(X, baseline=options.baseline)
             training = self._read(matrix, coding, y, sample_weight, classes)
             x = training.problem.centred(self.coef_, self.intercept_) if fitted else None
             outcome, history = self._sgd(training, options, x, self._history if fitted else {})
@@ -142,6 +143,11 @@ class LogisticRegression(Classifier):
         Weights count as numbers of rows.
         """
         check_is_fitted(self)
+        if self.class_weight is not None:
+            raise ValueError(
+                "class_weight counts rows that were never seen, so the p-values would not be "
+                "honest. Fit without it for a summary."
+            )
         if self._alpha:
             raise ValueError(
                 f"alpha was {self._alpha:g}, and a penalised fit has no honest p-values. "
@@ -149,7 +155,12 @@ class LogisticRegression(Classifier):
             )
         with jax.enable_x64(True):
             matrix = self._known_matrix(X)
-            problem = self._read(matrix, self._coding, y, sample_weight, self.classes_).problem
+            problem, classes, _ = self._read(matrix, self._coding, y, sample_weight)
+            if not np.array_equal(classes, self.classes_):
+                raise ValueError(
+                    f"y has the classes {classes.tolist()}, but the model has "
+                    f"{self.classes_.tolist()}. Pass the rows and weights that were fitted."
+                )
             refuse_too_many(problem)
             x = problem.centred(self.coef_, self.intercept_)
             try:
@@ -178,6 +189,7 @@ class LogisticRegression(Classifier):
             _DEFAULT_STEPS[solver] if max_steps is None else max_steps,
             None if rate is None else check_number("learning_rate", rate, positive=True),
             None if batch_size is None else check_count("batch_size", batch_size),
+            bool(self.alpha == 0 and self.fit_intercept),
         )
 
     def _solve(self, training: Training, options: Options, report: Report) -> tuple[Outcome, Any]:
@@ -192,6 +204,8 @@ class LogisticRegression(Classifier):
         else:
             if options.alpha == 0:
                 refuse_too_many(problem)
+                # A start far out along a separation would leave no trace of it.
+                x = x if getattr(self, "converged_", False) else None
             solver = Solver(problem, options.tol)
             outcome = solver.solve(penalty, solver.unless_far(x), options.max_steps, report)
         return outcome, sgd.history_of_fit(problem)

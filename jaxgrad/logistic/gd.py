@@ -17,6 +17,14 @@ from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.status import Status
 from jaxgrad.optimize.stepper import Run, Stepper, status_if
 
+_ENDINGS = {
+    Status.CONVERGED: Ending.CONVERGED,
+    Status.MAX_STEPS: Ending.MAX_STEPS,
+    Status.STALLED: Ending.STALLED,
+    Status.DIVERGED: Ending.DIVERGED,
+    Status.NOT_FINITE: Ending.NOT_FINITE,
+}
+
 
 class Flat(NamedTuple):
     """Stop when no entry of the gradient is over `tol`."""
@@ -53,7 +61,7 @@ def ascend(
         Stepper(Objective(problem.design, penalty.l2), method, rule), x, max_steps, report
     )
     x, status = jax.device_get((run.point.x, run.status))
-    ending = Ending[Status(status).name]
+    ending = _ENDINGS[status.item()]
     # A small gradient proves nothing on raw columns, so by default the claim is left to the proof.
     undecided = tol is None and ending in (Ending.MAX_STEPS, Ending.STALLED)
     if undecided and Solver(problem).solve(penalty, x, 0).ending is Ending.CONVERGED:

@@ -12,8 +12,8 @@ from jaxgrad.logistic.outcome import Ending
 from jaxgrad.logistic.problem import Problem
 
 _Z_95 = 1.959963984540054
-# A coefficient takes part in a direction if it has this share of the largest entry.
-_INVOLVED = 1e-3
+# A coefficient is named if it has this share of a flat direction, or of one to infinity.
+_COLLINEAR_SHARE, _SEPARATING_SHARE = 1e-6, 0.03
 # Coefficients further than this from the optimum, in nats, were not fitted to these rows.
 _STALE_NATS = 0.5
 
@@ -87,8 +87,10 @@ def summarise(
     root = directions[:, firm] / np.sqrt(values[firm])
     std_err = np.linalg.norm(root, axis=1)
     whitened = (scale * grad[kept]) @ vectors[:, firm] / np.sqrt(values[firm])
-    loose = _involved(directions[:, ~firm], np.linalg.norm(directions, axis=1), 1e-6)
+    lengths = np.linalg.norm(directions, axis=1)
+    loose = np.linalg.norm(directions[:, ~firm], axis=1) > _COLLINEAR_SHARE * lengths
 
+    rows = problem.count if problem.weights is None else np.count_nonzero(problem.weights)
     notes = []
     if loose.any():
         notes.append(
@@ -103,19 +105,13 @@ def summarise(
     if solver.solve(problem.penalty(0, 0), x, 100).ending is Ending.SEPARATED:
         # Newton's step stays long along the way to infinity, and is nothing elsewhere.
         step = np.abs(root @ whitened) / std_err.clip(min=1e-300)
-        apart = step > _INVOLVED**0.5 * step.max()
+        apart = step > _SEPARATING_SHARE * step.max()
         loose |= apart
         notes.append(
             f"There is separation: {_listed(names, apart)} predict some rows perfectly, so they "
             "have no finite estimates. Drop or merge those columns, or fit with alpha > 0."
         )
-    return Summary(
-        names, coef, np.where(loose, np.nan, std_err), -float(loss), problem.count
-    ), notes
-
-
-def _involved(directions: np.ndarray, lengths: np.ndarray, share: float) -> np.ndarray:
-    return np.linalg.norm(directions, axis=1) > share * lengths
+    return Summary(names, coef, np.where(loose, np.nan, std_err), -float(loss), rows), notes
 
 
 def _listed(names: list[str], chosen: np.ndarray) -> str:

@@ -7,9 +7,8 @@ import jax
 import numpy as np
 
 from jaxgrad.data.checks import describe_rows
-from jaxgrad.data.rows import pick
+from jaxgrad.data.rows import pick, scattered
 from jaxgrad.data.tables import on_host_if_cpu
-from jaxgrad.logistic.problem import spread
 from jaxgrad.reporting import warn
 
 # Classes are first looked for in this many rows: sorting every label would cost more than a pass.
@@ -45,7 +44,7 @@ def number_labels(y: Any, count: int, known: Any = None) -> tuple[np.ndarray, An
         raise ValueError("fit requires y to be passed, but the target y is None. Pass the labels.")
     y = as_vector("y", y, count)
     try:
-        glance = np.asarray(pick(y, spread(count, min(count, _GLANCE_ROWS))))
+        glance = np.asarray(pick(y, scattered(count, min(count, _GLANCE_ROWS))))
         classes = _classes(glance if known is None else np.asarray(known))
         numbers = _numbers(y, classes)
         if numbers.min() < 0:

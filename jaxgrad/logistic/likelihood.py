@@ -63,10 +63,10 @@ def diagonal_terms(margins: Array, labels: Array, weights: Array, _: None = None
     The totals are the loss and the Hessian by the intercepts.
     """
     loss, slopes, *_unused = gradient_terms(margins, labels, weights)
-    outputs = len(margins)
-    pairs = weights * _row_curvature(margins, *np.indices((outputs, outputs)).reshape(2, -1))
-    own = pairs[:: outputs + 1]
-    corner = pairs.sum(axis=1).reshape(outputs, outputs)
+    outputs = np.arange(len(margins))
+    own, p = weights * _row_curvature(margins, outputs, outputs), jax.nn.softmax(margins, axis=0)
+    across = -product("an,bn->ab", weights * p, p)
+    corner = jnp.where(outputs[:, None] == outputs, own.sum(axis=1), across)
     return Terms((loss, corner), jnp.concatenate([slopes, own]), own)
 
 

@@ -1,12 +1,11 @@
 """Checked data, laid out for passes, and the way between its coordinates and the user's."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import numpy as np
 
-from jaxgrad.data.rows import lay_out, pick, with_extras
+from jaxgrad.data.rows import lay_out, pick, scattered, with_extras
 from jaxgrad.data.sparse import is_sparse
 from jaxgrad.logistic.design import Design
 from jaxgrad.logistic.objective import Penalty
@@ -69,10 +68,10 @@ def prepare(
     """Lay out the rows. They are centred, unless no intercept could make up for that."""
     count = X.shape[0]
     if weights is None:
-        total, probed = count, spread(count, min(count, _PROBE_ROWS))
+        total, probed = count, scattered(count, min(count, _PROBE_ROWS))
     else:
         total, kept = weights.sum(), np.flatnonzero(weights)
-        probed = kept[spread(len(kept), min(len(kept), _PROBE_ROWS))]
+        probed = kept[scattered(len(kept), min(len(kept), _PROBE_ROWS))]
     probe = X[probed].toarray() if is_sparse(X) else np.asarray(pick(X, probed))
     center = np.zeros(X.shape[1], X.dtype)
     if intercept and centre:
@@ -82,13 +81,6 @@ def prepare(
             center = np.sort(probe, axis=0)[len(probe) // 2]
     design = Design(lay_out(X, (labels, weights)), center, np.float64(intercept))
     return Problem(X, labels, weights, classes, float(total), design, probe)
-
-
-@functools.lru_cache(maxsize=16)
-def spread(count: int, size: int) -> np.ndarray:
-    """Return a random row from each of `size` equal runs of rows, the same ones every time."""
-    edges = np.arange(size + 1) * count // max(size, 1)
-    return edges[:-1] + (np.random.default_rng(0).random(size) * np.diff(edges)).astype(int)
 
 
 def _centre_sparse(X: Any, probe: np.ndarray) -> tuple[Any, np.ndarray]:

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxgrad.data.rows import pick, take
+from jaxgrad.data.rows import pick, scattered, take
 from jaxgrad.logistic.design import Design
-from jaxgrad.logistic.problem import Problem, spread
+from jaxgrad.logistic.problem import Problem
 
 # As shares of an even split: a class that has under the first is drawn again, up to the second.
 _RARE_SHARE, _RAISED_SHARE = 0.2, 0.5
@@ -18,6 +18,7 @@ class Sample(NamedTuple):
     """Rows in float64, whose weights are multiplied by the `boosts` of their classes."""
 
     design: Design
+    stands_for: int  # How many rows.
     boosts: Any
     # For each column that is mostly one value, such as a dummy, the weight of a sampled row: the
     # sample may well have missed that much of its other values. 0 for the rest and the intercept.
@@ -29,14 +30,14 @@ def draw(problem: Problem, size: int) -> Sample:
     """Return about `size` rows, the same ones every time; or all, if there are not many more."""
     design = problem.design.in_float64()
     if is_whole(problem, size):
-        return Sample(design, np.ones(problem.classes), np.zeros(problem.shape[1]))
-    indices = spread(problem.count, size)
+        return Sample(design, problem.count, np.ones(problem.classes), np.zeros(problem.shape[1]))
+    indices = scattered(problem.count, size)
     labels = np.asarray(pick(problem.labels, indices))
     boosts = np.full(problem.classes, problem.count / size)
     even = size / problem.classes
     for label in np.flatnonzero(np.bincount(labels, minlength=len(boosts)) < _RARE_SHARE * even):
         members = np.flatnonzero(np.asarray(problem.labels) == label)
-        chosen = members[spread(len(members), min(len(members), int(_RAISED_SHARE * even) + 1))]
+        chosen = members[scattered(len(members), min(len(members), int(_RAISED_SHARE * even) + 1))]
         others = labels != label
         indices = np.append(indices[others], chosen)
         labels = np.append(labels[others], np.full(len(chosen), label, labels.dtype))
@@ -50,7 +51,7 @@ def draw(problem: Problem, size: int) -> Sample:
     design = design._replace(rows=take(problem.X, (labels, weights), indices))
     rare = np.append((problem.probe == problem.probe[0]).all(axis=0), False)
     missed = problem.total_weight / size * rare
-    return Sample(design, boosts, missed, (logs - logs[0])[-problem.shape[0] :])
+    return Sample(design, problem.count, boosts, missed, (logs - logs[0])[-problem.shape[0] :])
 
 
 def usual_size(problem: Problem, coefficients: int) -> int:

@@ -50,6 +50,7 @@ class Spread(NamedTuple):
     weight: float
     mean: np.ndarray
     covariance: np.ndarray
+    rows: int
 
     def merged(self, other: "Spread") -> "Spread":
         """Return the spread of these rows and `other`, later ones."""
@@ -57,7 +58,7 @@ class Spread(NamedTuple):
         share = 1 - (self.weight / weight) ** _RECENCY
         within = (1 - share) * self.covariance + share * other.covariance
         between = share * (1 - share) * _square(apart, within)
-        return Spread(weight, self.mean + share * apart, within + between)
+        return Spread(weight, self.mean + share * apart, within + between, self.rows + other.rows)
 
     def moments(self, design: Design) -> Moments:
         """Return the mean moments of the rows as `design` centres them."""
@@ -73,7 +74,8 @@ class Spread(NamedTuple):
         matrix = self.covariance + (1 - design.constant) * np.outer(self.mean, self.mean)
         matrix = np.pad(matrix, (0, 1)) + np.diag(ridge[: len(matrix) + 1])
         scale = np.where(np.diagonal(matrix) > 0, np.diagonal(matrix), np.inf) ** -0.5
-        matrix *= np.outer(scale, scale)
+        # Few rows show correlations that are not there.
+        matrix *= np.outer(scale, scale) * (1 - (len(matrix) / (len(matrix) + self.rows)) ** 2)
         np.fill_diagonal(matrix, 1 + _LEAST_DIRECTION)
         return np.linalg.inv(matrix)
 
@@ -93,7 +95,8 @@ def measure(sample: Sample, x: np.ndarray | None = None) -> Spread:
     mean = sums.first[0, :-1] / weight
     missed = sample.missed[:-1] / 2
     squares = squares + (np.diag(missed) if squares.ndim == 2 else missed)
-    return Spread(weight, mean + sample.design.center, squares / weight - _square(mean, squares))
+    covariance = squares / weight - _square(mean, squares)
+    return Spread(weight, mean + sample.design.center, covariance, sample.stands_for)
 
 
 def _square_terms(margins: Array, labels: Array, weights: Array, _: None) -> Terms:

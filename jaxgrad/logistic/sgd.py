@@ -38,6 +38,7 @@ from jaxgrad.optimize.stepper import Evaluation, Point, Run, Stepper
 _WARM_STEPS = 32
 # The coordinates are renewed after this many steps, and each time the steps taken have doubled.
 _FIRST_RENEWAL = 8
+_TRUSTED_ROWS = 32
 # The average weighs iterate t as t to this power.
 _RECENCY = 3
 # The running mean of the batches' curvature remembers about this many of them.
@@ -67,6 +68,7 @@ class Averaging(NamedTuple):
 
     walk: Walk
     rate: Any
+    trust: Any  # Under 1 while so few rows have been seen that their spread may mislead.
 
     def init(self, x0: Array) -> UpdateState:
         return UpdateState(self.walk.x, self.walk)
@@ -78,7 +80,7 @@ class Averaging(NamedTuple):
         usual += (curvature - usual) / memory
         # A batch with an outlier or a rare column gets a step that its own loss can bear.
         stiffness = jnp.maximum(usual * jnp.sqrt(1 + steps / _WARM_STEPS), curvature)
-        own = jnp.where(stiffness > 0, 1 / stiffness, 0)
+        own = jnp.where(stiffness > 0, self.trust / stiffness, 0)
         x -= jnp.where(self.rate > 0, self.rate, own) * direction
         share = jnp.where(self.rate > 0, 1, (_RECENCY + 1) / (steps + _RECENCY + 1))
         return UpdateState(x, Walk(x, average + share * (x - average), steps + 1, usual))
@@ -204,7 +206,7 @@ def _walks(
     shared, weight = jax.device_put((jax.tree.map(lambda each: each / seen, penalty), weight))
     extras, due = (problem.labels, problem.weights), 0
     for rows, count, ends_epoch in shuffled_slabs(problem.X, extras, size, seed, epochs):
-        design, method = problem.design._replace(rows=rows), Averaging(walk, np.float64(rate or 0))
+        design = problem.design._replace(rows=rows)
         drive = run_on_host if design.on_host else run_compiled
         run: Any = walk.x
         taken, left = 0, steps_per_epoch(count, size)
@@ -217,6 +219,9 @@ def _walks(
                 due = int(walk.steps) + _FIRST_RENEWAL
             steps = min(left, due)
             taken, left, due = taken + steps, left - steps, due - steps
+            method = Averaging(
+                walk, np.float64(rate or 0), min(spread.rows / _TRUSTED_ROWS, 1.0) ** 2
+            )
             stepper = Stepper(Batches(design, shared, scales, weight, size), method, Unending())
             # The stepper counts a step when it evaluates the next point, so the last is uncounted.
             run, _ = drive(stepper, run, taken - 1)

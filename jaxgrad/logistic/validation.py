@@ -40,11 +40,15 @@ def score_path(problem: Problem, rows: np.ndarray, path: list[Outcome]) -> np.nd
 
 
 def _restricted(problem: Problem, rows: np.ndarray, role: str) -> Problem:
-    weights = np.bincount(rows, minlength=problem.count) * (
-        1.0 if problem.weights is None else problem.weights
-    )
-    if not weights.any():
-        raise ValueError(f"cv has a fold whose {role} rows have no weight. Use fewer folds.")
+    counts = np.bincount(np.arange(problem.count)[rows], minlength=problem.count)
+    weights = counts * (1.0 if problem.weights is None else problem.weights)
+    totals = np.bincount(np.asarray(problem.labels), weights, problem.classes)
+    if not (totals.all() if role == "training" else totals.any()):
+        lack = f"class number {totals.argmin()}, in sorted order" if totals.any() else "any class"
+        raise ValueError(
+            f"cv has a fold with no {role} row, or none with weight, of {lack}. "
+            "Drop or merge very rare classes, or use stratified folds."
+        )
     return problem.reweighted(weights)
 
 

@@ -90,7 +90,7 @@ def test_partial_fit_approaches_the_optimum_across_pickles(rows):
     for at in range(0, len(X), rows):
         model.partial_fit(X[at : at + rows], y[at : at + rows], classes=[0, 1])
         model = pickle.loads(pickle.dumps(model))
-    assert relative_excess(model, X, y) < (2e-3 if rows > 1 else 0.1)
+    assert relative_excess(model, X, y) < (2e-3 if rows > 1 else 0.05)
 
 
 def test_partial_fit_goes_on_gently_from_an_exact_fit():

@@ -266,6 +266,21 @@ def test_cross_validation_scores_equal_separate_fits():
     assert_same_fit(model, fit(alpha=model.alpha_))
 
 
+def test_folds_may_be_masks_but_must_train_on_every_class():
+    mask = np.arange(400) < 300
+    folds = [(mask, ~mask), (np.arange(300), np.arange(300, 400))]
+    scores = jg.LogisticRegressionCV([1, 10], cv=folds).fit(X, y).scores_
+    np.testing.assert_array_equal(scores[0], scores[1])
+    with pytest.raises(ValueError, match=r"no training row.*class number 2"):
+        jg.LogisticRegressionCV([1, 10], cv=folds).fit(X, changed(y, 399, 2))
+
+
+def test_without_an_intercept_no_level_is_a_baseline():
+    renamed = FRAME.replace({"Ayr": "York"})
+    p, q = (fit(F, alpha=0, fit_intercept=False).predict_proba(F) for F in (FRAME, renamed))
+    np.testing.assert_allclose(p, q, atol=1e-6)
+
+
 def test_importing_loads_no_heavy_library_and_starts_no_back_end():
     script = (
         "import sys, jaxgrad, jax._src.xla_bridge as bridge;"

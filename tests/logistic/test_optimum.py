@@ -117,6 +117,32 @@ def test_convergence_is_never_claimed_short_of_the_optimum(seed, excess):
     assert model.converged_
 
 
+@pytest.mark.parametrize("alpha", [0, 1])
+@pytest.mark.parametrize("fill", [1e14, 1e20])
+def test_a_fill_value_on_the_right_side_is_as_good_as_no_row(fill, alpha):
+    X, y = tables.dense(400, 3)
+    clean = jg.LogisticRegression(alpha).fit(X[1:], y[1:])
+    X[0, 0], y[0] = fill, clean.coef_[0, 0] > 0
+    np.testing.assert_allclose(jg.LogisticRegression(alpha).fit(X, y).coef_, clean.coef_, atol=1e-5)
+
+
+def test_the_largest_fill_value_gives_the_optimum_or_a_warning():
+    X, y = tables.dense(400, 3)
+    clean = jg.LogisticRegression().fit(X[1:], y[1:])
+    X[0, 0], y[0] = 9.97e36, clean.coef_[0, 0] > 0
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        model = jg.LogisticRegression().fit(X, y)
+    assert model.converged_ == (not caught) == np.allclose(model.coef_, clean.coef_, atol=1e-5)
+
+
+def test_warm_starts_do_not_hide_separation():
+    X, _ = tables.dense(400, 3)
+    model = jg.LogisticRegression(alpha=0, warm_start=True)
+    for _ in range(20):
+        with pytest.warns(jg.ConvergenceWarning, match="separation"):
+            model.fit(X, X[:, 0] > 0)
+
+
 @pytest.mark.parametrize("as_matrix", [np.asarray, sparse.csr_array])
 def test_units_and_offsets_change_no_probability(as_matrix):
     X, y = tables.dense(400, 3)
