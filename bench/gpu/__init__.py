@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from bench import optimize
-from bench.gpu import logistic
+from bench.gpu import logistic, modes
 from bench.timing import Case, Contender
 
 
@@ -27,4 +27,4 @@ def limits_case(scale: float) -> Case:
     return Case("The card's limits", "", contenders)
 
 
-CASES = {"limits": limits_case, **optimize.GPU_CASES, **logistic.CASES}
+CASES = {"limits": limits_case, **optimize.GPU_CASES, **logistic.CASES, **modes.CASES}
