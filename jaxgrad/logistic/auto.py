@@ -82,7 +82,7 @@ class Solver:
         self.floor = max(1e-12 if problem.X.dtype == np.float32 else 1e-14, 1e-15 * self.size)
         # Each column's usual distance from its centre, or 1 if that is less. No outlier moves it.
         usual = np.sort(np.abs(problem.probe - problem.design.center), axis=0)
-        usual = np.append(usual[len(usual) * 3 // 4 - 1], 1).astype(np.float64)
+        usual = np.append(usual[len(usual) * 3 // 4 - 1].astype(np.float64), 1)
         self.sizes = np.tile(np.maximum(usual, 1), self.outputs)
         self.samples: dict[int, Sample] = {}
 
