@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxgrad import backend
 from jaxgrad.optimize.capture import capture
-from jaxgrad.optimize.layout import Layout, as_arrays
+from jaxgrad.optimize.layout import Layout, as_arrays, would_wrap
 from jaxgrad.optimize.objective import Objective
 
 # A NumPy array this large is moved to the device once, not on each entry to the compiled loop.
@@ -38,8 +38,10 @@ def make_objective(
         raise TypeError(f"fun is {type(fun).__name__}, not a function. Pass it before x0.")
     if not isinstance(args, tuple):
         raise TypeError(f"args is {type(args).__name__}. Pass a tuple, as in args=(value,).")
+    hint = _pandas_hint(args, data)
     data = None if data is None else _check_data(data)
-    row = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), data)
+    _check_integers("args", args)
+    row = jax.tree.map(_abstract_row, data)
     # Floats and arrays are traced. Anything else may be a size, a name or a switch, and stays.
     leaves, structure = jax.tree.flatten(args)
     operands = {index: leaf for index, leaf in enumerate(leaves) if _is_operand(leaf)}
@@ -61,10 +63,45 @@ def make_objective(
     except _NOT_TRACEABLE as error:
         raise TypeError(
             "fun calls NumPy or math on its argument, or branches on it, so JAX cannot "
-            "differentiate it. Use jax.numpy, with jnp.where in place of if."
+            "differentiate it. Use jax.numpy, with jnp.where in place of if. To index a NumPy "
+            f"array by x or by a row, wrap the array in jnp.asarray. {hint}".strip()
         ) from error
+    except (TypeError, ValueError, LookupError, AttributeError) as error:
+        if not hint:
+            raise
+        raise TypeError(f"fun raised {type(error).__name__}: {error}\n{hint}") from error
     _check_output(output, squares)
     return jax.tree.map(_upload, Objective(function, operands, data, layout, sign, squares))
+
+
+def _abstract_row(leaf: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(leaf.shape[1:], jax.dtypes.canonicalize_dtype(leaf.dtype))
+
+
+def _pandas_hint(args: Any, data: Any) -> str:
+    """Return what to say of any pandas objects, should `fun` fail."""
+    hints = {
+        f"args holds a {type(leaf).__name__}, which JAX cannot compute with. "
+        "Wrap it in jnp.asarray."
+        for leaf in jax.tree.leaves(args)
+        if hasattr(leaf, "to_numpy")
+    }
+    if any(hasattr(leaf, "columns") for leaf in jax.tree.leaves(data)):
+        hints.add(
+            "A DataFrame in data is read as a matrix, so its rows have no names. "
+            "To pick columns by name, pass dict(frame)."
+        )
+    return " ".join(sorted(hints))
+
+
+def _check_integers(name: str, tree: Any) -> None:
+    for leaf in jax.tree.leaves(tree):
+        if would_wrap(leaf):
+            raise ValueError(
+                f"{name} holds integers from {leaf.min():,} to {leaf.max():,}, which would wrap "
+                "around in JAX's 32 bits. Subtract an offset, convert them with astype(float), "
+                "or use 64 bits (jax.enable_x64)."
+            )
 
 
 def _check_output(output: Any, squares: bool) -> None:
@@ -94,6 +131,7 @@ def _check_data(data: Any) -> Any:
     if len(set(counts)) > 1:
         listed = ", ".join(f"{count:,}" for (count,) in counts)
         raise ValueError(f"data has arrays of {listed} rows. Give them all the same number.")
+    _check_integers("data", data)
     return data
 
 

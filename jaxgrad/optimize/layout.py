@@ -77,6 +77,22 @@ def as_arrays(name: str, tree: Any) -> Any:
     return jax.tree.map(convert, tree, is_leaf=is_number_list)
 
 
+def as_start(name: str, tree: Any) -> Any:
+    """Return `as_arrays`, with floats for integers that would not reach JAX whole."""
+    arrays = as_arrays(name, tree)
+    return jax.tree.map(lambda leaf: leaf.astype(float) if would_wrap(leaf) else leaf, arrays)
+
+
+def would_wrap(leaf: Any) -> bool:
+    """Whether `leaf` holds NumPy integers that JAX would silently cut to 32 bits."""
+    if not isinstance(leaf, np.ndarray | np.integer) or leaf.dtype.kind not in "iu":
+        return False
+    kept = np.iinfo(jax.dtypes.canonicalize_dtype(leaf.dtype))
+    if kept.dtype == leaf.dtype or not leaf.size:
+        return False
+    return int(leaf.min()) < kept.min or int(leaf.max()) > kept.max
+
+
 def is_number_list(node: Any) -> bool:
     """Whether `node` is a list, or nested lists, of Python or NumPy numbers."""
     return (

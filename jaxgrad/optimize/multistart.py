@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgrad.optimize.layout import as_arrays, is_traced
+from jaxgrad.optimize.layout import as_start, is_traced
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.solvers import find_root, least_squares, maximize, minimize
 from jaxgrad.reporting import warn_unconverged
@@ -33,7 +33,7 @@ def multistart(
         raise ValueError(
             "multistart needs whole runs that converge. Leave out resume and batch_size."
         )
-    starts = as_arrays("starts", list(starts) if isinstance(starts, range) else starts)
+    starts = as_start("starts", list(starts) if isinstance(starts, range) else starts)
     counts = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(starts)}
     if len(counts) != 1 or counts & {(), (0,)}:
         raise ValueError(

@@ -10,7 +10,7 @@ from jax import Array
 from jaxgrad.data.checks import check_count
 from jaxgrad.optimize import options
 from jaxgrad.optimize.function import make_objective
-from jaxgrad.optimize.layout import as_arrays, is_traced, layout_of
+from jaxgrad.optimize.layout import as_start, is_traced, layout_of
 from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.optax_method import OptaxMethod, decaying_adam, optax_method
 from jaxgrad.optimize.problem import Plan, Problem
@@ -49,7 +49,7 @@ def prepare(
     resume: Result | None,
 ) -> tuple[Problem, Any, Schedule]:
     """Check everything before any work is done; return the problem, the start and the schedule."""
-    x0 = as_arrays("x0", x0)
+    x0 = as_start("x0", x0)
     layout = layout_of(x0)
     if not layout.size:
         raise ValueError("x0 holds no numbers. Pass a number, an array or a pytree of them.")
@@ -71,8 +71,18 @@ def prepare(
     name = options.choose_method(method, learning_rate, squares, stochastic)
     rate = options.number("learning_rate", learning_rate, layout.dtype, positive=True)
     region = options.make_region(lower, upper, l1, layout, name)
+    if covariance and region.l1 is not None:
+        raise ValueError(
+            "covariance does not hold for an estimate that l1 has shrunk. Leave one of them out, "
+            "or fit the entries that are not zero again without l1."
+        )
     tolerances = options.make_tolerances(tol, step_tol, target, sign, layout.dtype, stochastic)
     seed = options.count("seed", seed, 0)
+    if not stochastic and (is_traced(seed) or seed):
+        raise ValueError(
+            "seed only shuffles minibatches. Pass batch_size, or leave seed out; "
+            "for several starts use multistart."
+        )
     seed = (seed if is_traced(seed) else np.uint32(seed % 2**32)) if stochastic else None
     objective = make_objective(
         fun, layout, args, data, has_aux=has_aux, sign=sign, squares=squares, exact=not stochastic

@@ -112,7 +112,8 @@ class Result:
         if not statuses.ndim:
             status, steps = Status(int(statuses)), int(self.steps)
             when = f" after {steps:,} step{'s' * (steps != 1)}" * (status != Status.NOT_FINITE)
-            return f"{_OUTCOMES[status].capitalize()}{when}. {advice.get(status, '')}".strip()
+            outcome = _OUTCOMES[status]
+            return f"{outcome[0].upper()}{outcome[1:]}{when}. {advice.get(status, '')}".strip()
         failures = [
             f"{count:,} of {statuses.size:,} {_OUTCOMES[status]}. {advice[status]}"
             for status in advice

@@ -1,0 +1,75 @@
+"""Calls that could go wrong in silence, or fail without naming the cure."""
+
+import warnings
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxgrad as jg
+
+STAMPS = np.array([1_700_000_000_000, 1_800_000_000_000])
+
+
+def gap(x, value):
+    return jnp.square(x - value).sum()
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.int64, np.uint64])
+def test_wide_numpy_data_is_narrowed_without_a_warning(dtype):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        result = jg.minimize(gap, 0.0, data=np.arange(5, dtype=dtype))
+    np.testing.assert_allclose(result.x, 2, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"data": STAMPS},
+        {"data": {"time": (-STAMPS).tolist()}},
+        {"data": STAMPS.astype(np.uint64)},
+        {"args": (STAMPS,)},
+        {"args": (STAMPS[0],)},
+    ],
+)
+def test_integers_that_would_wrap_are_refused(options):
+    with pytest.raises(ValueError, match=f"{next(iter(options))} holds integers .* astype"):
+        jg.minimize(gap, 0.0, **options)
+
+
+def test_wide_integers_are_kept_in_64_bits(x64):
+    result = jg.minimize(lambda x, row: gap(x, row / 1e12), 0.0, data=STAMPS)
+    np.testing.assert_allclose(result.x, 1.75)
+
+
+def test_a_start_of_wide_integers_does_not_wrap():
+    np.testing.assert_allclose(jg.minimize(lambda x: 0 * x.sum(), STAMPS).x, STAMPS, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("fun", "options", "message"),
+    [
+        (lambda x, row: x - np.ones(3)[row], {"data": np.arange(3)}, "array in jnp.asarray"),
+        (gap, {"args": (pd.Series([1.0, 2.0]),)}, "args holds a Series.* jnp.asarray"),
+        (lambda x, row: x - row["a"], {"data": pd.DataFrame({"a": [1.0]})}, r"dict\(frame\)"),
+        (lambda x, row: x - row.a, {"data": pd.DataFrame({"a": [1.0]})}, r"dict\(frame\)"),
+        (jnp.square, {"l1": 1, "covariance": True}, "covariance does not hold .* l1"),
+        (jnp.square, {"seed": 1}, "seed only shuffles"),
+    ],
+)
+def test_a_refusal_names_the_cure(fun, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        jg.minimize(fun, 0.0, **options)
+
+
+def test_a_frame_as_a_dict_has_named_columns():
+    frame = pd.DataFrame({"a": [1.0, 3.0], "b": [0, 0]})
+    result = jg.minimize(lambda x, row: gap(x, row["a"]), 0.0, data=dict(frame))
+    np.testing.assert_allclose(result.x, 2, rtol=1e-5)
+
+
+def test_nan_keeps_its_capitals():
+    with pytest.warns(jg.ConvergenceWarning, match="Met NaN or inf"):
+        jg.minimize(gap, 0.0, args=(np.nan,))
