@@ -70,4 +70,5 @@ def describe_rows(count: int, first: int) -> str:
 
 def _scalar(value: Any) -> Any:
     is_array = isinstance(value, np.ndarray | np.generic | jax.Array)
-    return value.item() if is_array and value.ndim == 0 else value
+    known = is_array and not isinstance(value, jax.core.Tracer)
+    return value.item() if known and value.ndim == 0 else value

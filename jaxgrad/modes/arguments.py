@@ -15,6 +15,7 @@ from jaxgrad.data.checks import (
 )
 from jaxgrad.data.tables import Table, as_table, column_names
 from jaxgrad.modes.kernels import Profile
+from jaxgrad.optimize.capture import capture
 
 _KERNELS = ("knn", "gaussian", "flat", "sigmoid")
 _DEFAULT_STEPS = 1000
@@ -117,10 +118,9 @@ def _check_function(function: Callable[..., Any], dtype: np.dtype) -> Profile:
     cure = "Write it with jax.numpy, to take an array u and return a weight for each entry."
     try:
         with jax.enable_x64(dtype == np.float64):
-            # A fresh wrapper, since JAX remembers what a function captured when first traced.
-            lowered = jax.jit(lambda u: function(u)).lower(jax.ShapeDtypeStruct((2, 3), dtype))
+            _, returned = capture(function, jax.ShapeDtypeStruct((2, 3), dtype))
     except (TypeError, ValueError) as error:
         raise TypeError(f"kernel cannot be traced ({type(error).__name__}). {cure}") from error
-    if getattr(lowered.out_info, "shape", None) != (2, 3):
+    if getattr(returned, "shape", None) != (2, 3):
         raise ValueError(f"kernel does not return an array shaped like its argument. {cure}")
-    return Profile(lowered.as_text(), function)
+    return function

@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxgrad.data.tables import Table
@@ -13,6 +14,7 @@ from jaxgrad.modes.arrays import host_or_device
 from jaxgrad.modes.chunks import Plan, climb_all
 from jaxgrad.modes.loop import Tolerance
 from jaxgrad.modes.search.choice import prepare
+from jaxgrad.optimize.capture import capture
 
 # The automatic k grows as the root of the row count: more smooths noise, less keeps thin shapes.
 _K_PER_ROOT, _LEAST_K = 0.6, 3
@@ -27,6 +29,7 @@ _NOISE = 16
 _LEFT_OUT = 100
 # float32 data beyond this may hold a fill value, such as 1e37, that dwarfs the other distances.
 _LARGEST_SINGLE = 2.0**60
+_LARGEST_DOUBLE = 1e150
 
 
 class Units(NamedTuple):
@@ -38,6 +41,11 @@ class Units(NamedTuple):
     @classmethod
     def of(cls, *tables: Table, widen: bool) -> "Units":
         largest = max(float(_largest(table)) for table in tables)
+        if largest > _LARGEST_DOUBLE:
+            raise ValueError(
+                f"points or reference has a value of size {largest:.3g}, beside which other "
+                "distances would vanish. Drop the rows with such fill values, or rescale the data."
+            )
         narrow = largest < _LARGEST_SINGLE and all(table.dtype == np.float32 for table in tables)
         dtype: np.dtype[Any] = np.dtype(np.float32 if narrow and not widen else np.float64)
         return cls(dtype, min(scale_exponent(largest), np.finfo(dtype).maxexp - 4))
@@ -67,14 +75,15 @@ def make_kernel(
     options: Options, reference: Table, weights: np.ndarray | None, units: Units
 ) -> kernels.Kernel:
     """Return the kernel for a scaled `reference`."""
-    k = options.k or default_k(len(reference))
+    k = min(options.k or default_k(len(reference)), len(reference))
     if options.kernel == "knn":
         return kernels.Knn(np.int32(k))  # type: ignore
     given = options.bandwidth
     length = typical_radius(reference, k) if given is None else units.length(given)
     bandwidth = units.dtype.type(max(length, 4 * math.sqrt(np.finfo(units.dtype).tiny)))
-    if isinstance(options.kernel, kernels.Profile):
-        return kernels.Custom(bandwidth, options.kernel)
+    if callable(options.kernel):
+        profile, _ = capture(options.kernel, jax.ShapeDtypeStruct((), units.dtype))
+        return kernels.Custom(bandwidth, profile)
     if options.kernel == "flat":
         return kernels.Flat(bandwidth)
     # At worst the nearest row is the lightest, and all the others lie just past the cutoff.
@@ -97,16 +106,18 @@ def make_tolerance(options: Options, units: Units) -> Tolerance:
 
 
 def typical_radius(reference: Table, k: int) -> float:
-    """Return the median distance from a reference row to its k-th nearest, leaving out zeros."""
-    zero, tried = reference.dtype.type(0), k
-    while True:
-        kernel = kernels.Knn(np.int32(tried))  # type: ignore
-        search, order = prepare(reference, None, kernel)
-        climb, _ = climb_all(reference, order, search, kernel, Plan(Tolerance(zero, zero), 1))
-        radii = np.sqrt(np.asarray(climb.radius))
-        if radii.any():
-            return float(np.median(radii[radii > 0])) * k / tried
-        if tried == len(reference):
-            return 2.0**60  # All rows are equal, and any bandwidth gives the same mean.
-        # Every row has k copies. Look further, and take a share of that distance.
-        tried = min(8 * tried, len(reference))
+    """Return the median distance from a reference row to its k-th nearest, if that is not zero."""
+    if radius := _median_radius(reference, k):
+        return radius
+    # Most rows have k copies. Among the distinct rows, k of the original ones are far fewer.
+    distinct = np.unique(np.asarray(reference), axis=0)
+    rows = k * len(distinct) / len(reference)
+    radius = _median_radius(distinct, min(math.ceil(rows) + 1, len(distinct)))
+    return radius * min(rows, 1) or 2.0**60  # If all rows are equal, any bandwidth will do.
+
+
+def _median_radius(reference: Table, k: int) -> float:
+    zero, kernel = reference.dtype.type(0), kernels.Knn(np.int32(k))  # type: ignore
+    search, order = prepare(reference, None, kernel)
+    climb, _ = climb_all(reference, order, search, kernel, Plan(Tolerance(zero, zero), 1))
+    return float(np.median(np.sqrt(np.asarray(climb.radius))))

@@ -93,15 +93,8 @@ class Sigmoid(NamedTuple):
         return Window(weigh, reach, self.bandwidth * self.bandwidth)
 
 
-@dataclasses.dataclass(frozen=True)
-class Profile:
-    """A user's function of u, equal to another only if both lower to the same program.
-
-    So a new lambda compiles nothing, and a captured value that has changed is never stale.
-    """
-
-    program: str
-    function: Callable[[Array], Array] = dataclasses.field(compare=False)
+# A user's function of u, entry by entry.
+Profile = Callable[[Array], Array]
 
 
 @jax.tree_util.register_dataclass
@@ -110,14 +103,14 @@ class Custom:
     """A user's function of u. Nothing is known of its tails, so every row is weighed."""
 
     bandwidth: Array
-    profile: Profile = dataclasses.field(metadata={"static": True})
+    profile: Profile  # Captured for one number, so that the values it closes over are operands.
 
     def window(self, neighbours: Neighbours) -> Window:
         # Beyond all data, and short of the padding rows.
         everything = jnp.full_like(self.bandwidth, jnp.finfo(jnp.float32).max)
 
         def weigh(distances: Array) -> Array:
-            weights = self.profile.function(jnp.sqrt(distances) / self.bandwidth)
+            weights = jnp.vectorize(self.profile.__call__)(jnp.sqrt(distances) / self.bandwidth)
             # NaN reaches the result, where it is reported.
             weights = jnp.where(weights < 0, jnp.nan, weights).astype(distances.dtype)
             return jnp.where(distances <= everything, weights, 0)

@@ -110,11 +110,11 @@ def _shift(
     with jax.enable_x64(units.dtype == np.float64):
         points = units.scaled(points)
         reference = points if alone else units.scaled(reference)
-        kernel = make_kernel(options, reference, weights, units)
         masses = None if weights is None else weights.astype(units.dtype)
         if options.kernel != "knn" and masses is not None and not masses.all():
             # Smooth kernels weigh rows against the nearest, so that one must count for something.
             reference, masses, alone = reference[masses > 0], masses[masses > 0], False
+        kernel = make_kernel(options, reference, weights, units)
         search, order = prepare(reference, None if masses is None else _placed(masses), kernel)
         if order is not None and not alone:
             order = spatial_order(points)

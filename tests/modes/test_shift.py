@@ -212,3 +212,43 @@ def test_bad_input_is_refused(options, message, points):
 def test_tracing_is_refused(points):
     with pytest.raises(TypeError, match="outside jax"):
         jax.jit(jg.mode_shift)(points)
+
+
+def test_a_kernel_sees_a_table_that_changed_in_place():
+    X = np.random.default_rng(0).normal(size=(200, 2)).astype(np.float32)
+    table = np.array([1, 0.5, 0.0])
+
+    def shift(table):
+        def kernel(u):
+            return jnp.interp(u, np.arange(3.0), table)
+
+        return jg.mode_shift(X, kernel=kernel, bandwidth=0.5, max_steps=3, tol=0).points
+
+    before = shift(table)
+    table[1] = 0
+    assert np.abs(shift(table) - before).max() > 0.1
+    np.testing.assert_array_equal(shift(table), shift(table.copy()))
+
+
+def test_rows_of_no_weight_do_not_set_the_bandwidth():
+    rng = np.random.default_rng(0)
+    X, far = rng.normal(size=(200, 2)), 50 + 1e-4 * rng.normal(size=(300, 2))
+    weighted = jg.mode_shift(
+        X, np.vstack([X, far]), kernel="gaussian", weights=np.arange(500) < 200
+    )
+    np.testing.assert_allclose(
+        weighted.points, jg.mode_shift(X, kernel="gaussian").points, atol=1e-2
+    )
+
+
+def test_an_outlier_does_not_set_the_bandwidth_of_repeated_rows():
+    X = np.array([0.0] * 100 + [1.0] * 100 + [50.0])[:, None]
+    ends = jg.mode_shift(X, kernel="gaussian").points
+    np.testing.assert_allclose(ends, X, atol=1e-2)
+
+
+def test_a_fill_value_that_would_erase_distances_and_a_traced_bandwidth_are_refused():
+    with pytest.raises(ValueError, match="fill values"):
+        jg.mode_shift([[0.0], [1.0], [1e300]])
+    with pytest.raises(TypeError, match="bandwidth is"):
+        jax.grad(lambda h: jg.mode_shift(np.eye(3), kernel="flat", bandwidth=h).points.sum())(1.0)
