@@ -103,8 +103,16 @@ def _row_log_likelihood(margins: Array, label: Array) -> Array:
 rows_log_likelihood = jax.vmap(_row_log_likelihood, in_axes=(1, 0))
 
 
+@jax.custom_jvp
 def _log_sigmoid(margin: Array) -> Array:
+    return _log_sigmoid_jvp((margin,), (margin,))[0]
+
+
+@_log_sigmoid.defjvp
+def _log_sigmoid_jvp(margins: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     # One exponential serves the value and the slope. Each branch is smooth through 0, where the
     # second derivative by way of `abs` and `minimum` would be wrong.
-    right = margin > 0
-    return jnp.where(right, 0, margin) - jnp.log1p(jnp.exp(jnp.where(right, -margin, margin)))
+    right = margins[0] > 0
+    tail = jnp.exp(jnp.where(right, -margins[0], margins[0]))
+    slope = jnp.where(right, tail, 1) / (1 + tail)
+    return jnp.where(right, 0, margins[0]) - jnp.log1p(tail), slope * tangents[0]
