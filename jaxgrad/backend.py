@@ -1,5 +1,6 @@
 """Every choice that depends on the hardware, in one place."""
 
+import os
 from typing import NamedTuple
 
 import jax
@@ -123,3 +124,8 @@ def has_fused_kernels() -> bool:
     """Whether the Pallas kernels can run: they need a Hopper GPU, and JAX 0.11's way to load."""
     hopper = getattr(default_device(), "compute_capability", None) == "9.0"
     return hopper and jax.__version_info__ >= (0, 11)
+
+
+def has_unchecked_kernels() -> bool:
+    """Whether to use the kernels that compile for such a GPU, but were never checked on one."""
+    return has_fused_kernels() and os.environ.get("JAXGRAD_UNCHECKED_KERNELS") == "1"

@@ -86,7 +86,7 @@ def _sweep_dense(
 
     size = block_rows(chunk.width * dtype.itemsize)
     size = max(size, _OUTER_ROWS if row_terms is hessian_terms else 1)
-    if row_terms is gradient_terms and backend.has_fused_kernels():
+    if row_terms is gradient_terms and backend.has_unchecked_kernels():
         from jaxgrad.logistic import fused
 
         if fused.suits(chunk, slopes):

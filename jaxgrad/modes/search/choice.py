@@ -11,7 +11,7 @@ from jaxgrad import backend
 from jaxgrad.data.tables import Table
 from jaxgrad.metrics.euclidean import FAR, Position
 from jaxgrad.modes.arrays import padded, power_of_two, round_up
-from jaxgrad.modes.kernels import Custom, Flat, Gaussian, Kernel, Knn, Profile
+from jaxgrad.modes.kernels import Custom, Flat, Kernel, Knn, Profile
 from jaxgrad.modes.search import tree
 from jaxgrad.modes.search.dense import DenseSearch
 from jaxgrad.modes.search.products import ProductSearch, ShortlistSearch, centred
@@ -101,9 +101,10 @@ def _dense_search(reference: Table, weights: Table | None, kernel: Kernel) -> Se
 
 
 def _may_fuse(reference: Table, weights: Table | None, kernel: Kernel) -> bool:
-    """Whether to use a Pallas kernel. Their other forms compile, but no card has run them."""
+    """Whether to use a Pallas kernel. By default only in the form that a card has confirmed."""
     plain = reference.dtype == np.float32 and weights is None and reference.shape[1] <= 64
-    return backend.has_fused_kernels() and plain and isinstance(kernel, Knn | Gaussian)
+    checked = plain and isinstance(kernel, Knn)
+    return backend.has_fused_kernels() if checked else backend.has_unchecked_kernels()
 
 
 def _padded(rows: Table, weights: Table | None, count: int) -> tuple[Array, Array | None]:
