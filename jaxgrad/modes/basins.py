@@ -8,13 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import coo_array
-from scipy.sparse.csgraph import minimum_spanning_tree
+from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
 from scipy.spatial import cKDTree
 
 # Neighbours held at once in float64 and int64.
 _CELLS = 1 << 21
 # Ends this close are one mode: a share of the bandwidth, or of the narrowest KNN window.
 _SAME_SMOOTH, _SAME_KNN = 0.2, 1e-3
+# Chance alone can leave a gap that no row's k nearest cross, but hardly one that this many do not.
+_REACH = 20
 
 
 class Landscape(NamedTuple):
@@ -55,10 +57,21 @@ def landscape(rows: np.ndarray, ends: np.ndarray, k: int, bandwidth: float | Non
     floors = np.full(len(modes), np.inf)
     np.minimum.at(floors, owners, heights)
     neighbours = np.concatenate([around_rows.neighbours, around_modes.neighbours])
+    passes, levels = _lowest_passes(neighbours, owners, heights)
+
+    # The middle of a gap is a place too, with the far side as its only neighbour.
+    near, far = _gaps(tree, basins, passes, k)
+    if len(near):
+        middles = _survey(tree, (rows[near] + rows[far]) / 2, k).spreads
+        passes, levels = _lowest_passes(
+            np.concatenate([neighbours, np.repeat(far[:, None], k, axis=1)]),
+            np.concatenate([owners, basins[near]]),
+            np.concatenate([heights, np.log(np.maximum(middles, np.exp(heights[near])))]),
+        )
 
     growths = around_rows.growths[around_rows.growths > 0]
     dimension = min(np.log(2) / growths.mean(), rows.shape[1]) if len(growths) else 1.0
-    return Landscape(modes, basins, floors, *_lowest_passes(neighbours, owners, heights), dimension)
+    return Landscape(modes, basins, floors, passes, levels, dimension)
 
 
 def nearest_mode(modes: np.ndarray, ends: np.ndarray) -> np.ndarray:
@@ -76,6 +89,21 @@ def _survey(tree: cKDTree, places: np.ndarray, k: int) -> _Survey:
         growths = np.log(distances[:, -1] / np.where(halfway > 0, halfway, np.nan))
         parts.append((neighbours.astype(np.int32), np.sqrt((distances**2).mean(axis=1)), growths))
     return _Survey(*(np.concatenate(each)[fresh.cumsum() - 1] for each in zip(*parts, strict=True)))
+
+
+def _gaps(
+    tree: cKDTree, basins: np.ndarray, passes: np.ndarray, k: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return pairs of rows that are within reach of each other, but that no passes connect."""
+    count = basins.max() + 1
+    if k >= _REACH or len(passes) == count - 1:
+        return np.empty(0, int), np.empty(0, int)
+    links = coo_array((np.ones(len(passes)), tuple(passes.T)), (count, count))
+    islands = connected_components(links, directed=False)[1][basins]
+    around = tree.query(tree.data, range(1, min(_REACH, tree.n) + 1), workers=-1)[1]
+    across = islands[around] != islands[:, None]
+    near = np.flatnonzero(across.any(axis=1))
+    return near, around[near, across[near].argmax(axis=1)]
 
 
 def _distinct(ends: np.ndarray, radius: float) -> np.ndarray:

@@ -8,11 +8,10 @@ from scipy.cluster.hierarchy import ward
 
 from jaxgrad.modes.basins import Landscape
 
-# A dip is real if it is this many times the deepest that sampling noise usually digs.
-_DEPTH = 1.2
-# Noise digs dips of every depth. So a dip within this factor of the deepest false one is false
-# too, up to the same factor over the limit above.
-_GAP = 1.5
+# Sets `_noise_depth` so that about 1 in 100 samples from a Gaussian or a uniform cube is split.
+_DEPTH = 1.25
+# Fewer windows of k rows count as this many, or the limit would fall to nothing.
+_LEAST_WINDOWS = 8
 
 
 class _Groups:
@@ -49,7 +48,7 @@ def merge(land: Landscape, k: int, count: int | None) -> np.ndarray:
     groups = _Groups(land)
     dips = land.heights - [groups.join(*pair) for pair in land.passes.tolist()]
     if count is None:
-        return _joined(land, dips <= _noise_depth(land, dips, k), k).leaders()
+        return _joined(land, dips <= _noise_depth(land, k), k).leaders()
 
     def clusters(depth: float, least_rows: int) -> int:
         return len(np.unique(_joined(land, dips <= depth, least_rows).leaders()))
@@ -63,16 +62,14 @@ def merge(land: Landscape, k: int, count: int | None) -> np.ndarray:
     return groups.leaders()
 
 
-def _noise_depth(land: Landscape, dips: np.ndarray, k: int) -> float:
-    # A height is uncertain by 1 / (dimension √k), and the worst of m of them by √log m times that.
-    windows = max(len(land.basins) / k, math.e)
-    limit = _DEPTH * math.sqrt(math.log(windows) / k) / land.dimension
-    deepest = dips[dips < limit].max(initial=0)
-    for dip in np.sort(dips[dips >= limit]):
-        if dip >= _GAP * min(deepest, limit):
-            break
-        deepest = dip
-    return deepest
+def _noise_depth(land: Landscape, k: int) -> float:
+    """Return a depth that the deepest dip in a sample of a single cluster seldom exceeds."""
+    error = 1 / (land.dimension * math.sqrt(k))  # Of one height.
+    # Each window is a chance of a dip. In simulations the deepest grows as the log of their number.
+    windows = max(len(land.basins) / k, _LEAST_WINDOWS)
+    # On a line a pass must cross the thinnest spot. In a plane it can go round.
+    detour = math.sqrt(min(land.dimension, 2))
+    return _DEPTH * error * math.log(windows) / detour
 
 
 def _joined(land: Landscape, shallow: np.ndarray, least_rows: int) -> _Groups:

@@ -62,12 +62,19 @@ def test_curved_shapes_stay_whole(data):
     assert adjusted_rand_score(data[1], jg.ModeShift().fit_predict(data[0])) > 0.98
 
 
+@pytest.mark.parametrize("shape", [(100, 1), (1000, 1), (400, 2)])
 @pytest.mark.parametrize("draw", ["normal", "uniform"])
-def test_noise_is_usually_one_cluster(draw):
-    """The manual gives the rate of false splits: about one sample in five."""
-    samples = [getattr(np.random.default_rng(seed), draw)(size=(400, 2)) for seed in range(30)]
+def test_noise_is_one_cluster(draw, shape):
+    samples = [getattr(np.random.default_rng(seed), draw)(size=shape) for seed in range(30)]
     counts = [jg.ModeShift().fit(X.astype(np.float32)).n_clusters_ for X in samples]
-    assert counts.count(1) >= 21
+    assert counts.count(1) >= 28
+
+
+@pytest.mark.parametrize(("gap", "clusters"), [(3, 1), (40, 2)])
+def test_a_gap_that_no_window_crosses_is_judged_by_its_width(gap, clusters):
+    run = np.arange(50.0)
+    X = np.concatenate([run, run + 49.5 + gap])[:, None]
+    assert jg.ModeShift(k=4).fit(X).n_clusters_ == clusters
 
 
 def test_a_small_group_survives_in_many_columns():
