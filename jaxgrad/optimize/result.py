@@ -82,7 +82,8 @@ class Result:
     aux: Any
     covariance: Array | None
     trace: Trace | None
-    # One entry, under the method's name: how vague each entry of `x` is, then the run's leaves.
+    # One entry, under the method's name: how vague each entry of `x` is, the run's leaves, and the
+    # options that it must be resumed with.
     state: dict[str, tuple[Array, ...]]
 
     @property

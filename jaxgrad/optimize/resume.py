@@ -1,34 +1,72 @@
 """Take up the run that an earlier `Result` saved."""
 
+import dataclasses
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxgrad.optimize.layout import is_traced
 from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.status import RUNNING, Status
-from jaxgrad.optimize.stepper import Run, status_if
+from jaxgrad.optimize.stepper import Run, select, status_if
 from jaxgrad.optimize.watch import tolerance
+
+# What a saved run holds to, in the order of `_setting`.
+_SETTING = ("lower", "upper", "l1", "batch_size", "seed", "number of rows in data")
+_START_ANEW = "To go on from where it ended, pass x0=resume.x and leave resume out."
+
+
+def with_setting(problem: Problem, result: Result) -> Result:
+    """Return `result` with the options that a resumed run must share at the end of its state."""
+    state = {name: (*kept, *_setting(problem)) for name, kept in result.state.items()}
+    return dataclasses.replace(result, state=state)
 
 
 def restore(problem: Problem, fresh: Run, result: Result) -> Run:
     """Return the saved run, which must have the form of the `fresh` one."""
     blanks, structure = jax.tree.flatten(fresh)
-    saved = result.state.get(problem.plan.method, ())[1:]
+    state = result.state.get(problem.plan.method, ())
+    saved, setting = state[1 : -len(_SETTING)], state[-len(_SETTING) :]
     if [(each.shape, each.dtype) for each in saved] != [(b.shape, b.dtype) for b in blanks]:
         raise ValueError(
             "resume comes from a run with another method, shape or precision, or from another "
             "release. Pass the same options as before, or start anew from x0=resume.x."
         )
     run = jax.tree.unflatten(structure, saved)
-    # The old verdict would otherwise be returned for the new function.
-    if not (problem.plan.batch_size or is_traced((problem, run, fresh))) and _differs(problem, run):
-        raise ValueError(
-            "resume comes from a run on another function, or other args or data. "
-            "To go on from where it ended, pass x0=resume.x and leave resume out."
-        )
-    return _reopen(run, fresh.rule.asked)
+    # The old verdict would otherwise be returned for the new problem.
+    changes = {
+        f"with another {name}": (jnp if is_traced((old, new)) else np).not_equal(old, new).any()
+        for name, old, new in zip(_SETTING, setting, _setting(problem), strict=True)
+    }
+    if not problem.plan.batch_size:
+        operands = jax.lax.stop_gradient((problem, run)) if is_traced(problem) else (problem, run)
+        changes["on another function, or other args or data"] = _differs(*operands)
+    run = _reopen(run, fresh.rule.asked)
+    for cause, changed in changes.items():
+        if is_traced(changed):
+            # Nothing can be refused on a traced value, so the new problem is solved from its start.
+            run = select(changed, fresh, run)
+        elif changed:
+            raise ValueError(f"resume comes from a run {cause}. {_START_ANEW}")
+    return run
+
+
+def _setting(problem: Problem) -> tuple[Any, ...]:
+    dtype, (bounds, l1) = problem.objective.layout.dtype, problem.region
+    region = (*(bounds or (-np.inf, np.inf)), 0 if l1 is None else l1)
+    seed = 0 if problem.seed is None else problem.seed
+    counts = (problem.plan.batch_size or 0, seed, problem.objective.rows)
+
+    def keep(value: Any, dtype: Any) -> Any:
+        if is_traced(value):
+            return jax.lax.stop_gradient(value).astype(dtype)
+        return np.asarray(value, dtype)
+
+    return (*(keep(each, dtype) for each in region), *(keep(each, np.uint32) for each in counts))
 
 
 @jax.jit

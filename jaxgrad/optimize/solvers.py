@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxgrad.optimize.prepare import prepare
 from jaxgrad.optimize.result import Result
+from jaxgrad.optimize.resume import with_setting
 from jaxgrad.optimize.solve import solve
 
 
@@ -68,7 +69,7 @@ def minimize(
     Returns:
         A `Result`. Outside `jit`, one that has not converged comes with a `ConvergenceWarning`.
     """
-    return solve(*prepare(**locals()))
+    return _run(**locals())
 
 
 def _like_minimize(solver: Callable[..., Result]) -> Callable[..., Result]:
@@ -89,7 +90,7 @@ def maximize(fun: Callable[..., Any], x0: Any, **options: Any) -> Result:
     >>> round(float(maximize(lambda x: 3 + 14 * x - 5 * x**2, 0.0).x), 4)
     1.4
     """
-    return solve(*prepare(fun, x0, sign=-1, **_completed(options)))
+    return _run(fun, x0, sign=-1, **_completed(options))
 
 
 @_like_minimize
@@ -103,7 +104,7 @@ def least_squares(residuals: Callable[..., Any], x0: Any, **options: Any) -> Res
     >>> round(float(least_squares(lambda x: (x - 1, x - 2), 0.0).x), 4)
     1.5
     """
-    return solve(*prepare(residuals, x0, squares=True, **_completed(options)))
+    return _run(residuals, x0, squares=True, **_completed(options))
 
 
 @_like_minimize
@@ -113,7 +114,12 @@ def find_root(fun: Callable[..., Any], x0: Any, **options: Any) -> Result:
     >>> round(float(find_root(lambda x: x**2 - 2, 1.0).x), 4)
     1.4142
     """
-    return solve(*prepare(fun, x0, squares=True, seeks_root=True, **_completed(options)))
+    return _run(fun, x0, squares=True, seeks_root=True, **_completed(options))
+
+
+def _run(fun: Callable[..., Any], x0: Any, **options: Any) -> Result:
+    problem, x0, schedule = prepare(fun, x0, **options)
+    return with_setting(problem, solve(problem, x0, schedule))
 
 
 def _completed(options: dict[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import warnings
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -73,3 +74,40 @@ def test_a_frame_as_a_dict_has_named_columns():
 def test_nan_keeps_its_capitals():
     with pytest.warns(jg.ConvergenceWarning, match="Met NaN or inf"):
         jg.minimize(gap, 0.0, args=(np.nan,))
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({"upper": 5}, {"upper": 1}),
+        ({"upper": 1}, {"upper": 5}),
+        ({"upper": 1}, {"upper": None}),
+        ({}, {"lower": [None, 3]}),
+        ({}, {"l1": 2}),
+    ],
+)
+def test_resume_refuses_another_region(before, after):
+    done = jg.minimize(gap, [0, 0], args=(2.0,), **before)
+    with pytest.raises(ValueError, match=f"with another {next(iter(after))}.* x0=resume.x"):
+        jg.minimize(gap, [0, 0], args=(2.0,), resume=done, **after)
+
+
+@pytest.mark.parametrize("change", [{"seed": 1}, {"batch_size": 3}, {"data": np.ones(7)}])
+def test_resume_refuses_other_batches(change):
+    options = {"data": np.ones(6), "batch_size": 2}
+    part = jg.minimize(gap, 0.0, epochs=1, **options)
+    with pytest.raises(ValueError, match=f"with another .*{next(iter(change))}"):
+        jg.minimize(gap, 0.0, epochs=2, resume=part, **options | change)
+
+
+def test_a_traced_resume_does_not_keep_the_verdict_of_another_problem():
+    done = jg.minimize(gap, [0, 0], args=(2.0,), upper=5)
+
+    @jax.jit
+    def again(centre, upper):
+        return jg.minimize(gap, [9, 9], args=(centre,), upper=upper, resume=done)
+
+    assert again(2.0, 5.0).evaluations == done.evaluations
+    np.testing.assert_allclose(again(2.0, 1.0).x, 1)
+    np.testing.assert_allclose(again(3.0, 5.0).x, 3, rtol=1e-5)
+    np.testing.assert_allclose(jax.grad(lambda upper: again(2.0, upper).x[0])(1.0), 1)
