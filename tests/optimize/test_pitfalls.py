@@ -111,3 +111,19 @@ def test_a_traced_resume_does_not_keep_the_verdict_of_another_problem():
     np.testing.assert_allclose(again(2.0, 1.0).x, 1)
     np.testing.assert_allclose(again(3.0, 5.0).x, 3, rtol=1e-5)
     np.testing.assert_allclose(jax.grad(lambda upper: again(2.0, upper).x[0])(1.0), 1)
+
+
+@pytest.mark.parametrize(("intercept", "slope"), [(100, 3), (-1e4, 3), (5, 1e3)])
+def test_default_minibatches_reach_a_distant_line_and_resume_exactly(intercept, slope):
+    t, noise = np.random.default_rng(0).normal(size=(2, 200))
+    y = intercept + slope * t + noise
+
+    def loss(p, row):
+        return (p[0] + p[1] * row[0] - row[1]) ** 2
+
+    def fit(**options):
+        return jg.minimize(loss, [0, 0], data=(t, y), batch_size=1, **options)
+
+    whole = fit()
+    np.testing.assert_allclose(whole.x, np.polyfit(t, y, 1)[::-1], atol=0.05)
+    np.testing.assert_array_equal(fit(resume=fit(epochs=1)).x, whole.x)
