@@ -66,6 +66,8 @@ class Descent(NamedTuple):
 
     def advance(self, state: DescentState, here: Point, evaluation: Evaluation) -> DescentState:
         first = jnp.isinf(here.evaluation.value)
+        here = Point(here.x, self.tame(here.x, here.evaluation))
+        evaluation = self.tame(state.trial, evaluation)
         trial = Point(state.trial, evaluation)
         search, stepped, failed = self._judge(state, here, trial)
         accepted = stepped | first
@@ -94,6 +96,14 @@ class Descent(NamedTuple):
             search=search,
             memory=self.model.forget(state.memory, scale),  # type: ignore[attr-defined]
         )
+
+    def tame(self, x: Array, evaluation: Evaluation) -> Evaluation:
+        """Drop infinite slopes that only press `x` against a bound, as that of √x does at 0."""
+        if self.region.bounds is None:
+            return evaluation
+        grad = evaluation.grad
+        held = jnp.isinf(grad) & (self.region.steepest(x, grad) == 0)
+        return evaluation._replace(grad=jnp.where(held, 0, grad))
 
     def _aim(self, point: Point, direction: Array) -> tuple[Array, linesearch.Search]:
         grad = self.region.steepest(point.x, point.evaluation.grad)

@@ -49,7 +49,10 @@ class MethodState(Protocol):
 
 
 class Method(Protocol):
-    """A state machine that chooses where to evaluate."""
+    """A state machine that chooses where to evaluate.
+
+    One that can bear some infinite slopes also has `tame(x, evaluation)`, which drops them.
+    """
 
     def init(self, x0: Array) -> Any:
         """Return a `MethodState` whose trial is `x0`."""
@@ -148,6 +151,8 @@ def absorb(method: Method, rule: StopRule, run: Run, evaluation: Evaluation) -> 
     )
     after = rule.check(run, after)
     failure = status_if(first, Status.NOT_FINITE, Status.DIVERGED)
+    if hasattr(method, "tame"):
+        evaluation = method.tame(run.method.trial, evaluation)
     broken = state.accepted & ~is_finite(evaluation)
     return after._replace(status=status_if(broken, failure, after.status))
 

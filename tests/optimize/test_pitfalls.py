@@ -127,3 +127,18 @@ def test_default_minibatches_reach_a_distant_line_and_resume_exactly(intercept, 
     whole = fit()
     np.testing.assert_allclose(whole.x, np.polyfit(t, y, 1)[::-1], atol=0.05)
     np.testing.assert_array_equal(fit(resume=fit(epochs=1)).x, whole.x)
+
+
+@pytest.mark.parametrize("method", ["lbfgs", "newton", "gd"])
+def test_an_infinite_slope_may_press_against_a_bound(method):
+    def solve(x0, sign):
+        return jg.minimize(
+            lambda x: sign * jnp.sqrt(x[0]) + gap(x[1], 1), x0, lower=0, method=method
+        )
+
+    for x0 in ([1, 3], [0, 3]):
+        result = solve(x0, 1.0)
+        assert result.converged
+        np.testing.assert_allclose(result.x, [0, 1], atol=1e-3)
+    with pytest.warns(jg.ConvergenceWarning, match="NaN or inf"):
+        solve([0, 3], -1.0)
