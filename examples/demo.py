@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from sklearn import datasets
-from sklearn.cluster import KMeans
-from sklearn.metrics import adjusted_rand_score
+from sklearn.metrics.cluster import contingency_matrix
 
 import jaxgrad as jg
 
@@ -56,6 +55,6 @@ shift = timed(
     lambda: jg.mode_shift(digits),
 )
 print(f"  {shift.converged.sum():,} settled, in {shift.steps.mean():.1f} steps on average")
-for name, points in [("as given", digits), ("after the shift", shift.points)]:
-    labels = KMeans(10, n_init=10, random_state=0).fit_predict(points)
-    print(f"  k-means {name}: adjusted Rand index {adjusted_rand_score(truth, labels):.2f}")
+modes, ends = np.unique(shift.points.round(2), axis=0, return_inverse=True)
+agreeing = contingency_matrix(truth, ends).max(axis=0).sum() / len(digits)
+print(f"  on {len(modes)} modes; {agreeing:.1%} of the images show their mode's commonest digit")
