@@ -90,7 +90,7 @@ def summarise(
     lengths = np.linalg.norm(directions, axis=1)
     loose = np.linalg.norm(directions[:, ~firm], axis=1) > _COLLINEAR_SHARE * lengths
 
-    rows = problem.count if problem.weights is None else np.count_nonzero(problem.weights)
+    rows = problem.count if problem.weights is None else int(np.count_nonzero(problem.weights))
     notes = []
     if loose.any():
         notes.append(
