@@ -58,6 +58,10 @@ def conclude(problem: Problem, run: Run, test: Probing) -> Run:
         failures = jnp.where(value + rounding(value) < course.failed_at, 1, failures + 1)
 
     status = status_if(failures >= _MOST_FAILURES, Status.STALLED, RUNNING)
+    if problem.plan.method == "lm" and not problem.tolerances.are_given:
+        # Probes see the squares, whose conditioning is the square of the Jacobian's.
+        solved = (status == Status.STALLED) & method.is_blurred(run.point)
+        status = status_if(solved, Status.CONVERGED, status)
     tol, step_tol, _ = problem.tolerances
     # A stationary point that misses the user's mark is as far as the run can get.
     is_enough = step_tol is not None or not problem.tolerances.are_given

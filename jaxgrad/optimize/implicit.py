@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
+from jaxgrad import backend
 from jaxgrad.optimize.linalg import balanced_eigh, conjugate_gradient, dot, largest
 from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.region import Region
@@ -23,11 +24,13 @@ _DENSE_SIZE = 256
 _NEAR = 1e-3
 # Rounding makes conjugate gradients take more iterations than there are coordinates.
 _ITERATIONS_EACH = 10
+# A residual, or a singular value of a balanced Jacobian, is zero under this many ulps.
+_FLAT_ULPS = 8
 
 
 @jax.custom_jvp
 def differentiable(
-    setting: tuple[Objective, Region], point: Point, scale: Array, verdict: Array
+    setting: tuple[Objective, Region], point: Point, scale: Array, verdict: Array, is_root: Array
 ) -> Point:
     """Return `point`, with derivatives by whatever the objective and the region depend on.
 
@@ -39,7 +42,7 @@ def differentiable(
 
 @functools.partial(differentiable.defjvp, symbolic_zeros=True)
 def _derivative(primals: Any, tangents: Any) -> tuple[Point, Point]:
-    (objective, region), _, scale, verdict = primals
+    (objective, region), _, scale, verdict, is_root = primals
     point = differentiable(*primals)
     x, grad = point.x, region.steepest(point.x, point.evaluation.grad)
     free = region.free(x, grad)
@@ -62,7 +65,7 @@ def _derivative(primals: Any, tangents: Any) -> tuple[Point, Point]:
     product = objective.hessian_product(x)
     if region.bounds is not None:
         pushed += jax.jvp(lambda x: objective.evaluate(x).grad, (x,), (carried,))[1]
-    solve = _solver(objective, product, x, free)
+    solve = _solver(objective, product, x, free, is_root)
 
     step = jax.lax.stop_gradient(solve(grad))
     explained = largest(jnp.where(free, product(step), 0) - grad) <= largest(grad) / 2
@@ -87,7 +90,7 @@ def _edges(region: Region, x: Array) -> Array:
 
 
 def _solver(
-    objective: Objective, product: Callable[[Array], Array], x: Array, free: Array
+    objective: Objective, product: Callable[[Array], Array], x: Array, free: Array, is_root: Array
 ) -> Callable[[Array], Array]:
     """Return the inverse of the Hessian over the free coordinates, as a linear function."""
     eps = float(jnp.finfo(x.dtype).eps)
@@ -103,7 +106,10 @@ def _solver(
 
     invert = iterated
     if len(x) <= _DENSE_SIZE:
-        values, vectors = balanced_eigh(jax.lax.stop_gradient(objective.hessian(x)), free)
+        if objective.squares:
+            values, vectors = _factor_squares(*jax.lax.stop_gradient((objective, x)), free, is_root)
+        else:
+            values, vectors = balanced_eigh(jax.lax.stop_gradient(objective.hessian(x)), free)
         # Along a flat direction any solution serves, and this takes the one that stays.
         inverses = jnp.where(jnp.abs(values) > eps * largest(values), 1 / values, 0)
 
@@ -111,3 +117,30 @@ def _solver(
             return jnp.where(free, dot(vectors, dot(target, vectors) * inverses), target)
 
     return lambda target: jax.lax.custom_linear_solve(restricted, target, invert, symmetric=True)
+
+
+def _factor_squares(
+    objective: Objective, x: Array, free: Array, is_root: Array
+) -> tuple[Array, Array]:
+    """Return `balanced_eigh` of the Hessian 2(JᵀJ + Σ r∇²r), without forming JᵀJ.
+
+    That would lose half of the digits. Along the singular vectors of J it is diagonal.
+    """
+    flat = _FLAT_ULPS * jnp.finfo(x.dtype).eps
+    times = functools.partial(jnp.dot, precision=backend.tuning().precision)
+    residuals = objective.residuals(x)[0]
+    triangle = jnp.where(free, objective.linearise(x).curvature[0], 0)
+    # Rounding left in the residuals would bend a weak direction more than J does.
+    is_zero = is_root | (largest(residuals) <= flat * dot(jnp.abs(triangle), jnp.abs(x)).min())
+    bend = objective.jacobian(jax.grad(lambda x: dot(residuals, objective.residuals(x)[0])))(x)
+    bend = jnp.where(free[:, None] & free & ~is_zero, bend, 0)
+
+    lengths = jnp.sqrt(jnp.square(triangle).sum(axis=0) + jnp.abs(jnp.diag(bend)))
+    lengths = jnp.where(lengths > 0, lengths, 1)
+    _, singular, rows = jnp.linalg.svd(triangle / lengths)
+    basis = jnp.where(free, rows / lengths, 0).T
+    bend = times(basis.T, times(bend, basis))
+    firm = singular > flat * largest(singular)
+    hessian = 2 * (jnp.diag(jnp.where(firm, singular**2, 0)) + bend)
+    values, vectors = balanced_eigh(hessian, firm | (jnp.abs(bend).max(axis=1) > flat))
+    return values, times(basis, vectors)

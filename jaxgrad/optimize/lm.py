@@ -75,6 +75,21 @@ class LevenbergMarquardt(NamedTuple):
         triangle, target = point.evaluation.curvature
         return back_substitute(triangle, -target)
 
+    def promised(self, point: Point, step: Array) -> Array:
+        """Return the decrease over `step` that the linear model promises."""
+        return _promised(step, point.evaluation)
+
+    def is_blurred(self, point: Point) -> Array:
+        """Whether all that a step could remove of the residuals is their own rounding."""
+        triangle, target = point.evaluation.curvature
+        grain = jnp.finfo(point.x.dtype).eps * jnp.abs(point.x)
+        noise = dot(jnp.abs(triangle), grain)
+        # Each slope is judged too, or a steep coordinate would excuse a shallow one.
+        slopes = 2 * dot(noise, jnp.abs(triangle))
+        return (dot(target, target) < dot(noise, noise)) & (
+            jnp.abs(point.evaluation.grad) <= slopes
+        ).all()
+
     def _step(self, point: Point, brakes: Array) -> Array:
         triangle, target = point.evaluation.curvature
         free = self.region.free(point.x, self.region.steepest(point.x, point.evaluation.grad))
@@ -83,11 +98,15 @@ class LevenbergMarquardt(NamedTuple):
         return back_substitute(triangle, -target)
 
 
-def _delivered(step: Array, before: Evaluation, after: Evaluation) -> Array:
-    """Return the decrease over `step` as a share of what the linear model promised."""
+def _promised(step: Array, before: Evaluation) -> Array:
     triangle, target = before.curvature
     shift = dot(triangle, step)
-    promised = -dot(shift, 2 * target + shift)
+    return -dot(shift, 2 * target + shift)
+
+
+def _delivered(step: Array, before: Evaluation, after: Evaluation) -> Array:
+    """Return the decrease over `step` as a share of what the linear model promised."""
+    promised = _promised(step, before)
     decrease = before.value - after.value
     # Where the values differ by rounding only, the slopes at both ends still tell.
     blurred = jnp.abs(decrease) <= rounding(before.value)

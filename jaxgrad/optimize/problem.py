@@ -60,7 +60,8 @@ class Problem(NamedTuple):
 
     @property
     def rule(self) -> Stopping:
-        return Stopping(self.tolerances, self.region, getattr(self.method, "remaining", None))
+        model = LevenbergMarquardt(self.region) if self.plan.method == "lm" else None
+        return Stopping(self.tolerances, self.region, model, bool(self.plan.batch_size))
 
     @property
     def method(self) -> Method:

@@ -13,12 +13,14 @@ from jax import Array
 from jaxgrad.optimize import implicit, rounds
 from jaxgrad.optimize.covariance import covariance
 from jaxgrad.optimize.layout import is_traced
+from jaxgrad.optimize.linalg import largest
 from jaxgrad.optimize.problem import Problem, begin
 from jaxgrad.optimize.result import Result, Trace
 from jaxgrad.optimize.resume import restore
-from jaxgrad.optimize.roots import root_status
+from jaxgrad.optimize.roots import has_underflowed, root_status
 from jaxgrad.optimize.status import Status
 from jaxgrad.optimize.stepper import Point, Run, is_finite, select, status_if
+from jaxgrad.optimize.stopping import RUNAWAY
 from jaxgrad.optimize.watch import tolerance
 from jaxgrad.reporting import progress_bar, warn_unconverged
 
@@ -84,6 +86,9 @@ def _finish(problem: Problem, x0: Array, run: Run) -> Result:
     objective, region = problem.objective, problem.region
     fixed = jax.lax.stop_gradient(problem)
     status, point = run.status, run.point
+    if problem.plan.batch_size:
+        blown_up = (status == Status.MAX_STEPS) & _has_blown_up(fixed, x0, point.x)
+        status = status_if(blown_up, Status.DIVERGED, status)
     if run.rule.best is not None:
         point = select(status == Status.DIVERGED, run.rule.best, point)
     if problem.plan.batch_size:
@@ -102,6 +107,11 @@ def _finish(problem: Problem, x0: Array, run: Run) -> Result:
         slack = _DEFAULT_SLACK * tolerance(point.x)
     if problem.plan.seeks_root:
         status = root_status(fixed, run._replace(status=status), scale, slack)
+    # Only these runs hold all their residuals at once; the others take rows a block at a time.
+    is_whole = objective.data is None or problem.plan.method == "lm" or problem.plan.seeks_root
+    if objective.squares and is_whole and not problem.tolerances.are_given:
+        claimed = (status == Status.CONVERGED) | (status == Status.NO_ROOT)
+        status = status_if(claimed & has_underflowed(fixed, point, scale), Status.STALLED, status)
     vouched = (status == Status.CONVERGED) & (
         fixed.rule.is_level(point) if problem.tolerances.are_given else True
     )
@@ -109,7 +119,9 @@ def _finish(problem: Problem, x0: Array, run: Run) -> Result:
         (status == Status.DIVERGED) | (status == Status.NOT_FINITE) | (status == Status.NO_ROOT)
     )
     verdict = jnp.where(failed, jnp.nan, vouched)
-    x, (value, grad, aux, _) = implicit.differentiable((objective, region), point, scale, verdict)
+    x, (value, grad, aux, _) = implicit.differentiable(
+        (objective, region), point, scale, verdict, jnp.bool_(problem.plan.seeks_root)
+    )
 
     matrix = None
     if problem.plan.covariance:
@@ -118,6 +130,17 @@ def _finish(problem: Problem, x0: Array, run: Run) -> Result:
     x, value, grad = _as_seen(problem, x, value, grad)
     state: Any = {problem.plan.method: (slack * scale,)}
     return Result(x, value, grad, run.steps, run.evaluations, status, aux, matrix, None, state)
+
+
+def _has_blown_up(problem: Problem, x0: Array, x: Array) -> Array:
+    """Whether a stochastic run ended far out, and far worse than it began over all the rows."""
+
+    def is_worse() -> Array:
+        first, last = jax.lax.map(problem.objective.value, jnp.stack([x0, x]))
+        return last - first > RUNAWAY * jnp.abs(first)
+
+    is_far = largest(x) > RUNAWAY * (1 + largest(x0))
+    return jax.lax.cond(is_far, is_worse, lambda: jnp.bool_(False))
 
 
 def _as_seen(problem: Problem, x: Any, value: Any, grad: Any) -> Trace:

@@ -1,26 +1,28 @@
 """The stop rule of the public solvers: given tolerances or the default test, and divergence."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxgrad.optimize.linalg import dot, largest
+from jaxgrad.optimize.lm import LevenbergMarquardt
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.status import RESTING, RUNNING, Status
 from jaxgrad.optimize.stepper import Point, Run, is_finite, select, status_if
-from jaxgrad.optimize.watch import Watch, new_watch, tolerance
+from jaxgrad.optimize.watch import IDLE_STEPS, Watch, new_watch, tolerance
 
 # A descent has no bottom once `x` or the value has grown by eps to minus this power:
 # 2e17 in float32, which is just short of where a square overflows.
 _UNBOUNDED_POWER = 2.5
 # An uphill run has blown up once it is this many times further out than its best point,
-_RUNAWAY = 1e3
+RUNAWAY = 1e3
 # or has swung back and forth, ever higher and above its start, for this many steps.
 _MOST_SWINGS = 10
 # A method's own exact step is trusted, with no further test, at this share of the tolerance.
 _CERTAIN = 1 / 32
+# A step that would gain a visible share of the value counts as none only within this many ulps.
+_STEP_ULPS = 2
 
 
 class Tolerances(NamedTuple):
@@ -56,12 +58,14 @@ class Course(NamedTuple):
 class Stopping(NamedTuple):
     """It pauses a run as `RESTING` when the method stalls, and by default when it all but stops.
 
-    `remaining(point)` is the method's own exact step to the solution, if it has one.
+    `model` is the method, if it knows its own exact step to the solution. With `is_stochastic`
+    each value is that of another batch.
     """
 
     tolerances: Tolerances
     region: Region
-    remaining: Callable[[Point], Array] | None
+    model: LevenbergMarquardt | None
+    is_stochastic: bool
 
     def init(self, x0: Array) -> Course:
         high, none = jnp.array(jnp.inf, x0.dtype), jnp.int32(0)
@@ -80,6 +84,10 @@ class Stopping(NamedTuple):
         course = run.rule._replace(
             first_value=jnp.where(before.evaluations == 0, value, run.rule.first_value),
         )
+        if self.model:
+            # A solution may be as far out as the first step says it is.
+            aimed = jnp.where(before.evaluations == 0, largest(run.method.trial), 0)
+            course = course._replace(first_size=jnp.maximum(course.first_size, aimed))
         if not self.tolerances.are_given or course.best is None:
             penalised = self.region.penalised(x, value)
             course = course._replace(
@@ -91,21 +99,21 @@ class Stopping(NamedTuple):
         )
         if course.best is not None:
             course, blown_up = self._follow(course, before.point, run.point)
-            diverged |= blown_up
+            # One batch may be worse than another anywhere, so a rise between them proves nothing.
+            diverged |= blown_up & (not self.is_stochastic)
 
         resting = run.status == Status.STALLED
         if self.tolerances.are_given:
             met = self._is_met(before, run)
         else:
-            resting |= course.watch.is_resting(x, run.method.trial) & (
-                run.steps >= course.next_test
-            )
+            slowed = course.watch.is_resting(x, run.method.trial)
             met = largest(grad) == 0
             faded = met & _has_faded(before.point, x)
             diverged, met = diverged | faded, met & ~faded
-            if self.remaining:
-                near = _CERTAIN * tolerance(x) * course.watch.scale(x, run.method.trial)
-                met |= (jnp.abs(self.remaining(run.point)) <= near).all()
+            if self.model:
+                arrived, spent = _consult(self.model, course.watch, run.point, run.method.trial)
+                met, slowed = met | arrived, slowed & spent
+            resting |= slowed & (run.steps >= course.next_test)
         status = status_if(diverged, Status.DIVERGED, status_if(resting, RESTING, RUNNING))
         return run._replace(rule=course, status=status_if(met, Status.CONVERGED, status))
 
@@ -134,10 +142,28 @@ class Stopping(NamedTuple):
         rose = (value > last) & (point.evaluation.value > course.first_value)
         swung = rose & (dot(point.evaluation.grad, previous.evaluation.grad) < 0)
         swings = jnp.where(swung, jnp.add(course.swings, 1), 0)  # type: ignore[arg-type]
-        runaway = rose & (largest(point.x) > _RUNAWAY * (1 + largest(course.best.x)))
+        runaway = rose & (largest(point.x) > RUNAWAY * (1 + largest(course.best.x)))
         better = (value < best) & is_finite(point.evaluation)
         course = course._replace(best=select(better, point, course.best), swings=swings)
         return course, runaway | (swings >= _MOST_SWINGS)
+
+
+def _consult(
+    model: LevenbergMarquardt, watch: Watch, point: Point, trial: Array
+) -> tuple[Array, Array]:
+    """Return whether the exact step is as good as none, and whether the run has no better one.
+
+    Far from zero a step can be tiny beside `x` and still remove most of the value.
+    """
+    x, scale = point.x, watch.scale(point.x, trial)
+
+    def is_futile(step: Array) -> Array:
+        unseen = model.promised(point, step) < tolerance(x) * point.evaluation.value
+        return unseen | (jnp.abs(step) <= _STEP_ULPS * watch.grain(x, scale)).all()
+
+    step = model.remaining(point)
+    arrived = (jnp.abs(step) <= _CERTAIN * tolerance(x) * scale).all() & is_futile(step)
+    return arrived, is_futile(trial - x) | (watch.idle >= IDLE_STEPS)
 
 
 def _has_faded(previous: Point, x: Array) -> Array:

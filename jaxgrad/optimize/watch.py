@@ -54,6 +54,12 @@ class Watch(NamedTuple):
         vanishing = jnp.where(unsettled, tolerance(x) * self.reach, 0)
         return jnp.abs(x) + jnp.minimum(jnp.maximum(balanced, vanishing), 1)
 
+    def grain(self, x: Array, scale: Array) -> Array:
+        """Return the last digit of each coordinate; for one that has vanished, of its past."""
+        past = jnp.minimum(self.reach, 1)
+        vanished = jnp.abs(x) <= tolerance(x) ** 2 * past
+        return tolerance(x) ** 2 * (scale + jnp.where(vanished, past, 0))
+
 
 def new_watch(x0: Array) -> Watch:
     """Return the watch of a run that has seen nothing."""

@@ -1,0 +1,123 @@
+"""Roots and fits far from zero, badly conditioned or badly scaled, and noisy batches."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxgrad as jg
+from jaxgrad import Status
+
+pytestmark = pytest.mark.filterwarnings("ignore::jaxgrad.ConvergenceWarning")
+
+T = np.linspace(0, 1, 40)
+
+
+def parabola(x, centre, height):
+    return (x - centre) ** 2 + height
+
+
+def line(x, slope, root):
+    return slope * (x - root)
+
+
+@pytest.mark.parametrize("method", ["lm", "lbfgs"])
+@pytest.mark.parametrize(
+    ("x0", "centre", "height"),
+    [(100001.0, 1e5, 0.1), (2021.0, 2020.0, 1e-4), (1e6 + 5, 1e6, 1.0), (1.0, 0.0, 1e-8)],
+)
+def test_a_near_miss_is_no_root(x0, centre, height, method):
+    assert not jg.find_root(parabola, x0, args=(centre, height), method=method).converged
+
+
+@pytest.mark.parametrize("method", ["lm", "lbfgs"])
+@pytest.mark.parametrize("centre", [0.0, 1.0, 2020.0])
+def test_a_double_root_is_a_root(centre, method):
+    result = jg.find_root(parabola, centre + 1.3, args=(centre, 0.0), method=method)
+    assert result.converged
+    np.testing.assert_allclose(result.x, centre, rtol=4e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("solver", [jg.find_root, jg.least_squares])
+@pytest.mark.parametrize(("x0", "slope", "root"), [(1e6, 1.0, 1e6 + 5), (1.0, 1e-10, 6e23)])
+def test_a_large_root_is_found_to_its_last_digits(solver, x0, slope, root):
+    result = solver(line, x0, args=(slope, root))
+    assert result.converged
+    np.testing.assert_allclose(result.x, root, rtol=3e-7)
+
+
+def test_timestamps_are_resolved(x64):
+    now = 1.7e9
+    assert jg.find_root(parabola, now + 3, args=(now, 0.1)).status == Status.NO_ROOT
+    t = np.linspace(-3, 3, 61)
+    root = jg.find_root(parabola, now + 3, args=(now, -1.0))
+    pulse = jg.least_squares(
+        lambda c: jnp.exp(-((t + now - c) ** 2)) - np.exp(-((t - 1) ** 2)), now
+    )
+    for result in root, pulse:
+        assert result.converged
+        assert abs(result.x - now - 1) < 1e-5
+
+
+def test_a_root_is_found_through_the_rounding_of_its_function():
+    targets = np.linspace(1.01, 1.5, 200)
+    result = jax.vmap(lambda c: jg.find_root(lambda x: jnp.exp(x) - c + x / 7, 1.0))(targets)
+    assert result.converged.all()
+
+
+@pytest.mark.parametrize("solver", [jg.find_root, jg.least_squares])
+@pytest.mark.parametrize("slope", [1e-10, 1e-18, 1.6e-19, 1e-21, 1e-25, 1e20])
+def test_residuals_too_small_to_square_are_no_solution(solver, slope):
+    result = solver(line, 1.0, args=(slope, 3.0))
+    assert result.converged or slope != 1e-10
+    assert result.status != Status.NO_ROOT
+    assert not result.converged or abs(result.x - 3) < 1e-3
+
+
+@pytest.mark.parametrize("bend", [0.0, 1.0])
+def test_derivatives_of_a_badly_conditioned_root(bend):
+    matrix = np.array([[1, 1], [1, 1.001]])
+
+    def root(b):
+        return jg.find_root(lambda x: matrix @ (x + bend * x**3) - b, np.zeros(2)).x
+
+    found, x = jax.jacobian(lambda b: (root(b),) * 2, has_aux=True)(jnp.array([2, 2.001]))
+    np.testing.assert_allclose(found, np.linalg.inv(matrix * (1 + 3 * bend * x**2)), rtol=5e-3)
+
+
+@pytest.mark.parametrize("matrix", [np.vander(T, 7), np.vander(2020 + 5 * T, 2)])
+def test_a_badly_conditioned_linear_fit_converges_and_has_derivatives(matrix):
+    def fit(y):
+        result = jg.least_squares(lambda p: matrix @ p - y, np.zeros(matrix.shape[1]))
+        return result.x, result
+
+    found, result = jax.jacobian(fit, has_aux=True)(jnp.sin(3 * T))
+    inverse = np.linalg.pinv(matrix)
+    assert result.converged
+    for ours, exact in (result.x, inverse @ np.sin(3 * T)), (found, inverse):
+        assert np.linalg.norm(ours - exact) < 1e-2 * np.linalg.norm(exact)
+
+
+def test_a_fit_does_not_move_along_a_flat_direction():
+    def fit(c):
+        return jg.least_squares(lambda p: (p[0] + p[1]) * T - c * T, np.zeros(2)).x
+
+    np.testing.assert_allclose(jax.jacobian(fit)(2.0), [0.5, 0.5], rtol=1e-4)
+
+
+def test_batches_that_differ_are_no_divergence_but_a_high_rate_is():
+    rng = np.random.default_rng(0)
+    y = np.where(rng.random(1000) < 0.5, 0, rng.exponential(1e4, 1000))
+
+    def descend(rate, **options):
+        options |= {"data": y, "batch_size": 1, "method": "gd", "learning_rate": rate}
+        return jg.minimize(lambda m, v: (m - v) ** 2, 0.0, **options)
+
+    for seed in range(4):
+        result = descend(1e-3, seed=seed)
+        assert result.status == Status.MAX_STEPS
+        np.testing.assert_allclose(result.x, y.mean(), rtol=0.1)
+    assert descend(0.9).status == Status.MAX_STEPS
+    for result in descend(1.5), descend(1.5, max_steps=20):
+        assert result.status == Status.DIVERGED
+        assert abs(result.x) < 1e5
