@@ -56,17 +56,14 @@ def gradient_sums(
     def spread(values: Array) -> Array:
         return jnp.broadcast_to(values[:, None], (len(starts), *strip))
 
-    def output(*shape: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((_PROGRAMS, *shape), jnp.float32)
-
     done = (chunk.place[1] - 1) // TILE_ROWS * TILE_ROWS
     tiles = (done // strip[0]).astype(jnp.int32)
     labels, weights = chunk.extras
     signs = (labels,) if weights is None else (labels, weights.astype(jnp.float32))
     with jax.enable_x64(False):
-        losses, residuals, gradients = plgpu.kernel(
+        strips = plgpu.kernel(
             functools.partial(_kernel, _layout(strip, vector), starts),
-            out_type=(output(strip[0]), output(strip[0]), output(len(starts), *strip)),
+            out_type=jax.ShapeDtypeStruct((_PROGRAMS, 2 + len(starts), *strip), jnp.float32),
             grid=(_PROGRAMS,),
             grid_names=("program",),
             compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
@@ -78,10 +75,8 @@ def gradient_sums(
             chunk.cells,
             *signs,
         )
-    gradient = gradients.sum(axis=(0, 2), dtype=jnp.float64)[fresh]
-    sums = Terms(
-        losses.sum(dtype=jnp.float64), (gradient[None], residuals.sum(dtype=jnp.float64)[None])
-    )
+    totals = strips.sum(axis=(0, 2), dtype=jnp.float64)
+    sums = Terms(totals[0, 0], (totals[2:][fresh][None], totals[1, :1]))
     return sums, dataclasses.replace(chunk, place=chunk.place.at[0].set(done))
 
 
@@ -98,7 +93,7 @@ def _layout(strip: tuple[int, int], vector: int) -> Any:
 
 
 def _kernel(layout: Any, starts: list[int], *refs: Any) -> None:
-    tiles, intercept, slopes, center, cells, labels, *weights, losses, residuals, gradients = refs
+    tiles, intercept, slopes, center, cells, labels, *weights, out = refs
     strip = slopes.shape[1:]
     program = lax.axis_index("program")
     load_strip: Any = functools.partial(plgpu.load, layout=layout, optimized=False)
@@ -107,6 +102,9 @@ def _kernel(layout: Any, starts: list[int], *refs: Any) -> None:
         [load_strip(ref.at[i]) for i in range(len(starts))] for ref in (slopes, center)
     )
     intercept = intercept[0]
+
+    def widen(rows: Array) -> Array:
+        return plgpu.layout_cast(lax.broadcast_in_dim(rows, strip, (0,)), layout)
 
     def add_tile(index: Array, sums: Any) -> Any:
         rows = pl.ds((program + index * _PROGRAMS) * strip[0], strip[0])
@@ -122,13 +120,13 @@ def _kernel(layout: Any, starts: list[int], *refs: Any) -> None:
         tail = jnp.exp(-jnp.abs(margin))
         loss = weight * (jnp.log(1 + tail) - jnp.minimum(margin, 0))
         residual = -weight * sign * jnp.where(margin > 0, tail, 1.0) / (1 + tail)
-        across = plgpu.layout_cast(lax.broadcast_in_dim(residual, strip, (0,)), layout)
+        across = widen(residual)
         return jax.tree.map(jnp.add, sums, (loss, residual, [across * x for x in X]))
 
     no_rows = plgpu.layout_cast(jnp.zeros(strip[0], jnp.float32), layout.reduce(1))
     no_strip = plgpu.layout_cast(jnp.zeros(strip, jnp.float32), layout)
     count = lax.div(tiles[0] - program + (_PROGRAMS - 1), _PROGRAMS)
     sums = lax.fori_loop(0, count, add_tile, (no_rows, no_rows, [no_strip] * len(starts)))
-    losses[program], residuals[program] = sums[:2]
-    for index, gradient in enumerate(sums[2]):
-        gradients[program, index] = gradient
+    # Only whole strips can be stored, so the loss and the residual fill one each.
+    for index, total in enumerate([widen(sums[0]), widen(sums[1]), *sums[2]]):
+        out[program, index] = total
