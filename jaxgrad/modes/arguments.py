@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxgrad.capture import capture
 from jaxgrad.data.checks import (
     check_choice,
     check_count,
@@ -15,7 +16,6 @@ from jaxgrad.data.checks import (
 )
 from jaxgrad.data.tables import Table, as_table, column_names
 from jaxgrad.modes.kernels import Profile
-from jaxgrad.optimize.capture import capture
 
 _KERNELS = ("knn", "gaussian", "flat", "sigmoid")
 _DEFAULT_STEPS = 1000

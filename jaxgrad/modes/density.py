@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxgrad.capture import capture
 from jaxgrad.data.tables import Table
 from jaxgrad.metrics.euclidean import scale_exponent
 from jaxgrad.modes import kernels
@@ -14,7 +15,6 @@ from jaxgrad.modes.arrays import host_or_device
 from jaxgrad.modes.chunks import Plan, climb_all
 from jaxgrad.modes.loop import Tolerance
 from jaxgrad.modes.search.choice import prepare
-from jaxgrad.optimize.capture import capture
 
 # The automatic k grows as the root of the row count: more smooths noise, less keeps thin shapes.
 _K_PER_ROOT, _LEAST_K = 0.6, 3

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad import backend
-from jaxgrad.optimize.capture import capture
+from jaxgrad.capture import capture
 from jaxgrad.optimize.layout import Layout, as_arrays, would_wrap
 from jaxgrad.optimize.objective import Objective
 

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxgrad.capture import Captured
 from jaxgrad.data import blocks, minibatches
-from jaxgrad.optimize.capture import Captured
 from jaxgrad.optimize.layout import Layout
 from jaxgrad.optimize.linalg import dot, triangulate
 from jaxgrad.optimize.stepper import Evaluation

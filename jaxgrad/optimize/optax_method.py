@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxgrad.optimize.capture import Captured, capture
+from jaxgrad.capture import Captured, capture
 from jaxgrad.optimize.gd import UpdateState
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Evaluation, Point

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import jaxgrad as jg
-from jaxgrad.optimize.capture import capture
+from jaxgrad.capture import capture
 
 
 @contextlib.contextmanager
