@@ -110,7 +110,7 @@ class Custom:
         everything = jnp.full_like(self.bandwidth, jnp.finfo(jnp.float32).max)
 
         def weigh(distances: Array) -> Array:
-            weights = jnp.vectorize(self.profile.__call__)(jnp.sqrt(distances) / self.bandwidth)
+            weights = jnp.vectorize(self.profile)(jnp.sqrt(distances) / self.bandwidth)
             # NaN reaches the result, where it is reported.
             weights = jnp.where(weights < 0, jnp.nan, weights).astype(distances.dtype)
             return jnp.where(distances <= everything, weights, 0)
