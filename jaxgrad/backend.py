@@ -129,3 +129,8 @@ def has_fused_kernels() -> bool:
 def has_unchecked_kernels() -> bool:
     """Whether to use the kernels that compile for such a GPU, but were never checked on one."""
     return has_fused_kernels() and os.environ.get("JAXGRAD_UNCHECKED_KERNELS") == "1"
+
+
+def cores() -> int:
+    """Return how many cores this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

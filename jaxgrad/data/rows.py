@@ -35,7 +35,7 @@ class Parts(NamedTuple):
 
     def sum(self, score: Callable[[Any], Any]) -> Any:
         """Add up the pytrees `score(part)` as NumPy arrays, in a fixed order, on all cores."""
-        terms = ahead(lambda load: jax.device_get(score(load())), self.loaders(), _cores())
+        terms = ahead(lambda load: jax.device_get(score(load())), self.loaders(), backend.cores())
         return functools.reduce(lambda total, term: jax.tree.map(np.add, total, term), terms)
 
 
@@ -112,7 +112,7 @@ def _pick(array: jax.Array, indices: jax.Array) -> jax.Array:
 
 def _split(count: int, nbytes: int) -> list[tuple[int, int]]:
     """Return the start and stop of equal parts that keep every core busy."""
-    threads = min(_cores(), max(nbytes // _LEAST_PART_BYTES, 1))
+    threads = min(backend.cores(), max(nbytes // _LEAST_PART_BYTES, 1))
     size = -(-count // (threads * -(-max(nbytes, 1) // (threads * _MOST_PART_BYTES))))
     return [(start, min(start + size, count)) for start in range(0, count, size)]
 
@@ -121,11 +121,7 @@ def _held(parts: list[Any]) -> Parts:
     return Parts(lambda: ((lambda part=part: part) for part in parts))  # type: ignore[misc]
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 @functools.cache
 def _threads(process: int) -> ThreadPoolExecutor:
     """One pool for each process: a forked child inherits no threads."""
-    return ThreadPoolExecutor(_cores(), thread_name_prefix="jaxgrad")
+    return ThreadPoolExecutor(backend.cores(), thread_name_prefix="jaxgrad")

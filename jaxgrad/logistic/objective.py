@@ -14,10 +14,9 @@ import numpy as np
 from jaxgrad.logistic.design import Design
 from jaxgrad.logistic.likelihood import Terms, diagonal_terms, gradient_terms, hessian_terms
 from jaxgrad.logistic.outcome import Report
+from jaxgrad.optimize.descent import NOISE_ULPS
 from jaxgrad.optimize.drivers import run_compiled, run_on_host
 from jaxgrad.optimize.stepper import Evaluation, Point, Run, Stepper
-
-_NOISE_ULPS = 64
 
 
 class Penalty(NamedTuple):
@@ -93,7 +92,7 @@ def drive(
 
 def noise(design: Design) -> float:
     """Return the relative rounding error of a loss, which is that of the type of its terms."""
-    return _NOISE_ULPS * float(np.finfo(design.center.dtype).eps)
+    return NOISE_ULPS * float(np.finfo(design.center.dtype).eps)
 
 
 def level(vector: Any, outputs: int, l1: Any) -> Any:

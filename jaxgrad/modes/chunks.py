@@ -1,7 +1,6 @@
 """Run the loop on chunks of points. Points never interact, so each chunk runs alone to its end."""
 
 import functools
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -62,7 +61,7 @@ def climb_all(
                     sweeps = min(max(int(affordable), 1), left)
             return jax.tree.map(xp.asarray, climb), path
 
-    workers = _cores() if device.platform == "cpu" else 1
+    workers = backend.cores() if device.platform == "cpu" else 1
     with progress_bar(plan.progress, count, "point") as report, ThreadPoolExecutor(workers) as pool:
         try:
             futures = [pool.submit(climb_chunk, first) for first in firsts]
@@ -105,7 +104,3 @@ def _distinct(points: Table, order: Table | None, capacity: int) -> tuple[Table,
 def _gathered(source: Table, chunks: list[Any]) -> Any:
     xp = source.__array_namespace__()
     return jax.tree.map(lambda *parts: xp.concatenate(parts)[source], *chunks)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -11,7 +11,7 @@ from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Evaluation, Point, select
 
 # The rounding noise of a value, in units of its last digit. Too few, and a search fails on noise.
-_NOISE_ULPS = 64
+NOISE_ULPS = 64
 
 
 class Move(NamedTuple):
@@ -132,4 +132,4 @@ class Descent(NamedTuple):
 
 def rounding(value: Array) -> Array:
     """Return how far rounding may have moved `value`."""
-    return _NOISE_ULPS * jnp.finfo(value.dtype).eps * jnp.abs(value)
+    return NOISE_ULPS * jnp.finfo(value.dtype).eps * jnp.abs(value)
