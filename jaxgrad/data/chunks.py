@@ -94,11 +94,11 @@ def copied(table: np.ndarray, extras: tuple[Any, ...], capacity: int) -> Chunk:
 
 def uploaded(table: np.ndarray, extras: tuple[Any, ...]) -> Chunk:
     """Copy `table` to the device, a slab at a time so that the host never holds a second copy."""
-    slab = round_up(backend.tuning().slab_bytes // table[0].nbytes)
+    slab = power_of_two(backend.tuning().slab_bytes // table[0].nbytes)
     if len(table) <= slab:
-        return _put(copied(table, extras, max(round_up(len(table)), _LEAST_CAPACITY)))
+        return _put(copied(table, extras, max(power_of_two(len(table)), _LEAST_CAPACITY)))
     # Eight sizes between powers of two: few compilations, and little memory lost.
-    capacity = -(-len(table) // (step := max(round_up(len(table)) // 16, 1))) * step
+    capacity = -(-len(table) // (step := max(power_of_two(len(table)) // 16, 1))) * step
     cells = jnp.zeros((capacity, table.shape[1]), table.dtype)
     for start in (*range(0, len(table) - slab, slab), len(table) - slab):
         cells = _write(cells, table[start : start + slab], start)
@@ -141,7 +141,7 @@ def shared(
     return jax.device_put(Chunk(window, extras, place, table.shape[1], order))
 
 
-def round_up(rows: int) -> int:
+def power_of_two(rows: int) -> int:
     """Return the power of two that holds `rows`."""
     return 1 << max(rows - 1, 0).bit_length()
 

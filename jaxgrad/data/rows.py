@@ -65,9 +65,9 @@ def lay_out(table: Any, extras: tuple[Any, ...]) -> Chunk | Parts:
         return chunks.uploaded(table, extras)
     if backend.default_device().platform == "cpu" and chunks.shared_order(table):
         spans = _split(len(table), table.nbytes)
-        capacity = min(chunks.round_up(spans[0][1]), len(table))
+        capacity = min(chunks.power_of_two(spans[0][1]), len(table))
         return _held([chunks.shared(table, extras, *span, capacity) for span in spans])
-    slab = chunks.round_up(backend.tuning().slab_bytes // table[0].nbytes)
+    slab = chunks.power_of_two(backend.tuning().slab_bytes // table[0].nbytes)
 
     def load(start: int) -> Chunk:
         cells, columns = jax.tree.map(lambda a: a[start : start + slab], (table, extras))
@@ -88,7 +88,7 @@ def take(table: Any, extras: tuple[Any, ...], indices: np.ndarray) -> Chunk | Pa
     """Return the rows of `table` at `indices`. `extras` are theirs, on the host."""
     if not isinstance(table, jax.Array):
         return lay_out(table[indices], extras)
-    capacity = chunks.round_up(len(indices))
+    capacity = chunks.power_of_two(len(indices))
     wanted, extras = jax.tree.map(lambda a: chunks.padded(a, capacity), (indices, extras))
     return chunks.on_device(pick(table, wanted), extras, len(indices))
 

@@ -25,7 +25,7 @@ def shuffled_slabs(
     count = table.shape[0]
     row_bytes = max(table.data.nbytes // count, 1) if is_sparse(table) else table.nbytes // count
     batches = min(backend.tuning().slab_bytes // row_bytes, count) // batch_size + 1
-    size = chunks.round_up(batches) * batch_size
+    size = chunks.power_of_two(batches) * batch_size
     slabs = steps_per_epoch(count, size)
 
     def gather(step: int) -> tuple[Part, int, bool]:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgrad.data.chunks import padded, round_up
+from jaxgrad.data.chunks import padded, power_of_two
 
 
 def is_sparse(table: Any) -> bool:
@@ -42,7 +42,7 @@ class SparseChunk:
             matrix.indices[low:high],
             matrix.indptr[start : stop + 1] - low,
         )
-        capacity = round_up(stop - start)
+        capacity = power_of_two(stop - start)
         return cls(
             type(matrix)(arrays, shape=(stop - start, matrix.shape[1])),
             jax.tree.map(lambda a: padded(a[start:stop], capacity), extras),

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgrad.data.chunks import round_up
+from jaxgrad.data.chunks import power_of_two
 from jaxgrad.data.minibatches import steps_per_epoch
 from jaxgrad.data.shuffling import shuffled_slabs
 from jaxgrad.logistic.design import Design
@@ -188,7 +188,7 @@ def history_of_fit(problem: Problem) -> dict[str, Any]:
 
 
 def _default_batch(count: int) -> int:
-    return min(max(round_up(count // _EPOCH_STEPS), _LEAST_BATCH), _MOST_BATCH)
+    return min(max(power_of_two(count // _EPOCH_STEPS), _LEAST_BATCH), _MOST_BATCH)
 
 
 def _walks(

@@ -32,11 +32,6 @@ def padded(rows: Table, count: int, value: float) -> Table:
     return rows.__array_namespace__().pad(rows, widths, constant_values=value)
 
 
-def power_of_two(count: int) -> int:
-    """Return the least power of two that is `count` or more."""
-    return 1 << (count - 1).bit_length()
-
-
 def round_up(count: int, unit: int) -> int:
     """Return the least multiple of `unit` that is `count` or more."""
     return -(-count // unit) * unit

@@ -11,9 +11,10 @@ import jax
 import numpy as np
 
 from jaxgrad import backend
+from jaxgrad.data.chunks import power_of_two
 from jaxgrad.data.tables import Table
 from jaxgrad.modes import loop
-from jaxgrad.modes.arrays import host_or_device, padded, power_of_two, round_up
+from jaxgrad.modes.arrays import host_or_device, padded, round_up
 from jaxgrad.modes.kernels import Kernel
 from jaxgrad.modes.search.choice import Search
 from jaxgrad.reporting import progress_bar

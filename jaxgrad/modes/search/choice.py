@@ -8,9 +8,10 @@ import numpy as np
 from jax import Array
 
 from jaxgrad import backend
+from jaxgrad.data.chunks import power_of_two
 from jaxgrad.data.tables import Table
 from jaxgrad.metrics.euclidean import FAR, Position
-from jaxgrad.modes.arrays import padded, power_of_two, round_up
+from jaxgrad.modes.arrays import padded, round_up
 from jaxgrad.modes.kernels import Custom, Flat, Kernel, Knn, Profile
 from jaxgrad.modes.search import tree
 from jaxgrad.modes.search.dense import DenseSearch

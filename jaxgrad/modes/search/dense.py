@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgrad import backend
+from jaxgrad.data.chunks import power_of_two
 from jaxgrad.metrics.euclidean import Position, mean_pull
-from jaxgrad.modes.arrays import power_of_two
 from jaxgrad.modes.kernels import Kernel
 from jaxgrad.modes.search.smallest import ranked
 
