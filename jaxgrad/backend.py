@@ -25,6 +25,10 @@ class Tuning(NamedTuple):
     # For an outermost `jax.jit` around a `while_loop`; a nested `jit` refuses them.
     loop_options: dict[str, str | int]
 
+    # The most lanes of a vmapped solve that turn together, or 0 for all. More share the cost of
+    # launching a kernel; fewer stay in cache.
+    lanes: int
+
 
 _CPU = Tuning(
     block_bytes=256 << 10,
@@ -32,6 +36,7 @@ _CPU = Tuning(
     flops_per_byte=2.0,
     precision=None,
     loop_options={},
+    lanes=256,
 )
 
 _GPU = Tuning(
@@ -44,6 +49,7 @@ _GPU = Tuning(
         "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE",
         "xla_gpu_graph_min_graph_size": 1,
     },
+    lanes=0,
 )
 
 
@@ -101,6 +107,15 @@ def shift_tuning() -> ShiftTuning:
 def tuning() -> Tuning:
     """Return the tuning for the device that JAX computes on."""
     return _GPU if default_device().platform == "gpu" else _CPU
+
+
+def program_options(operand_bytes: int) -> dict[str, str | int]:
+    """Return the compiler's options for an outermost program with operands of this size."""
+    # JAX 0.10 still has an older code generator. It takes half the time, which is all that counts
+    # on so little data, and its scatters run at half the speed.
+    if tuning() is _CPU and jax.__version_info__ < (0, 11) and operand_bytes <= 32 << 10:
+        return {"xla_cpu_use_fusion_emitters": False}
+    return tuning().loop_options
 
 
 def resident_bytes() -> int:

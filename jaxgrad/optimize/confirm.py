@@ -26,6 +26,9 @@ def begin(problem: Problem, run: Run) -> Probing:
     x = run.point.x
     most = jnp.minimum(_LEAST_PROBES + run.steps // 2, 2 * len(x) + _SPARE_PROBES)
     scale = run.rule.watch.scale(x, run.method.trial)
+    # A large coordinate may be an offset, which needs short probes, or so wide that they feel only
+    # noise. Long ones are tried once the method has failed to improve on the point.
+    scale = jnp.where(run.rule.failures < _MOST_FAILURES // 2, run.rule.watch.span(x, scale), scale)
     return probes.begin(problem.region, run.point, scale, jnp.where(run.status == RESTING, most, 0))
 
 

@@ -4,11 +4,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgrad import backend
-from jaxgrad.optimize.linalg import balanced_eigh, dot, largest
+from jaxgrad.optimize.linalg import FLAT_ULPS, balanced_eigh, dot, largest
 from jaxgrad.optimize.objective import Objective
-
-# A direction is flat if its balanced curvature is under this many units of rounding.
-_FLAT_ULPS = 8
 
 
 def covariance(objective: Objective, x: Array, free: Array) -> Array:
@@ -25,7 +22,7 @@ def covariance(objective: Objective, x: Array, free: Array) -> Array:
     else:
         values, vectors = balanced_eigh(objective.rows * objective.hessian(x), free)
         power = 1
-    firm = values > _FLAT_ULPS * eps * largest(values)
+    firm = values > FLAT_ULPS * eps * largest(values)
     weights = jnp.where(firm, 1 / jnp.where(firm, values, 1) ** power, 0)
     matrix = jnp.dot(vectors * weights, vectors.T, precision=backend.tuning().precision)
     if objective.squares:

@@ -87,8 +87,15 @@ def join_rows(pieces: list[Any]) -> Any:
 
 
 def jit_loop(function: Callable[..., Any], *static: str) -> Callable[..., Any]:
-    """Return `function` jitted as an outermost loop on the current device, the same each time."""
-    return _jit_loop(function, static, tuple(backend.tuning().loop_options.items()))
+    """Return `function` jitted as an outermost program on the current device."""
+
+    def call(*args: Any) -> Any:
+        options = backend.program_options(
+            sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(args))
+        )
+        return _jit_loop(function, static, tuple(options.items()))(*args)
+
+    return call
 
 
 def run_on_host(

@@ -13,7 +13,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from jaxgrad import backend
-from jaxgrad.optimize.linalg import balanced_eigh, conjugate_gradient, dot, largest
+from jaxgrad.optimize.linalg import FLAT_ULPS, balanced_eigh, conjugate_gradient, dot, largest
 from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Evaluation, Point
@@ -24,8 +24,6 @@ _DENSE_SIZE = 256
 _NEAR = 1e-3
 # Rounding makes conjugate gradients take more iterations than there are coordinates.
 _ITERATIONS_EACH = 10
-# A residual, or a singular value of a balanced Jacobian, is zero under this many ulps.
-_FLAT_ULPS = 8
 
 
 @jax.custom_jvp
@@ -126,7 +124,7 @@ def _factor_squares(
 
     That would lose half of the digits. Along the singular vectors of J it is diagonal.
     """
-    flat = _FLAT_ULPS * jnp.finfo(x.dtype).eps
+    flat = FLAT_ULPS * jnp.finfo(x.dtype).eps
     times = functools.partial(jnp.dot, precision=backend.tuning().precision)
     residuals = objective.residuals(x)[0]
     triangle = jnp.where(free, objective.linearise(x).curvature[0], 0)

@@ -14,6 +14,8 @@ from jaxgrad import backend
 _FUSED_ENTRIES = 4096
 # Up to this many columns a factorisation is written out, for the same reason.
 _UNROLLED_COLUMNS = 8
+# An eigenvalue or a singular value of a balanced matrix is zero under this many units of rounding.
+FLAT_ULPS = 8
 
 
 def dot(a: Array, b: Array) -> Array:

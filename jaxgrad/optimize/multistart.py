@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgrad.optimize.layout import as_start, is_traced
+from jaxgrad.optimize.layout import as_start, is_traced, layout_of
+from jaxgrad.optimize.outset import nudged
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.solvers import find_root, least_squares, maximize, minimize
 from jaxgrad.reporting import warn_unconverged
@@ -40,10 +41,15 @@ def multistart(
             "starts needs a leading axis with one entry for each start, the same in every leaf. "
             "Stack the starts, as np.stack does."
         )
-    batch = jax.vmap(lambda x0: solver(fun, x0, **options))(starts)
+    solve_all = jax.vmap(lambda x0: solver(fun, x0, **options))
+    batch = solve_all(starts)
     if is_traced(batch):
         raise TypeError("multistart returns a list of unknown length. Under jit, vmap the solver.")
     batch = jax.device_get(batch)
+    # A stationary start may be a peak or a saddle, which a run from beside it leaves.
+    unmoved = batch.converged & (batch.steps == 0)
+    if unmoved.any() and solver is not find_root:
+        batch = jax.device_get(solve_all(_moved(starts, unmoved)))
     solved = np.flatnonzero(batch.converged)
     if not solved.size:
         warn_unconverged(batch.message)
@@ -56,6 +62,12 @@ def multistart(
     if solver is find_root:
         kept.sort(key=lambda index: tuple(places[index]))
     return [jax.tree.map(lambda leaf, run=solved[index]: leaf[run], batch) for index in kept]
+
+
+def _moved(starts: Any, which: np.ndarray) -> Any:
+    layout, flat = layout_of(jax.tree.map(lambda leaf: leaf[0], starts)), _rows(starts)
+    flat = flat.astype(layout.dtype)
+    return layout.unflatten(np.where(which[:, None], nudged(flat), flat))
 
 
 def _rows(tree: Any) -> np.ndarray:

@@ -36,10 +36,16 @@ class Objective:
     sign: int = dataclasses.field(metadata={"static": True})
     # Whether the output is residuals, whose squares are summed.
     squares: bool = dataclasses.field(metadata={"static": True})
+    # A power of two that residuals are multiplied by, lest their squares underflow or overflow.
+    unit: Array | None = None
 
     @property
     def rows(self) -> int:
         return 1 if self.data is None else len(jax.tree.leaves(self.data)[0])
+
+    def as_seen(self, measure: Any) -> Any:
+        """Return a value or a gradient in the sign and the unit of the user's function."""
+        return self.sign * measure if self.unit is None else measure / self.unit / self.unit
 
     def value(self, x: Array) -> Array:
         return self._average(lambda scalar: scalar(x)[0])
@@ -121,7 +127,8 @@ class Objective:
 
     def _output(self, x: Array, row: Any) -> tuple[Array, Any]:
         output, aux = self.function(self.layout.unflatten(x), row, self.args)
-        return self.layout.flatten(output), aux
+        output = self.layout.flatten(output)
+        return output if self.unit is None else self.unit * output, aux
 
 
 def _divide(tree: Any, count: Array | int) -> Any:

@@ -42,6 +42,7 @@ class Probing(NamedTuple):
     inert: Array  # The sign of the way down, for each coordinate that has not yet responded.
     gain: Array  # The decrease that `step` promises.
     stiffness: Array  # The largest curvature met.
+    roughness: Array  # The same in units of `x` itself, which tells what rounding `x` does.
     made: Array
     most: Array
     phase: Array
@@ -66,9 +67,8 @@ def begin(region: Region, point: Point, scale: Array, most: Array) -> Probing:
     down, step = -scale * grad / unit, jnp.zeros_like(scale)
     zero = jnp.zeros_like(unit)
     phase = jnp.where(most == 0, _FAILED, jnp.where(largest(grad) == 0, _PASSED, _SOLVING))
-    return Probing(
-        scale, unit, down, down, step, -jnp.sign(grad), zero, zero, 0 * most, most, phase
-    )
+    inert = -jnp.sign(grad)
+    return Probing(scale, unit, down, down, step, inert, zero, zero, zero, 0 * most, most, phase)
 
 
 def place(region: Region, point: Point, state: Probing) -> Array:
@@ -84,8 +84,15 @@ def advance(region: Region, point: Point, state: Probing, probe: Point) -> Probi
     change = jnp.where(region.free(point.x, grad), probe.evaluation.grad - point.evaluation.grad, 0)
     # The offset that rounding and edges left, which may not be the one that was asked for.
     offset = jnp.where(scale > 0, (probe.x - point.x) / scale, 0)
+    # A coordinate that is tiny beside its scale may be very stiff, but its rounding is tiny too.
+    length = largest(offset)
+    roughness = largest(point.x * change) / state.unit / length
+    roughness *= largest(jnp.where(scale > 0, point.x / scale, 0) * offset) / length
     after, ended, short = _conjugate(
-        state, offset, scale * change / state.unit, point.evaluation.value
+        state._replace(roughness=jnp.fmax(state.roughness, roughness)),
+        offset,
+        scale * change / state.unit,
+        point.evaluation.value,
     )
     spent = after.made >= state.most
 
@@ -113,6 +120,7 @@ def advance(region: Region, point: Point, state: Probing, probe: Point) -> Probi
         inert=inert,
         gain=jnp.where(again, 0, after.gain),
         stiffness=jnp.where(again, 0, after.stiffness),
+        roughness=jnp.where(again, 0, after.roughness),
         phase=phase,
     )
 
@@ -136,7 +144,7 @@ def _conjugate(
 
     size, noise = jnp.abs(value) / state.unit, _NOISE_ULPS * near**2
     # What rounding `x` does to the value, which is all there is to a value at zero.
-    jitter = noise**2 * after.stiffness
+    jitter = noise**2 * after.roughness
     vanishing = after.gain + jitter >= _VANISHING * size
     blur = noise * size + jnp.where(vanishing, jitter, 0)
     # A step within the tolerance is still worth taking if it would lower the value by a visible
@@ -145,10 +153,11 @@ def _conjugate(
     short = curved & (largest(after.step) <= near) & worthless
     # Rounding can keep any method further off than the tolerance. That is still a solution if the
     # value could not show the gain, and if the slope along a flat direction is only noise.
-    level = largest(state.residual) <= noise * after.stiffness
+    # Probes that leave far more gradient than they found were too long to mean anything.
+    left = largest(after.residual)
+    level = (largest(state.residual) <= noise * after.stiffness) & (left * near < 1)
     short |= (after.gain <= blur) & (curved | level)
 
-    left = largest(after.residual)
     goal = jnp.where(vanishing, _UNEXPLAINED, jnp.clip(near * size, _FINEST, _UNEXPLAINED))
     ended = ~curved | (left <= goal)
     # After a probe for every coordinate, what is left hides a valley too narrow to feel.

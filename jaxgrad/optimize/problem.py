@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from jaxgrad.optimize.descent import Descent
@@ -16,7 +15,7 @@ from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.optax_method import OptaxMethod
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.result import FIXED_RATE_METHODS
-from jaxgrad.optimize.stepper import Evaluation, Method, Run, start
+from jaxgrad.optimize.stepper import Evaluation, Method
 from jaxgrad.optimize.stopping import Stopping, Tolerances
 
 
@@ -79,14 +78,3 @@ class Problem(NamedTuple):
                 return GradientDescent(self.rate, self.region)
         assert self.optax is not None
         return self.optax._replace(region=self.region)
-
-
-@jax.jit
-def begin(problem: Problem, x0: Any) -> Run:
-    """Return a new run from the user's `x0`."""
-    x = problem.region.clip(problem.objective.layout.flatten(x0))
-    if problem.region.bounds is not None:
-        # Traced bounds could not be checked, and nothing lies between crossed ones.
-        x = jnp.where(jnp.less_equal(*problem.region.bounds), x, jnp.nan)
-    run = start(problem, x)
-    return problem.rule.keep_best(run) if problem.plan.method in FIXED_RATE_METHODS else run

@@ -10,14 +10,11 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxgrad.optimize import confirm, drivers
+from jaxgrad.optimize import confirm, drivers, lanes, packing
 from jaxgrad.optimize.drivers import Record, Report
 from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.status import RESTING, RUNNING
 from jaxgrad.optimize.stepper import Run, is_running, select
-
-_begin = jax.jit(confirm.begin)
-_conclude = jax.jit(confirm.conclude)
 
 
 def run_eagerly(
@@ -30,12 +27,12 @@ def run_eagerly(
         pieces.append(rows)
         if int(run.status) != RESTING:
             break
-        test, steps = _begin(problem, run), int(run.steps)
+        test, steps = drivers.jit_loop(confirm.begin)(problem, run), int(run.steps)
         for turns in drivers.chunk_lengths():
             test = drivers.jit_loop(confirm.probe)(problem, run.point, test, np.int32(turns))
             if test._replace(phase=np.asarray(test.phase)).ended:  # type: ignore[arg-type]
                 break
-        run = _conclude(problem, run, test)
+        run = drivers.jit_loop(confirm.conclude)(problem, run, test)
         if record and int(run.steps) > steps:
             pieces.append(jax.tree.map(lambda leaf: np.asarray(leaf)[None], record(run.point)))
         if int(run.status) != RUNNING:
@@ -47,7 +44,12 @@ def run_traced(
     problem: Problem, run: Run, max_steps: Array, record: Record | None, length: int
 ) -> tuple[Run, Any]:
     """Run inside a trace. The record has `length` rows, with NaN in those that are not reached."""
+    return lanes.in_groups(lambda *args: _rounds(*args, record, length), problem, run, max_steps)
 
+
+def _rounds(
+    problem: Problem, run: Run, max_steps: Array, record: Record | None, length: int
+) -> tuple[Run, Any]:
     def one_round(carry: tuple[Run, Any]) -> tuple[Run, Any]:
         run, rows = drivers.run_traced(problem, carry[0], max_steps, record, carry[1])
         if not problem.can_rest:
@@ -59,4 +61,4 @@ def run_traced(
     carry = run, drivers.blank_rows(record, run, length)
     if not problem.can_rest:
         return one_round(carry)
-    return jax.lax.while_loop(lambda carry: is_running(carry[0], max_steps), one_round, carry)
+    return packing.while_loop(lambda carry: is_running(carry[0], max_steps), one_round, carry)

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgrad.optimize import implicit, rounds
+from jaxgrad.optimize import drivers, implicit, rounds
 from jaxgrad.optimize.covariance import covariance
 from jaxgrad.optimize.layout import is_traced
 from jaxgrad.optimize.linalg import largest
-from jaxgrad.optimize.problem import Problem, begin
+from jaxgrad.optimize.outset import begin
+from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.result import Result, Trace
 from jaxgrad.optimize.resume import restore
 from jaxgrad.optimize.roots import has_underflowed, root_status
@@ -45,7 +46,7 @@ class Schedule(NamedTuple):
 def solve(problem: Problem, x0: Any, schedule: Schedule) -> Result:
     """Return the result, and outside a trace warn of a failure."""
     record = _RECORDS[schedule.trace]
-    run = begin(problem, jax.lax.stop_gradient(x0) if is_traced(x0) else x0)
+    problem, run = begin(problem, x0)
     fresh = run
     if schedule.resume is not None:
         run = restore(problem, run, schedule.resume)
@@ -58,7 +59,7 @@ def solve(problem: Problem, x0: Any, schedule: Schedule) -> Result:
         with progress_bar(schedule.progress, total, "step") as show:
             report = functools.partial(_report, show, problem) if schedule.progress else None
             run, rows = rounds.run_eagerly(problem, run, schedule.max_steps, record, report)
-        result = _finish(problem, fresh.point.x, run)
+        result = drivers.jit_loop(_finish)(problem, fresh.point.x, run)
 
     result = dataclasses.replace(
         result,
@@ -80,7 +81,6 @@ def _solve_traced(
     return _finish(problem, fresh.point.x, run), run, rows
 
 
-@jax.jit
 def _finish(problem: Problem, x0: Array, run: Run) -> Result:
     """Return the result without its trace and its run. Only `problem` is differentiated."""
     objective, region = problem.objective, problem.region
@@ -99,12 +99,12 @@ def _finish(problem: Problem, x0: Array, run: Run) -> Result:
 
     if problem.tolerances.are_given:
         scale = jnp.abs(point.x) + jnp.minimum(jnp.abs(x0).max(), 1)
-        slack = _USER_SLACK
+        slack, span = _USER_SLACK, scale
     else:
-        scale = jnp.where(
-            run.rule.stationary, run.rule.scale, run.rule.watch.scale(point.x, run.method.trial)
-        )
-        slack = _DEFAULT_SLACK * tolerance(point.x)
+        watch = run.rule.watch
+        tested = jnp.maximum(run.rule.scale, jnp.abs(point.x))
+        scale = jnp.where(run.rule.stationary, tested, watch.scale(point.x, run.method.trial))
+        slack, span = _DEFAULT_SLACK * tolerance(point.x), watch.span(point.x, scale)
     if problem.plan.seeks_root:
         status = root_status(fixed, run._replace(status=status), scale, slack)
     # Only these runs hold all their residuals at once; the others take rows a block at a time.
@@ -128,7 +128,7 @@ def _finish(problem: Problem, x0: Array, run: Run) -> Result:
         free = region.free(x, region.steepest(x, grad))
         matrix = covariance(objective, x, free & ~failed)
     x, value, grad = _as_seen(problem, x, value, grad)
-    state: Any = {problem.plan.method: (slack * scale,)}
+    state: Any = {problem.plan.method: (slack * span,)}
     return Result(x, value, grad, run.steps, run.evaluations, status, aux, matrix, None, state)
 
 
@@ -145,10 +145,10 @@ def _has_blown_up(problem: Problem, x0: Array, x: Array) -> Array:
 
 def _as_seen(problem: Problem, x: Any, value: Any, grad: Any) -> Trace:
     """Give flat vectors the user's shapes, and values the user's sign."""
-    sign, unflatten = problem.objective.sign, problem.objective.layout.unflatten
+    as_seen, unflatten = problem.objective.as_seen, problem.objective.layout.unflatten
     if x is None:
-        return Trace(None, sign * value, None)
-    return Trace(unflatten(x), sign * value, unflatten(sign * grad))
+        return Trace(None, as_seen(value), None)
+    return Trace(unflatten(x), as_seen(value), unflatten(as_seen(grad)))
 
 
 def _record_all(point: Point) -> Trace:
@@ -191,4 +191,4 @@ def _make_trace(problem: Problem, rows: Trace, resume: Result | None, traced: bo
 
 
 def _report(show: Callable[..., None], problem: Problem, run: Run) -> None:
-    show(int(run.steps), value=problem.objective.sign * float(run.point.evaluation.value))
+    show(int(run.steps), value=float(problem.objective.as_seen(run.point.evaluation.value)))

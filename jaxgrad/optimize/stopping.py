@@ -108,7 +108,7 @@ class Stopping(NamedTuple):
         else:
             slowed = course.watch.is_resting(x, run.method.trial)
             met = largest(grad) == 0
-            faded = met & _has_faded(before.point, x)
+            faded = met & _has_faded(before.rule.watch, x)
             diverged, met = diverged | faded, met & ~faded
             if self.model:
                 arrived, spent = _consult(self.model, course.watch, run.point, run.method.trial)
@@ -166,7 +166,7 @@ def _consult(
     return arrived, is_futile(trial - x) | (watch.idle >= IDLE_STEPS)
 
 
-def _has_faded(previous: Point, x: Array) -> Array:
+def _has_faded(before: Watch, x: Array) -> Array:
     """Whether a zero gradient at `x` is an underflow on the way out, as exp(-x) has."""
-    info, slope = jnp.finfo(x.dtype), largest(previous.evaluation.grad)
-    return (slope > 0) & (slope < info.tiny / info.eps) & (largest(x) > largest(previous.x))
+    info, slope = jnp.finfo(x.dtype), before.lowest_grad
+    return (slope > 0) & (slope < info.tiny / info.eps) & (largest(x) > before.size)

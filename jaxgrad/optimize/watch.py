@@ -11,6 +11,8 @@ from jaxgrad.optimize.linalg import largest
 _AT_REST = 1 / 256
 # or when neither the value nor the gradient has had a new low for this many steps.
 IDLE_STEPS = 10
+# However little a coordinate has moved, its tolerance is this many units of its last digit.
+_LEAST_ULPS = 256
 
 
 def tolerance(x: Array) -> float:
@@ -19,6 +21,8 @@ def tolerance(x: Array) -> float:
 
 
 class Watch(NamedTuple):
+    origin: Array
+    size: Array  # Of the largest coordinate.
     reach: Array  # The largest size of each coordinate.
     pull: Array  # The recent size of each entry of the gradient.
     lowest_value: Array
@@ -29,6 +33,8 @@ class Watch(NamedTuple):
         """Take in the current point, which is new if `accepted`."""
         gained = (value < self.lowest_value) | (largest(grad) < self.lowest_grad)
         return Watch(
+            origin=self.origin,
+            size=largest(x),
             reach=jnp.maximum(self.reach, jnp.abs(x)),
             pull=jnp.maximum(self.pull / 2, jnp.abs(grad)),
             lowest_value=jnp.minimum(self.lowest_value, value),
@@ -38,7 +44,8 @@ class Watch(NamedTuple):
 
     def is_resting(self, x: Array, trial: Array) -> Array:
         """Whether a run at `x` that would try `trial` next has all but stopped."""
-        small = jnp.abs(trial - x) <= _AT_REST * tolerance(x) * self.scale(x, trial)
+        span = self.span(x, self.scale(x, trial))
+        small = jnp.abs(trial - x) <= _AT_REST * tolerance(x) * span
         return small.all() | (self.idle >= IDLE_STEPS)
 
     def scale(self, x: Array, trial: Array) -> Array:
@@ -54,6 +61,11 @@ class Watch(NamedTuple):
         vanishing = jnp.where(unsettled, tolerance(x) * self.reach, 0)
         return jnp.abs(x) + jnp.minimum(jnp.maximum(balanced, vanishing), 1)
 
+    def span(self, x: Array, scale: Array) -> Array:
+        """Return `scale` without the offset of a coordinate, such as a date, that moved little."""
+        travel = 1 + jnp.abs(x - self.origin)
+        return jnp.clip(travel, _LEAST_ULPS * tolerance(x) * scale, scale)
+
     def grain(self, x: Array, scale: Array) -> Array:
         """Return the last digit of each coordinate; for one that has vanished, of its past."""
         past = jnp.minimum(self.reach, 1)
@@ -64,4 +76,4 @@ class Watch(NamedTuple):
 def new_watch(x0: Array) -> Watch:
     """Return the watch of a run that has seen nothing."""
     high = jnp.array(jnp.inf, x0.dtype)
-    return Watch(jnp.zeros_like(x0), jnp.zeros_like(x0), high, high, jnp.int32(0))
+    return Watch(x0, largest(x0), jnp.zeros_like(x0), jnp.zeros_like(x0), high, high, jnp.int32(0))

@@ -67,11 +67,63 @@ def test_a_root_is_found_through_the_rounding_of_its_function():
 
 @pytest.mark.parametrize("solver", [jg.find_root, jg.least_squares])
 @pytest.mark.parametrize("slope", [1e-10, 1e-18, 1.6e-19, 1e-21, 1e-25, 1e20])
-def test_residuals_too_small_to_square_are_no_solution(solver, slope):
+def test_residuals_of_any_size_are_solved(solver, slope):
     result = solver(line, 1.0, args=(slope, 3.0))
-    assert result.converged or slope != 1e-10
-    assert result.status != Status.NO_ROOT
-    assert not result.converged or abs(result.x - 3) < 1e-3
+    assert result.converged
+    np.testing.assert_allclose(result.x, 3, rtol=1e-6)
+
+
+def test_tiny_residuals_keep_the_value_error_bars_and_derivatives_of_their_fit():
+    y = np.array([1.0, 2.0, 6.0])
+
+    def fit(y):
+        result = jg.least_squares(lambda x: 1e-15 * (x - y), 0.0, covariance=True)
+        return result.x, result
+
+    slopes, result = jax.grad(fit, has_aux=True)(y)
+    np.testing.assert_allclose(slopes, 1 / 3, rtol=1e-5)
+    np.testing.assert_allclose(result.value, 1e-30 * 3 * y.var(), rtol=1e-5)
+    np.testing.assert_allclose(result.std_err, y.std(ddof=1) / 3**0.5, rtol=1e-5)
+
+
+def test_residuals_that_fall_out_of_range_are_no_solution():
+    result = jg.find_root(lambda x: jnp.exp(x) - 1e-30, 0.0)
+    assert not result.converged or abs(result.x - np.log(1e-30)) < 1e-3
+
+
+def test_a_root_is_found_from_a_start_with_no_slope():
+    result = jg.find_root(parabola, 0.0, args=(0.0, -2.0))
+    assert result.converged
+    np.testing.assert_allclose(abs(result.x), 2**0.5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("method", ["lbfgs", "newton"])
+def test_a_parameter_with_a_large_offset_is_found_to_its_last_digits(x64, method):
+    now = 1.7e9
+    result = jg.maximize(lambda c: jnp.exp(-((c - now - 0.7) ** 2)), now, method=method)
+    assert result.converged
+    assert abs(result.x - now - 0.7) < 1e-5
+
+
+def test_multistart_leaves_a_peak_that_it_starts_on():
+    found = jg.multistart(jg.minimize, lambda x: (x * x - 1) ** 2, [-2, 0, 2])
+    np.testing.assert_allclose(sorted(each.x for each in found), [-1, 1], rtol=1e-5)
+
+
+def test_multistart_tells_close_roots_far_from_zero_apart():
+    found = jg.multistart(jg.find_root, parabola, [2015, 2019, 2025], args=(2020.5, -0.25))
+    np.testing.assert_allclose([each.x for each in found], [2020, 2021])
+
+
+def test_each_lane_of_a_large_nested_batch_gets_its_own_solution_and_derivative():
+    squares = np.random.default_rng(0).uniform(1, 9, (2, 601))
+
+    def root(square):
+        return jg.find_root(parabola, 1.0, args=(0.0, -square)).x
+
+    roots, slopes = jax.vmap(jax.vmap(jax.value_and_grad(root)))(squares)
+    np.testing.assert_allclose(roots, squares**0.5, rtol=1e-4)
+    np.testing.assert_allclose(slopes, squares**-0.5 / 2, rtol=1e-4)
 
 
 @pytest.mark.parametrize("bend", [0.0, 1.0])

@@ -1,0 +1,44 @@
+"""Run a loop under `vmap` a group of lanes at a time.
+
+A vmapped loop turns every lane until the slowest has ended, and on a CPU a large batch leaves the
+cache on each turn. A small group stays in cache, and waits only for its own slowest lane.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
+
+from jaxgrad import backend
+
+
+def in_groups(function: Callable[..., Any], *args: Any) -> Any:
+    """Return `function(*args)`, which may not be differentiated."""
+    most = backend.tuning().lanes
+    # A batch that is spread over devices would have to be gathered to be cut into groups.
+    if not most or jax.device_count() > 1:
+        return function(*args)
+    leaves, structure = jax.tree.flatten(args)
+    flat = jax.jit(lambda leaves: function(*jax.tree.unflatten(structure, leaves)))
+    grouped = custom_vmap(flat)
+
+    @grouped.def_vmap
+    def over_lanes(count: int, mapped: list[list[bool]], leaves: list[Any]) -> tuple[Any, Any]:
+        groups = -(-count // most)
+        own = {index: leaf for index, leaf in enumerate(leaves) if mapped[0][index]}
+        solve = jax.vmap(lambda own: flat([*(dict(enumerate(leaves)) | own).values()]))
+        if groups < 2:
+            results = solve(own)
+        else:
+            # The last lane is repeated to fill the last group.
+            lanes = jnp.arange(groups * -(-count // groups), dtype=jnp.int32).reshape(groups, -1)
+            results = jax.lax.map(
+                lambda picked: solve(jax.tree.map(lambda leaf: leaf[picked], own)),
+                jnp.minimum(lanes, count - 1),
+            )
+            results = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2)[:count], results)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return grouped(leaves)
