@@ -1,10 +1,11 @@
 """The linear algebra that methods, gradients and error bars share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxgrad import backend
@@ -14,6 +15,8 @@ from jaxgrad import backend
 _FUSED_ENTRIES = 4096
 # Up to this many columns a factorisation is written out, for the same reason.
 _UNROLLED_COLUMNS = 8
+# Up to this many terms a sum may be taken in order, which rounds worse than in pairs.
+_CHAINED_ENTRIES = 256
 # An eigenvalue or a singular value of a balanced matrix is zero under this many units of rounding.
 FLAT_ULPS = 8
 
@@ -23,6 +26,15 @@ def dot(a: Array, b: Array) -> Array:
     if max(a.size, b.size) > _FUSED_ENTRIES:
         return jnp.dot(a, b, precision=backend.tuning().precision)
     return (a * b).sum(axis=-1) if b.ndim == 1 else (a[:, None] * b).sum(axis=0)
+
+
+def dots(vectors: Sequence[Array] | Array, other: Array) -> Array:
+    """Return the product of each of `vectors` with `other`."""
+    if len(vectors) > _UNROLLED_COLUMNS + 1 or len(other) > _CHAINED_ENTRIES:
+        return dot(jnp.asarray(vectors), other)
+    # One loop for all the sums, which XLA fuses with whatever makes their terms.
+    terms, zeros = [each * other for each in vectors], [np.zeros((), other.dtype)] * len(vectors)
+    return jnp.stack(jax.lax.reduce(terms, zeros, lambda a, b: [*map(jnp.add, a, b)], (0,)))
 
 
 def largest(vector: Array) -> Array:
@@ -38,15 +50,15 @@ def triangulate(columns: Array, target: Array) -> tuple[Array, Array]:
         both = jnp.pad(both, ((0, count - len(both)), (0, 0)))
         return both[:, :count], both[:, count]
     # Modified Gram-Schmidt, which solves least squares stably when it sweeps the target too.
-    left, rows, projections = columns, [], []
+    left, rows = [*columns, target], []
     for done in range(count):
-        products, projection = dot(left, left[0]), dot(target, left[0])
+        products = dots(left, left[0])
         inverse = jnp.where(products[0] > 0, 1 / products[0], 0)
         rows.append(jnp.pad(products * jnp.sqrt(inverse), (done, 0)))
-        projections.append(projection * jnp.sqrt(inverse))
-        target = target - projection * inverse * left[0]
-        left = left[1:] - (products[1:] * inverse)[:, None] * left[0]
-    return jnp.stack(rows), jnp.stack(projections)
+        pairs = zip(left[1:], products[1:], strict=True)
+        left = [column - product * inverse * left[0] for column, product in pairs]
+    both = jnp.stack(rows)
+    return both[:, :count], both[:, count]
 
 
 def back_substitute(triangle: Array, target: Array) -> Array:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad.optimize.layout import as_start, is_traced, layout_of
@@ -67,7 +68,7 @@ def multistart(
 def _moved(starts: Any, which: np.ndarray) -> Any:
     layout, flat = layout_of(jax.tree.map(lambda leaf: leaf[0], starts)), _rows(starts)
     flat = flat.astype(layout.dtype)
-    return layout.unflatten(np.where(which[:, None], nudged(flat), flat))
+    return layout.unflatten(np.where(which[:, None], nudged(jnp.asarray(flat)), flat))
 
 
 def _rows(tree: Any) -> np.ndarray:

@@ -12,7 +12,7 @@ from jax import Array
 from jaxgrad.capture import Captured
 from jaxgrad.data import blocks, minibatches
 from jaxgrad.optimize.layout import Layout
-from jaxgrad.optimize.linalg import dot, triangulate
+from jaxgrad.optimize.linalg import dot, dots, triangulate
 from jaxgrad.optimize.stepper import Evaluation
 
 Scalar = Callable[[Array], tuple[Array, Any]]
@@ -71,7 +71,8 @@ class Objective:
 
         jacobian, (residuals, aux) = self.jacobian(twice, has_aux=True)(x)
         curvature = triangulate(jacobian.T, residuals)
-        return Evaluation(dot(residuals, residuals), 2 * dot(jacobian.T, residuals), aux, curvature)
+        products = dots(jnp.vstack([jacobian.T, residuals]), residuals)
+        return Evaluation(products[-1], 2 * products[:-1], aux, curvature)
 
     def residuals(self, x: Array) -> tuple[Array, Any]:
         """Return the vector whose squares add up to the value, and aux."""

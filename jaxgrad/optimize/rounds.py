@@ -4,6 +4,7 @@ Nearly every run has one round. The test is a loop of its own, so that the turns
 which are many more, carry none of its state.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -44,7 +45,8 @@ def run_traced(
     problem: Problem, run: Run, max_steps: Array, record: Record | None, length: int
 ) -> tuple[Run, Any]:
     """Run inside a trace. The record has `length` rows, with NaN in those that are not reached."""
-    return lanes.in_groups(lambda *args: _rounds(*args, record, length), problem, run, max_steps)
+    rounds = functools.partial(_rounds, record=record, length=length)
+    return lanes.in_groups(rounds, problem, run, max_steps)
 
 
 def _rounds(
