@@ -148,6 +148,16 @@ def main() -> None:
                     kind.append(f"{data.name}/{number}")
         lists = (f"{len(runs)} {', '.join(runs)}".strip() for runs in (elsewhere, false))
         print(f"| {name} | {solved} | {unclaimed} | {' | '.join(lists)} |", flush=True)
+    if options.only in "jaxgrad least_squares":
+        fits = (
+            jg.least_squares(each.residuals, each.starts[1], covariance=True) for each in datasets
+        )
+        short = [
+            f"{data.name} ({right:.1f})"
+            for data, fit in zip(datasets, fits, strict=True)
+            if (right := digits(fit.std_err, data.std_err)) < wanted
+        ]
+        print(f"\nStandard errors with fewer right digits: {', '.join(short) or 'none'}.")
 
 
 if __name__ == "__main__":

@@ -28,18 +28,34 @@ def dot(a: Array, b: Array) -> Array:
     return (a * b).sum(axis=-1) if b.ndim == 1 else (a[:, None] * b).sum(axis=0)
 
 
+@jax.custom_jvp
 def dots(vectors: Sequence[Array] | Array, other: Array) -> Array:
     """Return the product of each of `vectors` with `other`."""
     if len(vectors) > _UNROLLED_COLUMNS + 1 or len(other) > _CHAINED_ENTRIES:
         return dot(jnp.asarray(vectors), other)
-    # One loop for all the sums, which XLA fuses with whatever makes their terms.
-    terms, zeros = [each * other for each in vectors], [np.zeros((), other.dtype)] * len(vectors)
-    return jnp.stack(jax.lax.reduce(terms, zeros, lambda a, b: [*map(jnp.add, a, b)], (0,)))
+    return jnp.stack(_reduce_each([each * other for each in vectors], jnp.add))
+
+
+# JAX's own rule for a reduction of several operands fails when one of them is constant.
+@dots.defjvp
+def _dots_derivative(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return jax.jvp(lambda vectors, other: dot(jnp.asarray(vectors), other), primals, tangents)
 
 
 def largest(vector: Array) -> Array:
     """Return the largest magnitude."""
     return jnp.abs(vector).max()
+
+
+def largest_each(*vectors: Array) -> list[Array]:
+    """Return the largest magnitude in each of several vectors of one length."""
+    return _reduce_each([*map(jnp.abs, vectors)], jnp.maximum)
+
+
+def _reduce_each(vectors: list[Array], join: Callable[[Array, Array], Array]) -> list[Array]:
+    """Reduce all of `vectors` from zero in one loop, which XLA fuses with whatever makes them."""
+    zeros = [np.zeros((), each.dtype) for each in vectors]
+    return jax.lax.reduce(vectors, zeros, lambda a, b: [*map(join, a, b)], (0,))
 
 
 def triangulate(columns: Array, target: Array) -> tuple[Array, Array]:

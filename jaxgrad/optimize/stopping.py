@@ -88,13 +88,15 @@ class Stopping(NamedTuple):
             # A solution may be as far out as the first step says it is.
             aimed = jnp.where(before.evaluations == 0, largest(run.method.trial), 0)
             course = course._replace(first_size=jnp.maximum(course.first_size, aimed))
-        if not self.tolerances.are_given or course.best is None:
-            penalised = self.region.penalised(x, value)
-            course = course._replace(
-                watch=course.watch.after(run.method.accepted, x, penalised, grad)
+        if self.tolerances.are_given and course.best is not None:
+            size = largest(x)  # Such a run never rests, and needs no watching.
+        else:
+            watch = course.watch.after(
+                run.method.accepted, x, self.region.penalised(x, value), grad
             )
+            course, size = course._replace(watch=watch), watch.size
         vast = float(jnp.finfo(x.dtype).eps) ** -_UNBOUNDED_POWER
-        diverged = (largest(x) > vast * (1 + course.first_size)) | (
+        diverged = (size > vast * (1 + course.first_size)) | (
             value < -vast * (1 + jnp.abs(course.first_value))
         )
         if course.best is not None:
@@ -107,8 +109,8 @@ class Stopping(NamedTuple):
             met = self._is_met(before, run)
         else:
             slowed = course.watch.is_resting(x, run.method.trial)
-            met = largest(grad) == 0
-            faded = met & _has_faded(before.rule.watch, x)
+            met = course.watch.slope == 0
+            faded = met & _has_faded(before.rule.watch, size)
             diverged, met = diverged | faded, met & ~faded
             if self.model:
                 arrived, spent = _consult(self.model, course.watch, run.point, run.method.trial)
@@ -166,7 +168,7 @@ def _consult(
     return arrived, is_futile(trial - x) | (watch.idle >= IDLE_STEPS)
 
 
-def _has_faded(before: Watch, x: Array) -> Array:
-    """Whether a zero gradient at `x` is an underflow on the way out, as exp(-x) has."""
-    info, slope = jnp.finfo(x.dtype), before.lowest_grad
-    return (slope > 0) & (slope < info.tiny / info.eps) & (largest(x) > before.size)
+def _has_faded(before: Watch, size: Array) -> Array:
+    """Whether a zero gradient is an underflow on the way out, as exp(-x) has."""
+    info, slope = jnp.finfo(size.dtype), before.slope
+    return (slope > 0) & (slope < info.tiny / info.eps) & (size > before.size)

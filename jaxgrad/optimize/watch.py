@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgrad.optimize.linalg import largest
+from jaxgrad.optimize.linalg import largest_each
 
 # A run is at rest when it means to move by this share of the tolerance,
 _AT_REST = 1 / 256
@@ -22,23 +22,30 @@ def tolerance(x: Array) -> float:
 
 class Watch(NamedTuple):
     origin: Array
-    size: Array  # Of the largest coordinate.
     reach: Array  # The largest size of each coordinate.
     pull: Array  # The recent size of each entry of the gradient.
+    # The largest entries of `x`, of the gradient, and of `pull * x`.
+    size: Array
+    slope: Array
+    effect: Array
     lowest_value: Array
-    lowest_grad: Array
+    lowest_slope: Array
     idle: Array
 
     def after(self, accepted: Array, x: Array, value: Array, grad: Array) -> "Watch":
         """Take in the current point, which is new if `accepted`."""
-        gained = (value < self.lowest_value) | (largest(grad) < self.lowest_grad)
+        pull = jnp.maximum(self.pull / 2, jnp.abs(grad))
+        size, slope, effect = largest_each(x, grad, pull * x)
+        gained = (value < self.lowest_value) | (slope < self.lowest_slope)
         return Watch(
             origin=self.origin,
-            size=largest(x),
             reach=jnp.maximum(self.reach, jnp.abs(x)),
-            pull=jnp.maximum(self.pull / 2, jnp.abs(grad)),
+            pull=pull,
+            size=size,
+            slope=slope,
+            effect=effect,
             lowest_value=jnp.minimum(self.lowest_value, value),
-            lowest_grad=jnp.minimum(self.lowest_grad, largest(grad)),
+            lowest_slope=jnp.minimum(self.lowest_slope, slope),
             idle=jnp.where(gained, 0, self.idle + accepted),
         )
 
@@ -55,7 +62,7 @@ class Watch(NamedTuple):
         |x| alone too fine for a zero. So what is added is the distance over which the coordinate
         would matter as much as the one that matters most.
         """
-        balanced = jnp.where(self.pull > 0, largest(self.pull * x) / self.pull, 1)
+        balanced = jnp.where(self.pull > 0, self.effect / self.pull, 1)
         # On the way to zero a coordinate never settles, and only its past gives it a size.
         unsettled = jnp.abs(trial - x) >= tolerance(x) * jnp.abs(x)
         vanishing = jnp.where(unsettled, tolerance(x) * self.reach, 0)
@@ -75,5 +82,5 @@ class Watch(NamedTuple):
 
 def new_watch(x0: Array) -> Watch:
     """Return the watch of a run that has seen nothing."""
-    high = jnp.array(jnp.inf, x0.dtype)
-    return Watch(x0, largest(x0), jnp.zeros_like(x0), jnp.zeros_like(x0), high, high, jnp.int32(0))
+    zeros, high = jnp.zeros_like(x0), jnp.array(jnp.inf, x0.dtype)
+    return Watch(x0, zeros, zeros, high, high, high, high, high, jnp.int32(0))
