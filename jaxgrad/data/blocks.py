@@ -1,7 +1,9 @@
 """Sum a function over rows one block at a time, so that temporaries stay small and in cache."""
 
+import functools
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -36,6 +38,11 @@ def sum_blocks(score: Callable[[Any], Any], rows: Any, size: int | None = None) 
 
     total = accumulate(lambda index: score_from(index * size, size), whole)
     return jax.tree.map(jnp.add, total, score_from(whole * size, left)) if left else total
+
+
+def add_up(terms: Iterable[Any]) -> Any:
+    """Return the sum of some pytrees, in order, holding one at a time."""
+    return functools.reduce(lambda total, term: jax.tree.map(operator.add, total, term), terms)
 
 
 def accumulate(term: Callable[[jax.Array], Any], count: int | jax.Array) -> Any:

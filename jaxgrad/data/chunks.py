@@ -19,6 +19,9 @@ from jaxgrad.data.blocks import accumulate
 
 # JAX shares a NumPy buffer, and does not copy it, if it starts at a multiple of this many bytes.
 _ALIGNMENT = 64
+# A window must be shorter than its table to have a length that other tables share. A column-major
+# one needs this many for that.
+_COLUMN_GROUPS = 4
 # All tiny tables of one width share a compiled program.
 _LEAST_CAPACITY = 128
 
@@ -28,11 +31,14 @@ Order = Literal["rows", "strided rows", "columns"]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Chunk:
-    """Rows `first` to `stop` of a table, whose first cell is `offset` cells into `cells`."""
+    """Rows `first` to `stop` of a table.
+
+    `cells` is the table, or flat windows on its memory, each with a group of its columns.
+    """
 
     cells: Any
     extras: tuple[Any, ...]  # Arrays with an entry for each row, such as labels; or None.
-    place: Any  # first, stop, offset, and the stride from one row or column to the next.
+    place: Any  # first, stop, the stride between rows or columns, and each window's offset.
     width: int = dataclasses.field(metadata={"static": True})
     order: Order = dataclasses.field(default="rows", metadata={"static": True})
 
@@ -67,17 +73,22 @@ class Chunk:
     def block(self, start: Array | int, size: int) -> tuple[Array, Any]:
         """Return the cells and the extras of `size` rows."""
         extras = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size), self.extras)
-        if self.cells.ndim == 2:
+        if not isinstance(self.cells, tuple):
             return lax.dynamic_slice_in_dim(self.cells, start, size), extras
-        offset, stride = self.place[2], self.place[3]
-        read = functools.partial(lax.dynamic_slice_in_dim, self.cells)
-        if self.order == "rows":
-            return read(offset + start * self.width, size * self.width).reshape(size, -1), extras
+        stride, offsets = self.place[2], self.place[3:]
+
+        def runs(window: Array, starts: Array, length: int) -> Array:
+            return jax.vmap(lambda at: lax.dynamic_slice_in_dim(window, at, length))(starts)
+
         if self.order == "columns":
-            starts, length = offset + start + stride * jnp.arange(self.width), size
-        else:
-            starts, length = offset + stride * (start + jnp.arange(size)), self.width
-        return jax.vmap(lambda at: read(at, length))(starts), extras
+            groups = zip(self.cells, offsets, _column_groups(self.width), strict=True)
+            starts = [(window, at + stride * jnp.arange(len(each))) for window, at, each in groups]
+            return jnp.concatenate([runs(w, at + start, size) for w, at in starts]), extras
+        window, offset = self.cells[0], offsets[0]
+        if self.order == "strided rows":
+            return runs(window, offset + stride * (start + jnp.arange(size)), self.width), extras
+        flat = lax.dynamic_slice_in_dim(window, offset + start * self.width, size * self.width)
+        return flat.reshape(size, -1), extras
 
 
 def on_device(table: Any, extras: tuple[Any, ...], count: int | None = None) -> Chunk:
@@ -122,23 +133,32 @@ def shared(
     down, across = (stride // table.itemsize for stride in table.strides)
     line = _ALIGNMENT // table.itemsize
 
-    def span(rows: int) -> int:
-        return (rows - 1) * down + (table.shape[1] - 1) * across + 1
+    def span(rows: int, columns: int) -> int:
+        return (rows - 1) * down + (columns - 1) * across + 1
 
     # The view starts and ends on a cache line. One never crosses a page, so the few cells that lie
     # outside the table are mapped; none of them is used.
     lead = table.ctypes.data % _ALIGNMENT // table.itemsize
-    total = -(-(lead + span(len(table))) // line) * line
+    total = -(-(lead + span(*table.shape)) // line) * line
     strides = (-lead * table.itemsize, table.itemsize)
     memory = np.lib.stride_tricks.as_strided(table, (2, total), strides, writeable=False)[1]
 
-    top = min(start, len(table) - capacity)
-    length = min((span(capacity) // line + 2) * line, total)
-    begin = min((lead + top * down) // line * line, total - length)
-    place = np.array([start - top, stop - top, lead + top * down - begin, max(down, across)])
+    top, width = min(start, len(table) - capacity), table.shape[1]
+    windows, place = [], [start - top, stop - top, max(down, across)]
+    for group in _column_groups(width) if order == "columns" else [range(width)]:
+        length = (span(capacity, len(group)) // line + 2) * line
+        length = min(power_of_two(length) if order == "columns" else length, total)
+        corner = lead + top * down + group.start * across
+        begin = min(corner // line * line, total - length)
+        windows.append(memory[begin : begin + length])
+        place.append(corner - begin)
     extras = jax.tree.map(lambda a: a[top : top + capacity], extras)
-    window = memory[begin : begin + length]
-    return jax.device_put(Chunk(window, extras, place, table.shape[1], order))
+    return jax.device_put(Chunk(tuple(windows), extras, np.array(place), width, order))
+
+
+def _column_groups(width: int) -> list[range]:
+    size = -(-width // _COLUMN_GROUPS)
+    return [range(start, min(start + size, width)) for start in range(0, width, size)]
 
 
 def power_of_two(rows: int) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypedDict
 
 import numpy as np
@@ -57,10 +58,13 @@ def is_frame(X: Any) -> bool:
     return hasattr(type(X), "columns")
 
 
-def learn_and_encode(X: Any, *, baseline: bool) -> tuple[np.ndarray | csr_array, Coding]:
+def learn_and_encode(
+    X: Any, *, baseline: bool, weigh: Callable[[int], Any] = lambda count: None
+) -> tuple[np.ndarray | csr_array, Coding]:
     """Return the matrix of a frame to fit, and the coding that `encode` needs for later ones.
 
     A frame that already stores a float matrix gives that matrix, which may hold NaN.
+    `weigh(count)` gives the rows' weights, if any: a level that has none cannot be a baseline.
     """
     frame, labels = open_frame(X)
     coding = Coding(labels=labels, levels={}, baseline=baseline)
@@ -74,7 +78,8 @@ def learn_and_encode(X: Any, *, baseline: bool) -> tuple[np.ndarray | csr_array,
     if faults := [fault for item in texts.items() if (fault := find_fault(*item))]:
         raise ValueError("\n".join(faults))
     _refuse_totals({k: c for k, c in zip(labels, columns, strict=True) if not isinstance(c, Text)})
-    coding["levels"] = {label: learn_levels(column) for label, column in texts.items()}
+    weights = weigh(len(next(iter(texts.values())).codes)) if baseline and texts else None
+    coding["levels"] = {label: learn_levels(column, weights) for label, column in texts.items()}
     return _assemble(columns, coding), coding
 
 

@@ -93,10 +93,17 @@ def advise(column: Text) -> str:
     )
 
 
-def learn_levels(column: Text) -> Levels:
-    """Return the levels in the category's own order or else alphabetically, the missing last."""
+def learn_levels(column: Text, weights: np.ndarray | None = None) -> Levels:
+    """Return the levels in the category's own order or else alphabetically, the missing last.
+
+    Those whose rows all have `weights` of zero come after the rest.
+    """
     values = column.values if column.ordered else sorted(sorted(column.values), key=_fold)
-    return {value: j for j, value in enumerate(sorted(values, key=MISSING.__eq__))}
+    values = sorted(values, key=MISSING.__eq__)
+    if weights is not None:
+        totals = np.bincount(column.codes, weights, len(column.values))
+        values.sort(key={column.values[j] for j in np.flatnonzero(totals == 0)}.__contains__)
+    return {value: j for j, value in enumerate(values)}
 
 
 def match_levels(label: str, column: Column, levels: Levels, *, baseline: bool) -> np.ndarray:

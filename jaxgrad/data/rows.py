@@ -17,6 +17,7 @@ import numpy as np
 
 from jaxgrad import backend
 from jaxgrad.data import chunks
+from jaxgrad.data.blocks import add_up
 from jaxgrad.data.chunks import Chunk
 from jaxgrad.data.sparse import SparseChunk, is_sparse
 
@@ -36,7 +37,7 @@ class Parts(NamedTuple):
     def sum(self, score: Callable[[Any], Any]) -> Any:
         """Add up the pytrees `score(part)` as NumPy arrays, in a fixed order, on all cores."""
         terms = ahead(lambda load: jax.device_get(score(load())), self.loaders(), backend.cores())
-        return functools.reduce(lambda total, term: jax.tree.map(np.add, total, term), terms)
+        return add_up(terms)
 
 
 def ahead(work: Callable[[Any], Any], items: Iterable[Any], depth: int) -> Iterator[Any]:
@@ -112,7 +113,8 @@ def _pick(array: jax.Array, indices: jax.Array) -> jax.Array:
 
 def _split(count: int, nbytes: int) -> list[tuple[int, int]]:
     """Return the start and stop of equal parts that keep every core busy."""
-    threads = min(backend.cores(), max(nbytes // _LEAST_PART_BYTES, 1))
+    # Two at least, even for one core: only a part of a table can have a shape that others share.
+    threads = min(max(backend.cores(), 2), max(nbytes // _LEAST_PART_BYTES, 1))
     size = -(-count // (threads * -(-max(nbytes, 1) // (threads * _MOST_PART_BYTES))))
     return [(start, min(start + size, count)) for start in range(0, count, size)]
 

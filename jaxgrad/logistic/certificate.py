@@ -23,13 +23,15 @@ from jaxgrad.optimize.stepper import Point
 _LARGEST_NUDGE = 0.5
 # A nudge below rounding says nothing about separation.
 _LEAST_NUDGE = 1e-16
+_SLIGHT = 2.0**-100
 
 
 class Certificate(NamedTuple):
-    gap: float
+    gap: float  # One that misses the tolerance may be only an estimate.
     # Whether every row could take its nudge, which proves that the optimum is finite.
     finite: bool
     left: np.ndarray  # The gradient that the nudges leave uncancelled.
+    hopeless: bool = False  # Whether no proof of this kind will hold, however near the optimum.
 
 
 def certify(
@@ -40,13 +42,10 @@ def certify(
     `least` is the curvature under which a coefficient counts as undetermined by the data. It
     stands in for a weaker penalty, or for none.
     """
-    x, width = point.x, len(sample.design.center) + 1
-    coefs = np.stack([x, anchor, step]).reshape(-1, width)
-    (cost, refused), cancelled, *_ = jax.device_get(
-        sample.design.sweep(_nudge_terms, coefs, sample.boosts)
-    )
+    x = point.x
+    cost, refused, cancelled = _nudge(sample, x, anchor, step)
     # At the optimum, the loss's pull on each coefficient equals the penalty's.
-    pull = penalty.l2 * x - point.evaluation.grad - level(cancelled.ravel(), len(cancelled), None)
+    pull = penalty.l2 * x - point.evaluation.grad - cancelled
     l1 = 0 if penalty.l1 is None else penalty.l1
     held = np.clip(pull, -l1, l1)
     left = pull - held - penalty.l2 * x
@@ -56,9 +55,24 @@ def certify(
     return Certificate(np.inf if np.isnan(gap) else gap, bool(refused == 0), left)
 
 
+def hessian_times(sample: Sample, x: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    """Return the product of the sample's Hessian at `x` with `vector`."""
+    # That is what a nudge cancels, if it is so slight that every row can take it.
+    return _nudge(sample, x, x, _SLIGHT * vector)[2] / _SLIGHT
+
+
+def _nudge(sample: Sample, x: Any, anchor: np.ndarray, step: Any) -> tuple[Any, ...]:
+    """Return the nudges' cost, how many rows refused theirs, and the gradient that they cancel."""
+    coefs = np.stack([x, anchor, step]).reshape(-1, len(sample.design.center) + 1)
+    sums = jax.device_get(sample.design.sweep(_nudge_terms, coefs, sample.boosts))
+    return *sums.total, level(sums.first.ravel(), len(sums.first), None)
+
+
 def _nudge_terms(margins: Array, labels: Array, weights: Array, boosts: Array) -> Terms:
     here, anchor, step = jnp.split(margins, 3)
     log_p, log_anchor, step = log_probabilities(here), log_probabilities(anchor), logits(step)
+    # Measured from the likeliest class, whose own slight change would otherwise round to nothing.
+    step -= jnp.where(log_anchor > np.log(0.5), step, 0).sum(axis=0)
     # A sampled row stands for `boost` rows, but has only its own probabilities to give.
     boost = boosts[labels]
     tilt = boost * (step - (jnp.exp(log_anchor) * step).sum(axis=0))

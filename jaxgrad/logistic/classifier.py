@@ -147,7 +147,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             "n_features_in_": coef.shape[1] if coding is None else len(coding["labels"]),
             "n_iter_": len(outcome.losses) - 1,
             "converged_": ending is Ending.CONVERGED,
-            "log_likelihoods_": -outcome.losses / problem.total_weight,
+            "log_likelihoods_": -outcome.losses / (problem.total_weight or 1),
             "_coding": coding,
             "_sizes": np.abs(problem.probe).mean(axis=0, dtype=np.float64),
         }

@@ -14,13 +14,21 @@ from jaxgrad.data.blocks import block_rows
 from jaxgrad.data.chunks import Chunk, padded
 from jaxgrad.data.rows import Part, Parts
 from jaxgrad.data.sparse import SparseChunk
-from jaxgrad.logistic.likelihood import Terms, gradient_terms, hessian_terms, product
+from jaxgrad.logistic.likelihood import (
+    Terms,
+    covariance_terms,
+    gradient_terms,
+    hessian_terms,
+    product,
+)
 
 # (margins, labels, weights, parameters) -> Terms. It is a static argument: define it once.
 RowTerms = Callable[[Array, Array, Array, Any], Terms]
 
 # An outer product is bound by arithmetic, which is fast only on blocks of this many rows.
-_OUTER_ROWS = 1024
+_OUTER_TERMS, _OUTER_ROWS = (hessian_terms, covariance_terms), 1024
+# A sparse pass holds about this many arrays the size of its margins.
+_SPARSE_COPIES = 4
 
 
 class Design(NamedTuple):
@@ -85,7 +93,7 @@ def _sweep_dense(
         return jax.tree.map(lambda leaf: leaf.astype(jnp.float64), sums)
 
     size = block_rows(chunk.width * dtype.itemsize)
-    size = max(size, _OUTER_ROWS if row_terms is hessian_terms else 1)
+    size = max(size, _OUTER_ROWS if row_terms in _OUTER_TERMS else 1)
     if row_terms is gradient_terms and backend.has_unchecked_kernels():
         from jaxgrad.logistic import fused
 
@@ -99,27 +107,36 @@ def _sweep_dense(
 def _sweep_sparse(
     chunk: SparseChunk, _: Any, constant: Any, row_terms: RowTerms, coefs: Any, parameters: Any
 ) -> Terms:
-    X, count = chunk.cells, chunk.cells.shape[0]
-    margins = padded(X @ coefs[:, :-1].T + coefs[:, -1] * constant, len(chunk.extras[0]))
-    terms = jax.device_get(_sparse_terms(row_terms, margins, chunk.extras, count, parameters))
+    slopes, intercepts = np.ascontiguousarray(coefs[:, :-1].T), coefs[:, -1] * constant
 
-    def times(factors: np.ndarray, X: Any) -> tuple[np.ndarray, np.ndarray]:
-        return factors[:, :count] @ X, factors.sum(axis=1)
+    def score(block: SparseChunk) -> Terms:
+        X, count = block.cells, block.cells.shape[0]
+        margins = padded(X @ slopes + intercepts, len(block.extras[0]))
+        terms = jax.device_get(_sparse_terms(row_terms, margins, block.extras, count, parameters))
 
-    def outer(factors: np.ndarray) -> tuple[np.ndarray, ...]:
-        scaled = X.copy()
-        scaled.data *= np.repeat(factors[:count], np.diff(X.indptr))
-        return (X.T @ scaled).toarray(), *times(factors[None], X)
+        def times(factors: np.ndarray, X: Any) -> tuple[np.ndarray, np.ndarray]:
+            return factors[:, :count] @ X, factors.sum(axis=1)
 
-    sums = Terms(
-        terms.total,
-        None if terms.first is None else times(terms.first, X),
-        None if terms.square is None else times(terms.square, chunk.squares),
-        None
-        if terms.outer is None
-        else tuple(map(np.stack, zip(*map(outer, terms.outer), strict=True))),
-    )
-    return _bordered(np, sums, constant)
+        def outer(factors: np.ndarray) -> tuple[np.ndarray, ...]:
+            scaled = X.copy()
+            scaled.data *= np.repeat(factors[:count], np.diff(X.indptr))
+            return (X.T @ scaled).toarray(), *times(factors[None], X)
+
+        return Terms(
+            terms.total,
+            None if terms.first is None else times(terms.first, X),
+            None if terms.square is None else times(terms.square, block.squares()),
+            None
+            if terms.outer is None
+            else tuple(map(np.stack, zip(*map(outer, terms.outer), strict=True))),
+        )
+
+    # A block's temporaries are about as large as a slab, or as its sums if those are larger.
+    count, width = chunk.cells.shape
+    sums = coefs.size * (width if row_terms in _OUTER_TERMS else 1)
+    each = chunk.cells.nnz / count + _SPARSE_COPIES * len(coefs)
+    size = int(max(backend.tuning().slab_bytes / coefs.itemsize, sums) / each) + 1
+    return _bordered(np, chunk.sum(score, size), constant)
 
 
 @functools.partial(jax.jit, static_argnames="row_terms")

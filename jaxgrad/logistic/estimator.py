@@ -95,7 +95,7 @@ class LogisticRegression(Classifier):
         """Fit to `X`: a NumPy or JAX array, a memory map, a sparse matrix or a data frame."""
         options = self._check_options(self.solver)
         with jax.enable_x64(True):
-            matrix, coding = inputs.learn_matrix(X, baseline=options.baseline)
+            matrix, coding = inputs.learn_matrix(X, sample_weight, baseline=options.baseline)
             training = self._read(matrix, coding, y, sample_weight, centre=options.solver != "gd")
             unit = "epoch" if options.solver == "sgd" else "step"
             with reporter(self.progress, unit, training.problem.total_weight) as report:
@@ -108,7 +108,8 @@ class LogisticRegression(Classifier):
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Make one epoch of "sgd" over these rows, going on from the model so far.
 
-        The first call needs `classes`, every label that any call will bring.
+        The first call needs `classes`, every label that any call will bring. Rows that all have
+        a weight of zero move no coefficient.
         """
         options = self._check_options("sgd")._replace(max_steps=1, tol=None)
         if isinstance(self.class_weight, str):
@@ -130,7 +131,7 @@ class LogisticRegression(Classifier):
             if fitted:
                 matrix, coding, classes = self._known_matrix(X), self._coding, self.classes_
             else:
-                matrix, coding = inputs.learn_matrix(X, baseline=options.baseline)
+                matrix, coding = inputs.learn_matrix(X, sample_weight, baseline=options.baseline)
             training = self._read(matrix, coding, y, sample_weight, classes)
             x = training.problem.centred(self.coef_, self.intercept_) if fitted else None
             outcome, history = self._sgd(training, options, x, self._history if fitted else {})

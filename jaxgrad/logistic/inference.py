@@ -82,7 +82,7 @@ def summarise(
     solver, hessian = Solver(problem), hessian[np.ix_(kept, kept)]
     scale = np.where(np.diagonal(hessian) > 0, np.diagonal(hessian), 1) ** -0.5
     values, vectors = np.linalg.eigh(hessian * np.outer(scale, scale))
-    firm = values > 100 * solver.floor
+    firm = values > 100 * solver.goal.floor
     directions = to_user @ (scale[:, None] * vectors)
     root = directions[:, firm] / np.sqrt(values[firm])
     std_err = np.linalg.norm(root, axis=1)

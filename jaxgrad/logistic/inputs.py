@@ -1,5 +1,6 @@
 """Turn any accepted `X` into a dense or sparse float matrix, the same way at fit and at predict."""
 
+import functools
 from typing import Any, NoReturn
 
 import numpy as np
@@ -8,11 +9,15 @@ from jaxgrad.data import frames
 from jaxgrad.data.checks import check_finite
 from jaxgrad.data.sparse import as_csr, is_sparse
 from jaxgrad.data.tables import as_table
+from jaxgrad.logistic.labels import row_weights
 
 
-def learn_matrix(X: Any, *, baseline: bool) -> tuple[Any, Any]:
+def learn_matrix(X: Any, sample_weight: Any = None, *, baseline: bool) -> tuple[Any, Any]:
     """Return the matrix to fit, and the coding of its columns if `X` is a frame."""
-    X, coding = frames.learn_and_encode(X, baseline=baseline) if frames.is_frame(X) else (X, None)
+    if not frames.is_frame(X):
+        return _as_matrix(X), None
+    weigh = functools.partial(row_weights, sample_weight)
+    X, coding = frames.learn_and_encode(X, baseline=baseline, weigh=weigh)
     return _as_matrix(X), coding
 
 

@@ -71,27 +71,31 @@ def number_labels(y: Any, count: int, known: Any = None) -> tuple[np.ndarray, An
     return classes, numbers
 
 
+def row_weights(sample_weight: Any, count: int) -> np.ndarray | None:
+    """Return `sample_weight` checked and in float64, or None if there is none."""
+    if sample_weight is None:
+        return None
+    if np.isscalar(sample_weight):
+        sample_weight = np.full(count, sample_weight)
+    weights = np.asarray(as_vector("sample_weight", sample_weight, count))
+    _refuse_missing("sample_weight", weights)
+    if weights.dtype.kind not in "biuf" and not _are_numbers(weights):
+        raise TypeError("sample_weight holds text or dates. Pass numbers, 0 or more.")
+    weights = weights.astype(np.float64, copy=False)
+    if len(negative := np.flatnonzero(weights < 0)):
+        where = describe_rows(len(negative), negative[0])
+        raise ValueError(f"sample_weight is negative ({where}). Pass weights of 0 or more.")
+    return weights
+
+
 def weigh(
     classes: np.ndarray, labels: Any, sample_weight: Any, class_weight: Any
 ) -> np.ndarray | None:
     """Return each row's weight in float64, or None if all are 1."""
-    weights = None
-    if sample_weight is not None:
-        if np.isscalar(sample_weight):
-            sample_weight = np.full(len(labels), sample_weight)
-        weights = np.asarray(as_vector("sample_weight", sample_weight, len(labels)))
-        _refuse_missing("sample_weight", weights)
-        if weights.dtype.kind not in "biuf" and not _are_numbers(weights):
-            raise TypeError("sample_weight holds text or dates. Pass numbers, 0 or more.")
-        weights = weights.astype(np.float64, copy=False)
-        if len(negative := np.flatnonzero(weights < 0)):
-            where = describe_rows(len(negative), negative[0])
-            raise ValueError(f"sample_weight is negative ({where}). Pass weights of 0 or more.")
+    weights = row_weights(sample_weight, len(labels))
     if class_weight is not None:
         factors = _class_factors(classes, np.asarray(labels), weights, class_weight)
         weights = factors[np.asarray(labels)] * (1 if weights is None else weights)
-    if weights is not None and not weights.any():
-        raise ValueError("Every sample weight is zero. Give some rows a weight above zero.")
     return weights
 
 
@@ -101,6 +105,8 @@ def present_classes(
     """Drop the classes that have no weight, as dropping their rows would. Two must be left."""
     if weights is not None:
         kept = np.bincount(np.asarray(labels), weights, len(classes)) > 0
+        if not kept.any():
+            raise ValueError("Every sample weight is zero. Give some rows a weight above zero.")
         if not kept.all():
             renumbered = np.maximum(np.cumsum(kept) - 1, 0).astype(labels.dtype)
             classes, labels = classes[kept], renumbered[np.asarray(labels)]

@@ -70,6 +70,19 @@ def diagonal_terms(margins: Array, labels: Array, weights: Array, _: None = None
     return Terms((loss, corner), jnp.concatenate([slopes, own]), own)
 
 
+def variance_terms(margins: Array, labels: Array, weights: Array, _: None = None) -> Terms:
+    """Return the terms of the columns' moments, with each row counted by its chance of error."""
+    # At zero coefficients with two classes this is the weight itself.
+    doubts = -2 * weights * jnp.expm1(rows_log_likelihood(margins, labels))
+    return Terms(doubts.sum(), doubts[None], doubts[None])
+
+
+def covariance_terms(margins: Array, labels: Array, weights: Array, _: None = None) -> Terms:
+    """Return the same, for every pair of columns."""
+    total, doubts, *_rest = variance_terms(margins, labels, weights)
+    return Terms(total, doubts, outer=doubts)
+
+
 def product(subscripts: str, first: ArrayLike, second: ArrayLike) -> Array:
     """Return an `einsum` at full precision. On a CPU it is also the cheapest way to sum."""
     return jnp.einsum(subscripts, first, second, precision=backend.tuning().precision)
@@ -85,6 +98,13 @@ def logits(margins: Array) -> Array:
     return jnp.concatenate([jnp.zeros_like(margins), margins]) if len(margins) == 1 else margins
 
 
+def row_hessians(margins: Array) -> Array:
+    """Return the Hessian of each row's loss by its margins, shaped (outputs, outputs, rows)."""
+    outputs = len(margins)
+    pairs = np.indices((outputs, outputs)).reshape(2, -1)
+    return _row_curvature(margins, *pairs).reshape(outputs, outputs, -1)
+
+
 def _row_curvature(margins: Array, first: np.ndarray, second: np.ndarray) -> Array:
     """Return the second derivative of each row's loss by these pairs of outputs."""
     if len(margins) == 1:
@@ -97,7 +117,14 @@ def _row_curvature(margins: Array, first: np.ndarray, second: np.ndarray) -> Arr
 def _row_log_likelihood(margins: Array, label: Array) -> Array:
     if len(margins) == 1:
         return _log_sigmoid(jnp.where(label == 1, margins[0], -margins[0]))
-    return jnp.where(jnp.arange(len(margins)) == label, jax.nn.log_softmax(margins), 0).sum()
+    # No reduction: on a CPU, those of `log_softmax` cost as much as the rest of a pass.
+    top = jax.lax.stop_gradient(margins)
+    while len(top) > 1:
+        half = -(-len(top) // 2)
+        top = jnp.maximum(top[:half], top[-half:])
+    shifted, ones = margins - top, jnp.ones_like(margins)
+    own = jnp.where(jnp.arange(len(margins), dtype=jnp.int32) == label, shifted, 0)
+    return product("a,a", own, ones) - jnp.log(product("a,a", jnp.exp(shifted), ones))
 
 
 rows_log_likelihood = jax.vmap(_row_log_likelihood, in_axes=(1, 0))

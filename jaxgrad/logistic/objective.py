@@ -25,6 +25,11 @@ class Penalty(NamedTuple):
     l2: Any
     l1: Any = None
 
+    @property
+    def bounds_the_fit(self) -> bool:
+        """Whether there is any, so that the optimum is finite whatever the rows."""
+        return self.l1 is not None or bool(self.l2[0] > 0)
+
 
 class Moments(NamedTuple):
     """The part of the loss's Hessian that costs no more than a gradient."""
@@ -32,6 +37,15 @@ class Moments(NamedTuple):
     edge: Any  # (outputs, columns + 1): by each coefficient and its output's intercept.
     diagonal: Any  # The same shape.
     corner: Any  # (outputs, outputs): by the intercepts.
+
+    def means(self) -> Any:
+        """Return the columns' means under each output's curvature, or 0 if no intercept is free."""
+        weight = self.edge[:, -1:]
+        return self.edge / (weight + (weight == 0)) * (weight > 0) * self.is_slope()
+
+    def is_slope(self) -> np.ndarray:
+        """Return true for each column, and false for the intercept."""
+        return np.arange(self.edge.shape[1]) < self.edge.shape[1] - 1
 
 
 @jax.tree_util.register_dataclass

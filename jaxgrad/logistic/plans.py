@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxgrad import backend
 from jaxgrad.data.sparse import is_sparse
+from jaxgrad.logistic.objective import Penalty
 from jaxgrad.logistic.problem import Problem
 from jaxgrad.logistic.sample import is_whole, usual_size
 
@@ -25,7 +26,8 @@ _PASS_OVERHEAD = 4e6
 # in each factor of an outer product.
 _SPARSE_BYTES, _SPARSE_CELLS = 40, 7
 # No attempt gets fewer steps, and the diagonal is tried only if a Hessian costs more passes.
-_LEAST_STEPS, _DIAGONAL_PASSES = 14, 6
+# With no ridge it takes many more.
+_LEAST_STEPS, _DIAGONAL_PASSES, _LASSO_PASSES = 14, 6, 200
 # Newton's method takes about this many Hessians, and a sample's rough fit half as many.
 _HESSIANS = 6
 _GROWTH = 8
@@ -38,6 +40,7 @@ class Plan(NamedTuple):
     precise: bool  # Whether passes are in float64, whatever the type of the data.
     renewed: bool = False  # Whether every pass measures the curvature anew.
     polish: bool = False
+    afresh: bool = False  # Whether it starts from zero, and not where the last attempt ended.
 
 
 def refuse_too_many(problem: Problem) -> None:
@@ -49,8 +52,15 @@ def refuse_too_many(problem: Problem) -> None:
         )
 
 
-def plans(problem: Problem, has_l2: bool) -> Iterator[Plan]:
-    """Yield ever costlier and surer attempts. Only an L2 penalty makes the diagonal enough."""
+def plans(problem: Problem, penalty: Penalty) -> Iterator[Plan]:
+    """Yield ever costlier and surer attempts."""
+    for plan in _by_cost(problem, penalty):
+        yield plan
+    # From elsewhere, a wild cell is a kink that no search can cross.
+    yield plan._replace(afresh=True)
+
+
+def _by_cost(problem: Problem, penalty: Penalty) -> Iterator[Plan]:
     X, count, (outputs, width) = problem.X, problem.count, problem.shape
     size, nbytes = outputs * width, _SPARSE_BYTES * X.nnz if is_sparse(X) else X.nbytes
     one_pass = (nbytes * (3 + outputs) / 4 + _PASS_OVERHEAD) * backend.tuning().flops_per_byte
@@ -65,10 +75,11 @@ def plans(problem: Problem, has_l2: bool) -> Iterator[Plan]:
         return
     rows = usual_size(problem, size)
     setup = flops(rows) * _HESSIANS / (1 if is_whole(problem, rows) else 2) / one_pass
-    if size > MOST_DENSE or (has_l2 and setup > _DIAGONAL_PASSES):
+    worth = _DIAGONAL_PASSES if penalty.l2[0] else _LASSO_PASSES
+    if size > MOST_DENSE or (penalty.bounds_the_fit and setup > worth):
         # Most columns of a sparse matrix are missing from any small sample.
         few = count if is_sparse(X) else usual_size(problem, width if outputs > 1 else 0)
-        yield Plan(False, few, max(setup / 2, _LEAST_STEPS), False, renewed=is_whole(problem, few))
+        yield Plan(False, few, max(setup / 2, _LEAST_STEPS), False, renewed=is_sparse(X))
     if size > MOST_DENSE:
         yield Plan(False, count, np.inf, precise=True, renewed=True)
         return

@@ -11,7 +11,8 @@ from jaxgrad.logistic.design import Design
 from jaxgrad.logistic.objective import Penalty
 
 # The median of this many rows is well within a column's spread, which is all that centring needs.
-_PROBE_ROWS = 31
+# The rows are held dense, so of a very wide table there are fewer.
+_PROBE_ROWS, _LEAST_PROBE_ROWS, _PROBE_CELLS = 31, 5, 1 << 18
 # Centring fills a sparse column, so only full ones are centred, and only this far from zero.
 _FAR_SPREADS = 100
 
@@ -67,11 +68,12 @@ def prepare(
 ) -> Problem:
     """Lay out the rows. They are centred, unless no intercept could make up for that."""
     count = X.shape[0]
-    if weights is None:
-        total, probed = count, scattered(count, min(count, _PROBE_ROWS))
-    else:
-        total, kept = weights.sum(), np.flatnonzero(weights)
-        probed = kept[scattered(len(kept), min(len(kept), _PROBE_ROWS))]
+    total = count if weights is None else weights.sum()
+    size = min(_PROBE_ROWS, max(_PROBE_CELLS // X.shape[1], _LEAST_PROBE_ROWS))
+    probed = scattered(count, min(count, size))
+    if weights is not None and total and not weights[probed].all():
+        kept = np.flatnonzero(weights)
+        probed = kept[scattered(len(kept), min(len(kept), size))]
     probe = X[probed].toarray() if is_sparse(X) else np.asarray(pick(X, probed))
     center = np.zeros(X.shape[1], X.dtype)
     if intercept and centre:

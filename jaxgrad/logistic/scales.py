@@ -3,12 +3,10 @@
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jaxgrad.logistic.design import Design
-from jaxgrad.logistic.likelihood import Terms, rows_log_likelihood
+from jaxgrad.logistic.likelihood import covariance_terms, variance_terms
 from jaxgrad.logistic.objective import Moments
 from jaxgrad.logistic.sample import Sample
 
@@ -16,6 +14,8 @@ from jaxgrad.logistic.sample import Sample
 MOST_DECORRELATED = 512
 # The least variance of a column beside its mean square, and of a direction beside its columns'.
 _LEAST_VARIANCE, _LEAST_DIRECTION = 1e-13, 1e-7
+# Of wide data, this many columns are scaled for each row.
+_SCALED_SHARE = 0.25
 _LEAST_WEIGHT = 1e-100
 # Later rows were measured nearer the optimum, so they count this many times in a merge.
 _RECENCY = 3
@@ -26,22 +26,34 @@ class Scales(NamedTuple):
 
     moments: Moments
     decorrelation: Any = None
+    least_variance: Any = 0.0
 
-    def solve(self, l2: Array, vector: Array, free: Array | bool = True) -> Array:
-        """Multiply `vector` by the inverse of the Hessian that these stand for."""
+    def for_few_rows(self, count: int) -> "Scales":
+        """Return scales that shrink only the largest columns, for fewer rows than columns.
+
+        Under a ridge the optimum is a sum of rows, and so is a step that treats columns alike.
+        Scaling them all would lead it astray, into directions that only the ridge curves.
+        """
         edge, diagonal, _ = self.moments
-        table = vector.reshape(-1, edge.shape[1])
-        mean = (edge / jnp.where(edge[:, -1:] > 0, edge[:, -1:], 1)).at[:, -1].set(0)
-        variance = jnp.maximum(diagonal - edge * mean, _LEAST_VARIANCE * diagonal)
-        variance += l2.reshape(table.shape)
+        rank = -max(int(_SCALED_SHARE * count), 1)
+        variance = np.partition(diagonal - edge * self.moments.means(), rank, axis=1)
+        return self._replace(least_variance=variance[:, [rank]] * self.moments.is_slope())
+
+    def solve(self, l2: Any, vector: Any, free: Any = True) -> Any:
+        """Multiply `vector` by the inverse of the Hessian that these stand for, in NumPy or JAX."""
+        xp, (edge, diagonal, _) = vector.__array_namespace__(), self.moments
+        mean, table = self.moments.means(), vector.reshape(-1, edge.shape[1])
+        variance = xp.maximum(diagonal - edge * mean, _LEAST_VARIANCE * diagonal)
+        variance = xp.maximum(variance, self.least_variance) + l2.reshape(table.shape)
         usable = ((variance.ravel() > 0) & free).reshape(table.shape)
-        inverse = jnp.where(usable, 1 / variance, 0)
-        table -= mean * table[:, -1:]
+        inverse = 1 / xp.where(usable, variance, xp.inf)
+        table = table - mean * table[:, -1:]
         if self.decorrelation is None:
             table *= inverse
         else:
-            table = (table * jnp.sqrt(inverse)) @ self.decorrelation * jnp.sqrt(inverse)
-        return table.at[:, -1].add(-(mean * table).sum(axis=1)).ravel()
+            table = (table * xp.sqrt(inverse)) @ self.decorrelation * xp.sqrt(inverse)
+        intercepts = table[:, -1:] - (mean * table).sum(axis=1, keepdims=True)
+        return xp.concatenate([table[:, :-1], intercepts], axis=1).ravel()
 
 
 class Spread(NamedTuple):
@@ -51,6 +63,11 @@ class Spread(NamedTuple):
     mean: np.ndarray
     covariance: np.ndarray
     rows: int
+
+    @property
+    def variance(self) -> np.ndarray:
+        """That of each column."""
+        return np.diagonal(self.covariance) if self.covariance.ndim == 2 else self.covariance
 
     def merged(self, other: "Spread") -> "Spread":
         """Return the spread of these rows and `other`, later ones."""
@@ -63,8 +80,8 @@ class Spread(NamedTuple):
     def moments(self, design: Design) -> Moments:
         """Return the mean moments of the rows as `design` centres them."""
         mean = np.append(self.mean - design.center, design.constant)
-        variance = np.diagonal(self.covariance) if self.covariance.ndim == 2 else self.covariance
-        return Moments(mean[None] * design.constant, (np.append(variance, 0) + mean**2)[None], None)
+        squares = np.append(self.variance, 0) + mean**2
+        return Moments(mean[None] * design.constant, squares[None], None)
 
     def decorrelation(self, design: Design, ridge: np.ndarray) -> np.ndarray | None:
         """Return the inverse correlation, with `ridge` added to each variance, if it is known."""
@@ -80,15 +97,15 @@ class Spread(NamedTuple):
         return np.linalg.inv(matrix)
 
 
-def measure(sample: Sample, x: np.ndarray | None = None) -> Spread:
-    """Return the spread of the rows that `sample` stands for.
+def measure(sample: Sample, x: np.ndarray | None = None, *, pairs: bool = True) -> Spread:
+    """Return the spread of the rows that `sample` stands for, without `pairs` only the variance.
 
     Given coefficients `x`, each row counts by its chance of being wrong, as it roughly does in the
     Hessian there. Rows that a long-tailed column decides by itself then drop out.
     """
     width = len(sample.design.center) + 1
     coefs = np.zeros((1, width)) if x is None else x.reshape(-1, width)
-    terms = _outer_terms if width <= MOST_DECORRELATED else _square_terms
+    terms = covariance_terms if pairs and width <= MOST_DECORRELATED else variance_terms
     sums = jax.device_get(sample.design.sweep(terms, coefs))
     squares = sums.square[0, :-1] if sums.outer is None else sums.outer[0, :-1, :-1]
     weight = max(float(sums.total), _LEAST_WEIGHT)
@@ -97,17 +114,6 @@ def measure(sample: Sample, x: np.ndarray | None = None) -> Spread:
     squares = squares + (np.diag(missed) if squares.ndim == 2 else missed)
     covariance = squares / weight - _square(mean, squares)
     return Spread(weight, mean + sample.design.center, covariance, sample.stands_for)
-
-
-def _square_terms(margins: Array, labels: Array, weights: Array, _: None) -> Terms:
-    # At zero coefficients with two classes this is the weight itself.
-    doubts = -2 * weights * jnp.expm1(rows_log_likelihood(margins, labels))
-    return Terms(doubts.sum(), doubts[None], doubts[None])
-
-
-def _outer_terms(margins: Array, labels: Array, weights: Array, _: None) -> Terms:
-    total, doubts, *_rest = _square_terms(margins, labels, weights, None)
-    return Terms(total, doubts, outer=doubts)
 
 
 def _square(vector: np.ndarray, like: np.ndarray) -> np.ndarray:

@@ -64,6 +64,23 @@ def test_sgd_learns_a_long_tailed_column_beside_rare_dummies():
     assert relative_excess(model, X, y) < 1e-3
 
 
+def test_sgd_is_not_held_back_by_rows_of_wildly_different_sizes():
+    X, y = tables.dense(20_003, 12, "raw")
+    X *= np.abs(np.random.default_rng(0).standard_cauchy((len(X), 1))).astype(np.float32)
+    model = jg.LogisticRegression(solver="sgd", max_iter=5, random_state=0).fit(X, y)
+    assert relative_excess(model, X, y) < 5e-3
+
+
+def test_a_batch_with_no_weight_changes_nothing():
+    X, y = tables.dense(1000, 12, "raw")
+    model, plain = (jg.LogisticRegression(random_state=0) for _ in range(2))
+    model.partial_fit(X, y, [0, 1], np.zeros(1000))
+    for _ in range(2):
+        model.partial_fit(X, y).partial_fit(X, y, sample_weight=np.zeros(1000))
+        plain.partial_fit(X, y, [0, 1])
+    np.testing.assert_allclose(model.coef_, plain.coef_, rtol=1e-9)
+
+
 def test_sgd_takes_the_same_steps_on_sparse_rows_and_repeats_with_its_seed():
     X, y = tables.dense(400, 3)
     X = np.maximum(X, 0).astype(np.float64)

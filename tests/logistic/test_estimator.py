@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from scipy import sparse
 from sklearn.exceptions import DataConversionWarning, NotFittedError
@@ -147,6 +148,13 @@ def test_a_frame_is_one_hot_coded_and_named():
         model.predict(np.zeros((1, 4)))
 
 
+def test_a_polars_frame_gives_the_same_fit():
+    frame = pl.DataFrame({name: column.to_numpy() for name, column in FRAME.items()})
+    model = fit(frame, pl.Series(y))
+    assert_same_fit(model, fit(FRAME))
+    np.testing.assert_allclose(model.predict_proba(frame), model.predict_proba(FRAME))
+
+
 def test_a_threshold_moves_the_decision():
     model = fit()
     p = model.predict_proba(X)[:, 1]
@@ -243,9 +251,12 @@ def test_bad_input_to_predict_is_refused():
         fit().predict(X[:, :2])
 
 
-def test_a_large_table_is_not_copied_and_a_similar_one_compiles_nothing(caplog):
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_a_large_table_is_not_copied_and_a_similar_one_compiles_nothing(order, caplog, tmp_path):
     big, labels = tables.dense(250_000, 60, "independent")
-    fit(big[:230_001], labels[:230_001])
+    fit(np.array(big[:230_001], order=order), labels[:230_001])
+    np.save(tmp_path / "X.npy", np.asarray(big, order=order))
+    big = np.load(tmp_path / "X.npy", mmap_mode="r")
     tracemalloc.start()
     with jax.log_compiles():
         fit(big[3:], labels[3:])

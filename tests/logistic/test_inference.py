@@ -46,6 +46,17 @@ def test_collinear_columns_are_named_and_the_others_keep_their_errors(extra, nam
     np.testing.assert_allclose(table.std_err[[1, 3]], summary(X, y).std_err[[1, 3]], rtol=1e-6)
 
 
+def test_a_level_with_no_weight_is_not_the_baseline():
+    frame = pd.DataFrame({"a": X[:, 0], "b": X[:, 1], "town": np.array(list("PQRR") * 100)})
+    kept = (frame["town"] != "P").to_numpy()
+    model = jg.LogisticRegression(alpha=0).fit(frame, y, kept)
+    with pytest.warns(UserWarning, match=r"columns 'town\[P\]' are"):
+        table = model.summary(frame, y, kept)
+    columns = np.column_stack([X[:, :2], frame["town"] == "R"]).astype(float)
+    truth = sm.Logit(y[kept], sm.add_constant(columns[kept])).fit(disp=0)
+    np.testing.assert_allclose(table.std_err[:4], truth.bse, rtol=1e-6)
+
+
 def test_a_separating_column_is_named():
     frame = pd.DataFrame(X, columns=list("abc")).assign(leak=y * (np.arange(400) < 20))
     with pytest.warns(jg.ConvergenceWarning):

@@ -9,6 +9,7 @@ from sklearn import datasets
 import jaxgrad as jg
 from bench import tables
 from bench.baselines import logistic as baseline
+from jaxgrad import backend
 
 
 def awkward(kind, rows=30_011, columns=60):
@@ -74,6 +75,26 @@ def test_sparse_data_with_more_columns_than_any_hessian_reaches_the_optimum():
     assert gain + np.square(residuals @ X + model.coef_[0]).sum() / 2 < 1e-3
 
 
+def test_a_timestamp_in_wide_sparse_data_stands_in_for_a_missing_intercept():
+    X, y = tables.tfidf(2000, 20_000, words=30)
+    stamps = 1.7e9 + np.random.default_rng(0).random((2000, 1))
+    stamped = sparse.hstack([X[:, 1:], stamps]).tocsr()
+    model = jg.LogisticRegression(fit_intercept=False).fit(stamped, y)
+    X.data[X.indices == 0] = 0
+    plain = jg.LogisticRegression().fit(X, y)
+    assert baseline.objective(stamped, y, model.coef_, 0) == pytest.approx(
+        baseline.objective(X, y, plain.coef_, plain.intercept_), abs=1e-3
+    )
+
+
+def test_a_sparse_pass_in_blocks_equals_one_in_one_piece(monkeypatch):
+    X, y = tables.dense(400, 3)
+    whole = jg.LogisticRegression().fit(X, y)
+    monkeypatch.setattr(backend, "_CPU", backend._CPU._replace(slab_bytes=8 << 10))
+    blocked = jg.LogisticRegression().fit(sparse.csr_array(X), y)
+    np.testing.assert_allclose(blocked.coef_, whole.coef_, atol=1e-7)
+
+
 @pytest.mark.parametrize(
     ("rows", "columns", "l1_ratio"), [(300, 12, 1), (40_000, 60, 1), (90, 400, 0.5)]
 )
@@ -118,7 +139,7 @@ def test_convergence_is_never_claimed_short_of_the_optimum(seed, excess):
 
 
 @pytest.mark.parametrize("alpha", [0, 1])
-@pytest.mark.parametrize("fill", [1e14, 1e20])
+@pytest.mark.parametrize("fill", [1e14, 1e20, 9.97e36])
 def test_a_fill_value_on_the_right_side_is_as_good_as_no_row(fill, alpha):
     X, y = tables.dense(400, 3)
     clean = jg.LogisticRegression(alpha).fit(X[1:], y[1:])
@@ -126,13 +147,13 @@ def test_a_fill_value_on_the_right_side_is_as_good_as_no_row(fill, alpha):
     np.testing.assert_allclose(jg.LogisticRegression(alpha).fit(X, y).coef_, clean.coef_, atol=1e-5)
 
 
-def test_the_largest_fill_value_gives_the_optimum_or_a_warning():
+@pytest.mark.parametrize("label", [0, 1])
+@pytest.mark.parametrize("fill", [1e14, 3e38])
+def test_a_fill_value_on_the_wrong_side_is_as_good_as_no_column(fill, label):
     X, y = tables.dense(400, 3)
-    clean = jg.LogisticRegression().fit(X[1:], y[1:])
-    X[0, 0], y[0] = 9.97e36, clean.coef_[0, 0] > 0
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        model = jg.LogisticRegression().fit(X, y)
-    assert model.converged_ == (not caught) == np.allclose(model.coef_, clean.coef_, atol=1e-5)
+    coef, _ = baseline.newton(X[1:, 1:], y[1:])
+    X[0, 0], y[0] = fill * (1 - 2 * label) * np.sign(baseline.newton(X, y)[0][0, 0]), label
+    np.testing.assert_allclose(jg.LogisticRegression().fit(X, y).coef_[0], [0, *coef[0]], atol=1e-5)
 
 
 def test_warm_starts_do_not_hide_separation():
