@@ -17,13 +17,15 @@ from sklearn import linear_model
 import jaxgrad as jg
 from bench import tables
 from bench.baselines import logistic as baseline
-from bench.logistic_peers import EQUAL, fastest_peers
+from bench.logistic_peers import EQUAL, fastest_peers, shortlist
 from bench.timing import Case, Contender
 from jaxgrad.logistic.objective import Objective, evaluate
 from jaxgrad.logistic.problem import prepare
 
 # Gradient ascent gets this many steps. If it is still short, its ratio is a lower bound.
 _ASCENT_STEPS = 150
+# On a large tall table the peers first race on a share of the rows, where losing takes less long.
+_TRIAL_SHARE, _TRIAL_ROWS_EACH, _TRIAL_CELLS = 10, 20, 10_000_000
 EXCESS = "relative excess over the optimum"
 
 
@@ -103,7 +105,12 @@ def fit_case(title: str, X: Any, y: np.ndarray, target: float, **penalty: float)
 
     def contenders() -> Iterator[Contender]:
         yield Contender("jaxgrad", lambda: jg.LogisticRegression(**penalty).fit(X, y), error)
-        yield from fastest_peers(X, y, error, target, **penalty)
+        among = None
+        if X.shape[0] > _TRIAL_SHARE * _TRIAL_ROWS_EACH * X.shape[1] and X.size > _TRIAL_CELLS:
+            few = X[::_TRIAL_SHARE].copy(), y[::_TRIAL_SHARE]
+            scaled = penalty | {"alpha": penalty.get("alpha", 1) / _TRIAL_SHARE}
+            among = shortlist(*few, excess(*few, **scaled)[0], **scaled)
+        yield from fastest_peers(X, y, error, target, among, **penalty)
 
     return Case(f"{title}, {X.shape[0]:,} × {X.shape[1]:,}", EXCESS, contenders())
 
@@ -201,10 +208,13 @@ CASES: dict[str, Callable[[float], Case]] = {
     "independent-100": dense_case(530_000, 100, "independent", 3),
     "independent-500": dense_case(105_000, 500, "independent", 3),
     "classes": dense_case(200_000, 100, "correlated", 3, classes=10),
+    "classes-independent": dense_case(200_000, 100, "independent", 3, classes=10),
+    "classes-raw": dense_case(200_000, 100, "raw", 3, classes=10),
     "path": path_case,
     "lasso": dense_case(210_000, 100, "correlated", 2, alpha=300, l1_ratio=1),
     "sparse": sparse_case,
     "wide": dense_case(1000, 5000, "correlated", 2),
+    "wide-raw": dense_case(1000, 5000, "raw", 2),
     "small": dense_case(400, 3, "raw", 1),
     "predict-one": predict_case(1),
     "predict-many": predict_case(1_000_000),

@@ -18,26 +18,39 @@ EQUAL = 1e-6
 _TOLERANCES = (1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-8)
 # A peer is dropped once a run that falls short has taken longer than another's that did not.
 _FIRST_STEPS, _MORE_STEPS, _MOST_STEPS = 3, 4, 5000
-_PATIENCE_SECONDS = 30
+_PATIENCE_SECONDS, _TRIAL_SECONDS = 30, 1
+# A peer stays on the shortlist if it takes at most this many times as long as the fastest.
+_NEAR = 2
+
+
+def shortlist(X: Any, y: np.ndarray, error: Callable[[Any], float], **penalty: float) -> list[str]:
+    """Return the peers that come near the fastest on these rows, a trial for many more."""
+    times: dict[str, float] = {}
+    for name, fit in _peers(X, y, **penalty):
+        if found := _tune(fit, error, _NEAR * min(times.values(), default=_TRIAL_SECONDS)):
+            times[name] = found[0]
+    near = [name for name in times if times[name] <= _NEAR * min(times.values())]
+    return sorted(near, key=times.__getitem__)
 
 
 def fastest_peers(
-    X: Any, y: np.ndarray, error: Callable[[Any], float], target: float, **penalty: float
+    X: Any,
+    y: np.ndarray,
+    error: Callable[[Any], float],
+    target: float,
+    among: list[str] | None = None,
+    **penalty: float,
 ) -> Iterator[Contender]:
     """Yield the peer that is fastest to the optimum, and name those that lost to it."""
-    best, winner, losers = _PATIENCE_SECONDS, None, []
-    for name, fit in _peers(X, y, **penalty):
-        if found := _tune(fit, error, best):
-            losers += [winner.name] if winner else []
+    best, winner, peers = _PATIENCE_SECONDS, None, dict(_peers(X, y, **penalty))
+    for name in among or peers:
+        if found := _tune(peers[name], error, best):
             best, tol, steps = found
-            winner = Contender(
-                f"{name}, tol={tol:g}", functools.partial(fit, tol, steps), error, target
-            )
-        else:
-            losers.append(name)
+            winner = name, tol, functools.partial(peers[name], tol, steps)
+    losers = [name for name in peers if not winner or name != winner[0]]
     print(f"\nSlower, or short of the optimum: {'; '.join(losers)}.")
     if winner:
-        yield winner
+        yield Contender(f"{winner[0]}, tol={winner[1]:g}", winner[2], error, target)
 
 
 def _tune(fit: Callable[..., Any], error: Callable[[Any], float], limit: float) -> Any:
