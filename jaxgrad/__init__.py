@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxgrad import logistic
+from jaxgrad.data.processes import one_process
 from jaxgrad.modes import Shift, mode_shift
 from jaxgrad.optimize.multistart import multistart
 from jaxgrad.optimize.result import Result
@@ -31,6 +32,7 @@ __all__ = [
     "minimize",
     "mode_shift",
     "multistart",
+    "one_process",
 ]
 
 # The estimators need scikit-learn, which takes longer to import than JAX does.

@@ -6,6 +6,7 @@ serves many row counts.
 
 import dataclasses
 import functools
+import mmap
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -114,6 +115,17 @@ def uploaded(table: np.ndarray, extras: tuple[Any, ...]) -> Chunk:
     for start in (*range(0, len(table) - slab, slab), len(table) - slab):
         cells = _write(cells, table[start : start + slab], start)
     return on_device(cells, jax.tree.map(lambda a: padded(a, capacity), extras), len(table))
+
+
+def is_mapped(array: Any) -> bool:
+    """Whether `array` is a view of a file, which may be larger than memory."""
+    return isinstance(array, mmap.mmap) or (hasattr(array, "base") and is_mapped(array.base))
+
+
+def is_shareable(array: np.ndarray) -> bool:
+    """Whether JAX on a CPU takes `array` as it is, without a copy."""
+    is_native = array.dtype == jax.dtypes.canonicalize_dtype(array.dtype)
+    return is_native and array.flags.c_contiguous and not array.ctypes.data % _ALIGNMENT
 
 
 def shared_order(table: np.ndarray) -> Order | None:

@@ -18,6 +18,7 @@ import numpy as np
 from jax import Array
 
 from jaxgrad import backend
+from jaxgrad.data import processes
 from jaxgrad.optimize import packing
 from jaxgrad.optimize.stepper import (
     Parts,
@@ -33,9 +34,10 @@ from jaxgrad.optimize.stepper import (
 Record = Callable[[Point], Any]
 Report = Callable[[Run], None]
 
-# Ctrl-C and the progress bar wait for a chunk to end. The first one measures the pace.
+# Ctrl-C and the progress bar wait for a chunk to end. The first one measures the pace, and
+# has this many turns where each is known to be quick.
 _CHUNK_SECONDS = 0.2
-_FIRST_TURNS = 16
+_QUICK_TURNS = 16
 _MOST_TURNS = 1 << 24
 # Bounds on the part of a trace that one chunk holds on the device.
 _TRACE_ROWS = 1024
@@ -52,6 +54,7 @@ def run_compiled(
     max_steps: int,
     record: Record | None = None,
     report: Report | None = None,
+    first_turns: int = _QUICK_TURNS,
 ) -> tuple[Run, Any]:
     """Run in a compiled loop, calling `report(run)` a few times a second.
 
@@ -60,7 +63,7 @@ def run_compiled(
     run = origin if isinstance(origin, Run) else _start(stepper, origin)
     chunk = jit_loop(_chunk, "record")
     pieces = []
-    for turns in chunk_lengths():
+    for turns in chunk_lengths(first_turns):
         run, rows, counts = chunk(stepper, run, np.array([max_steps, turns], np.int32), record)
         running, filled = np.asarray(counts).tolist()
         pieces.append(jax.tree.map(lambda leaf, filled=filled: np.asarray(leaf)[:filled], rows))
@@ -71,14 +74,15 @@ def run_compiled(
     return run, join_rows(pieces)
 
 
-def chunk_lengths() -> Iterator[int]:
+def chunk_lengths(turns: int) -> Iterator[int]:
     """Yield how many turns to take next, paced by how long the caller took over the last."""
-    turns = _FIRST_TURNS
     while True:
         began = time.perf_counter()
         yield turns
         pace = turns / (time.perf_counter() - began)
         turns = min(max(int(pace * _CHUNK_SECONDS), 1), _MOST_TURNS)
+        # Processes must launch the same programs, and their clocks differ.
+        turns = _QUICK_TURNS if processes.are_joined() else turns
 
 
 def join_rows(pieces: list[Any]) -> Any:

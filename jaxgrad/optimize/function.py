@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxgrad import backend
 from jaxgrad.capture import capture
+from jaxgrad.data.stores import store
 from jaxgrad.optimize.layout import Layout, as_arrays, would_wrap
 from jaxgrad.optimize.objective import Objective
 
@@ -39,9 +40,10 @@ def make_objective(
     if not isinstance(args, tuple):
         raise TypeError(f"args is {type(args).__name__}. Pass a tuple, as in args=(value,).")
     hint = _pandas_hint(args, data)
-    data = None if data is None else _check_data(data)
+    # Least squares needs all the residuals at once, so its rows cannot be streamed.
+    data = None if data is None else store(_check_data(data), may_stream=not squares)
     _check_integers("args", args)
-    row = jax.tree.map(_abstract_row, data)
+    row = None if data is None else data.row
     # Floats and arrays are traced. Anything else may be a size, a name or a switch, and stays.
     leaves, structure = jax.tree.flatten(args)
     operands = {index: leaf for index, leaf in enumerate(leaves) if _is_operand(leaf)}
@@ -72,10 +74,6 @@ def make_objective(
         raise TypeError(f"fun raised {type(error).__name__}: {error}\n{hint}") from error
     _check_output(output, squares)
     return jax.tree.map(_upload, Objective(function, operands, data, layout, sign, squares))
-
-
-def _abstract_row(leaf: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(leaf.shape[1:], jax.dtypes.canonicalize_dtype(leaf.dtype))
 
 
 def _pandas_hint(args: Any, data: Any) -> str:

@@ -10,7 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgrad.capture import Captured
-from jaxgrad.data import blocks, minibatches
+from jaxgrad.data import minibatches
+from jaxgrad.data.blocks import block_rows
+from jaxgrad.data.stores import row_bytes
 from jaxgrad.optimize.layout import Layout
 from jaxgrad.optimize.linalg import dot, dots, triangulate
 from jaxgrad.optimize.stepper import Evaluation
@@ -30,7 +32,7 @@ class Objective:
 
     function: Captured
     args: Any
-    data: Any
+    data: Any  # A `Store`, or None.
     layout: Layout
     # Negative to maximise. It turns the objective over, so no method has to know.
     sign: int = dataclasses.field(metadata={"static": True})
@@ -41,7 +43,7 @@ class Objective:
 
     @property
     def rows(self) -> int:
-        return 1 if self.data is None else len(jax.tree.leaves(self.data)[0])
+        return 1 if self.data is None else self.data.count
 
     def as_seen(self, measure: Any) -> Any:
         """Return a value or a gradient in the sign and the unit of the user's function."""
@@ -56,7 +58,7 @@ class Objective:
 
     def evaluate_batch(self, x: Array, step: Array, seed: Array, size: int) -> Evaluation:
         picked, real = minibatches.batch_at(step, seed, self.rows, size)
-        batch = jax.tree.map(lambda leaf: leaf[picked], self.data)
+        batch = self.data.at(picked)
         (value, aux), grad = jax.value_and_grad(self._total, has_aux=True)(x, batch, real)
         value, aux = _divide((value, aux), real.sum(dtype=x.dtype))
         # Over the full size, or the rows of a short batch would count for more than the others.
@@ -78,9 +80,15 @@ class Objective:
         """Return the vector whose squares add up to the value, and aux."""
         if self.data is None:
             return self._output(x, None)
-        residuals, aux = jax.vmap(self._output, (None, 0))(x, self.data)
-        aux = jax.tree.map(lambda leaf: leaf.sum(axis=0), aux)
-        return residuals.ravel() * self.rows**-0.5, _divide(aux, self.rows)
+        rows, real = self.data.whole()
+        residuals, aux = jax.vmap(self._output, (None, 0))(x, rows)
+        residuals = residuals if real is None else residuals * real[:, None]
+        return residuals.ravel() * self.rows**-0.5, _divide(_sum_rows(aux, real), self.rows)
+
+    def count_residuals(self, x: Array) -> int:
+        """Return how many residuals there are, padding apart."""
+        row = None if self.data is None else self.data.row
+        return self.rows * jax.eval_shape(self._output, x, row)[0].size
 
     def hessian(self, x: Array) -> Array:
         return self._average(lambda each: self.jacobian(jax.grad(lambda x: each(x)[0]))(x))
@@ -109,18 +117,15 @@ class Objective:
         """Return `measure(objective)`, where `measure` is linear, a block of rows at a time."""
         if self.data is None:
             return measure(lambda x: self._scalar(x, None))
-        row_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(self.data)) // self.rows
-        size = max(blocks.block_rows(row_bytes), min(self.layout.size, _AMPLE_ROWS))
-        total = blocks.sum_blocks(
-            lambda block: measure(functools.partial(self._total, rows=block)),
-            self.data,
+        size = max(block_rows(row_bytes(self.data.row)), min(self.layout.size, _AMPLE_ROWS))
+        total = self.data.total(
+            lambda rows, real: measure(functools.partial(self._total, rows=rows, real=real)),
             min(size, _MOST_ROWS),
         )
         return _divide(total, self.rows)
 
-    def _total(self, x: Array, rows: Any, real: Array | None = None) -> tuple[Array, Any]:
-        scores = jax.vmap(self._scalar, (None, 0))(x, rows)
-        return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1).sum(-1, where=real), scores)
+    def _total(self, x: Array, rows: Any, real: Array | None) -> tuple[Array, Any]:
+        return _sum_rows(jax.vmap(self._scalar, (None, 0))(x, rows), real)
 
     def _scalar(self, x: Array, row: Any) -> tuple[Array, Any]:
         output, aux = self._output(x, row)
@@ -130,6 +135,10 @@ class Objective:
         output, aux = self.function(self.layout.unflatten(x), row, self.args)
         output = self.layout.flatten(output)
         return output if self.unit is None else self.unit * output, aux
+
+
+def _sum_rows(tree: Any, real: Array | None) -> Any:
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1).sum(-1, where=real), tree)
 
 
 def _divide(tree: Any, count: Array | int) -> Any:

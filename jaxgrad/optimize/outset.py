@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxgrad.data.rows import scattered
+from jaxgrad.data.stores import Resident
 from jaxgrad.optimize.linalg import dot, largest
 from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.problem import Problem
@@ -57,8 +59,10 @@ def _begin(problem: Problem, x0: object) -> tuple[Array | None, Run]:
 
 def _survey(objective: Objective, x: Array) -> tuple[Array, Array]:
     """Return some of the residuals, and their slopes along one direction."""
-    rows = jax.tree.map(lambda leaf: leaf[:_SAMPLE_ROWS], objective.data)
-    sample = dataclasses.replace(objective, data=rows)
+    sample = objective
+    if objective.rows > _SAMPLE_ROWS:
+        rows = objective.data.at(jnp.asarray(scattered(objective.rows, _SAMPLE_ROWS)))
+        sample = dataclasses.replace(objective, data=Resident(rows, (_SAMPLE_ROWS,)))
 
     def twice(length: Array) -> tuple[Array, Array]:
         residuals = sample.residuals(x + length * _aside(x))[0]

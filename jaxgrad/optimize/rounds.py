@@ -24,12 +24,12 @@ def run_eagerly(
     """Run outside any trace, in chunks. The test is compiled only if it is needed."""
     pieces = []
     while True:
-        run, rows = drivers.run_compiled(problem, run, max_steps, record, report)
+        run, rows = drivers.run_compiled(problem, run, max_steps, record, report, first_turns=1)
         pieces.append(rows)
         if int(run.status) != RESTING:
             break
         test, steps = drivers.jit_loop(confirm.begin)(problem, run), int(run.steps)
-        for turns in drivers.chunk_lengths():
+        for turns in drivers.chunk_lengths(1):
             test = drivers.jit_loop(confirm.probe)(problem, run.point, test, np.int32(turns))
             if test._replace(phase=np.asarray(test.phase)).ended:  # type: ignore[arg-type]
                 break

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from jaxgrad.data.meshes import on_automatic_axes
 from jaxgrad.optimize.prepare import prepare
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.resume import with_setting
@@ -118,8 +119,11 @@ def find_root(fun: Callable[..., Any], x0: Any, **options: Any) -> Result:
 
 
 def _run(fun: Callable[..., Any], x0: Any, **options: Any) -> Result:
-    problem, x0, schedule = prepare(fun, x0, **options)
-    return with_setting(problem, solve(problem, x0, schedule))
+    def run(data: Any, rest: Any) -> Result:
+        problem, x0, schedule = prepare(fun, rest[0], **options | {"data": data, "args": rest[1]})
+        return with_setting(problem, solve(problem, x0, schedule))
+
+    return on_automatic_axes(run, options["data"], (x0, options["args"]))
 
 
 def _completed(options: dict[str, Any]) -> dict[str, Any]:
