@@ -11,7 +11,7 @@ from jaxgrad.optimize.probes import Probing
 from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.status import RESTING, RUNNING, Status
 from jaxgrad.optimize.stepper import Point, Run, status_if
-from jaxgrad.optimize.watch import IDLE_STEPS
+from jaxgrad.optimize.watch import IDLE_STEPS, LEAST_ULPS
 
 # A run has stalled once this many tests in a row have failed with no gain between them.
 _MOST_FAILURES = 4
@@ -19,17 +19,29 @@ _MOST_FAILURES = 4
 # only two for each and the spare ones.
 _LEAST_PROBES = 20
 _SPARE_PROBES = 5
+# The shortest probe, in units of the last digit of a coordinate.
+_FEWEST_ULPS = 8
 
 
 def begin(problem: Problem, run: Run) -> Probing:
     """Return the test of `run`, which is over at once unless the run is resting."""
     x = run.point.x
     most = jnp.minimum(_LEAST_PROBES + run.steps // 2, 2 * len(x) + _SPARE_PROBES)
-    scale = run.rule.watch.scale(x, run.method.trial)
-    # A large coordinate may be an offset, which needs short probes, or so wide that they feel only
-    # noise. Long ones are tried once the method has failed to improve on the point.
-    scale = jnp.where(run.rule.failures < _MOST_FAILURES // 2, run.rule.watch.span(x, scale), scale)
-    return probes.begin(problem.region, run.point, scale, jnp.where(run.status == RESTING, most, 0))
+    course = run.rule
+    # A large coordinate may be the offset of a narrow peak, which needs short probes, or so wide
+    # that they feel only noise. Both are tried once the method has failed to improve on the point.
+    is_stuck = course.failures >= _MOST_FAILURES - 2
+    other = jnp.where(course.failures == _MOST_FAILURES - 2, _FEWEST_ULPS, jnp.inf)
+    scale = course.watch.scale(x, run.method.trial)
+    scale = course.watch.span(x, scale, jnp.where(is_stuck, other, LEAST_ULPS).astype(x.dtype))
+    is_final = is_stuck | course.is_nothing(run.point.evaluation.value)
+    return probes.begin(
+        problem.region,
+        run.point,
+        scale,
+        jnp.where(run.status == RESTING, most, 0),
+        is_final | (not hasattr(problem.method, "restart")),
+    )
 
 
 def probe(problem: Problem, point: Point, test: Probing, turns: Array | None = None) -> Probing:

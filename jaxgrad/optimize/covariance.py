@@ -1,10 +1,12 @@
 """Error bars from the curvature at a solution."""
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgrad import backend
-from jaxgrad.optimize.linalg import FLAT_ULPS, balanced_eigh, dot, largest
+from jaxgrad.optimize.linalg import FLAT_ULPS, balanced_eigh, balanced_svd, dot, largest, times
 from jaxgrad.optimize.objective import Objective
 
 
@@ -15,19 +17,29 @@ def covariance(objective: Objective, x: Array, free: Array) -> Array:
         # From the Jacobian itself: forming JᵀJ would lose half of the digits.
         residuals = objective.residuals(x)[0]
         triangle = jnp.where(free, objective.linearise(x).curvature[0], 0)
-        lengths = jnp.linalg.norm(triangle, axis=0)
-        lengths = jnp.where(lengths > 0, lengths, 1)
-        _, values, rows = jnp.linalg.svd(triangle / lengths, full_matrices=False)
-        vectors, power = rows.T / lengths[:, None], 2
+        curvature, power = times(triangle.T, triangle), 2
+        values, vectors = balanced_svd(jax.lax.stop_gradient(triangle))
     else:
-        values, vectors = balanced_eigh(objective.rows * objective.hessian(x), free)
-        power = 1
+        curvature, power = objective.rows * objective.hessian(x), 1
+        values, vectors = balanced_eigh(jax.lax.stop_gradient(curvature), free)
     firm = values > FLAT_ULPS * eps * largest(values)
     weights = jnp.where(firm, 1 / jnp.where(firm, values, 1) ** power, 0)
-    matrix = jnp.dot(vectors * weights, vectors.T, precision=backend.tuning().precision)
+    matrix = _inverse_of(curvature, times(vectors * weights, vectors.T))
     if objective.squares:
         spare = objective.count_residuals(x) - firm.sum(dtype=x.dtype)
         matrix *= jnp.where(spare > 0, dot(residuals, residuals) / spare, jnp.nan)
     shares = jnp.square(vectors)
     known = free & (shares.sum(axis=1, where=~firm) <= eps**0.5 * shares.sum(axis=1))
     return jnp.where(known[:, None] & known, matrix, jnp.nan)
+
+
+@jax.custom_jvp
+def _inverse_of(matrix: Array, inverse: Array) -> Array:
+    """Give `inverse` its derivative. That of a factorisation is NaN where two values are equal."""
+    return inverse
+
+
+@_inverse_of.defjvp
+def _inverse_derivative(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    inverse = _inverse_of(*primals)
+    return inverse, -times(inverse, times(tangents[0], inverse))

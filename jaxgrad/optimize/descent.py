@@ -47,6 +47,11 @@ class DescentState(NamedTuple):
     search: linesearch.Search
     memory: Any
 
+    @property
+    def promise(self) -> Array:
+        """About how much lower the value should be at the trial."""
+        return -self.search.short_slope * self.search.length
+
 
 class Descent(NamedTuple):
     """Line searches along the directions of `model`.

@@ -12,8 +12,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jaxgrad import backend
-from jaxgrad.optimize.linalg import FLAT_ULPS, balanced_eigh, conjugate_gradient, dot, largest
+from jaxgrad.optimize.linalg import (
+    FLAT_ULPS,
+    balanced_eigh,
+    balanced_svd,
+    conjugate_gradient,
+    dot,
+    largest,
+    times,
+)
 from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Evaluation, Point
@@ -125,7 +132,6 @@ def _factor_squares(
     That would lose half of the digits. Along the singular vectors of J it is diagonal.
     """
     flat = FLAT_ULPS * jnp.finfo(x.dtype).eps
-    times = functools.partial(jnp.dot, precision=backend.tuning().precision)
     residuals = objective.residuals(x)[0]
     triangle = jnp.where(free, objective.linearise(x).curvature[0], 0)
     # Rounding left in the residuals would bend a weak direction more than J does.
@@ -133,10 +139,8 @@ def _factor_squares(
     bend = objective.jacobian(jax.grad(lambda x: dot(residuals, objective.residuals(x)[0])))(x)
     bend = jnp.where(free[:, None] & free & ~is_zero, bend, 0)
 
-    lengths = jnp.sqrt(jnp.square(triangle).sum(axis=0) + jnp.abs(jnp.diag(bend)))
-    lengths = jnp.where(lengths > 0, lengths, 1)
-    _, singular, rows = jnp.linalg.svd(triangle / lengths)
-    basis = jnp.where(free, rows / lengths, 0).T
+    singular, basis = balanced_svd(triangle, jnp.abs(jnp.diag(bend)))
+    basis = jnp.where(free[:, None], basis, 0)
     bend = times(basis.T, times(bend, basis))
     firm = singular > flat * largest(singular)
     hessian = 2 * (jnp.diag(jnp.where(firm, singular**2, 0)) + bend)

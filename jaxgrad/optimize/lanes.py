@@ -22,6 +22,9 @@ def in_groups(function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
     leaves, structure = jax.tree.flatten(args)
     flat = jax.jit(lambda leaves: function(*jax.tree.unflatten(structure, leaves)))
+    # A function that prints, or asks which lane it is in, must see the caller's own batch.
+    if flat.trace(leaves).jaxpr.effects:
+        return flat(leaves)
     grouped = custom_vmap(flat)
 
     @grouped.def_vmap

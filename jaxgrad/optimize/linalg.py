@@ -24,7 +24,7 @@ FLAT_ULPS = 8
 def dot(a: Array, b: Array) -> Array:
     """Return `a @ b`, where one or both are vectors, never in reduced precision."""
     if max(a.size, b.size) > _FUSED_ENTRIES:
-        return jnp.dot(a, b, precision=backend.tuning().precision)
+        return times(a, b)
     return (a * b).sum(axis=-1) if b.ndim == 1 else (a[:, None] * b).sum(axis=0)
 
 
@@ -102,6 +102,22 @@ def balanced_eigh(matrix: Array, free: Array) -> tuple[Array, Array]:
     roots = jnp.where(roots > 0, roots, 1)
     values, vectors = jnp.linalg.eigh(matrix / roots[:, None] / roots + jnp.diag(~free))
     return values, jnp.where(free[:, None], vectors / roots[:, None], 0)
+
+
+def balanced_svd(matrix: Array, squares: Array | float = 0) -> tuple[Array, Array]:
+    """Return `values` and `vectors` with which `vectors / values**2 @ vectors.T` inverts MᵀM.
+
+    Each column is first divided by its length, to the square of which `squares` is added.
+    """
+    lengths = jnp.sqrt(jnp.square(matrix).sum(axis=0) + squares)
+    lengths = jnp.where(lengths > 0, lengths, 1)
+    _, values, rows = jnp.linalg.svd(matrix / lengths)
+    return values, (rows / lengths).T
+
+
+def times(a: Array, b: Array) -> Array:
+    """Return the product of two matrices, never in reduced precision."""
+    return jnp.dot(a, b, precision=backend.tuning().precision)
 
 
 def conjugate_gradient(

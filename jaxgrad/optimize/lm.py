@@ -79,11 +79,15 @@ class LevenbergMarquardt(NamedTuple):
         """Return the decrease over `step` that the linear model promises."""
         return _promised(step, point.evaluation)
 
+    def noise(self, point: Point) -> Array:
+        """Return how far rounding `x` moves the residuals, along each column of Q."""
+        grain = jnp.finfo(point.x.dtype).eps * jnp.abs(point.x)
+        return dot(jnp.abs(point.evaluation.curvature[0]), grain)
+
     def is_blurred(self, point: Point) -> Array:
         """Whether all that a step could remove of the residuals is their own rounding."""
         triangle, target = point.evaluation.curvature
-        grain = jnp.finfo(point.x.dtype).eps * jnp.abs(point.x)
-        noise = dot(jnp.abs(triangle), grain)
+        noise = self.noise(point)
         # Each slope is judged too, or a steep coordinate would excuse a shallow one.
         slopes = 2 * dot(noise, jnp.abs(triangle))
         return (dot(target, target) < dot(noise, noise)) & (

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad.optimize.layout import as_start, is_traced, layout_of
-from jaxgrad.optimize.outset import nudged
+from jaxgrad.optimize.outset import nudge
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.solvers import find_root, least_squares, maximize, minimize
 from jaxgrad.reporting import warn_unconverged
@@ -58,8 +58,8 @@ def multistart(
 
     places, values = _rows(batch.x)[solved], batch.value[solved]
     order = np.argsort(-values if solver is maximize else values, kind="stable")
-    ((vagueness, *_),) = batch.state.values()
-    kept = _distinct(places, np.asarray(vagueness)[solved], order)
+    (state,) = batch.state.values()
+    kept = _distinct(places, np.asarray(state["vagueness"])[solved], order)
     if solver is find_root:
         kept.sort(key=lambda index: tuple(places[index]))
     return [jax.tree.map(lambda leaf, run=solved[index]: leaf[run], batch) for index in kept]
@@ -67,8 +67,8 @@ def multistart(
 
 def _moved(starts: Any, which: np.ndarray) -> Any:
     layout, flat = layout_of(jax.tree.map(lambda leaf: leaf[0], starts)), _rows(starts)
-    flat = flat.astype(layout.dtype)
-    return layout.unflatten(np.where(which[:, None], nudged(jnp.asarray(flat)), flat))
+    x = jnp.asarray(flat, layout.dtype)
+    return layout.unflatten(x + which[:, None] * nudge(x))
 
 
 def _rows(tree: Any) -> np.ndarray:

@@ -14,7 +14,7 @@ from jaxgrad.data import minibatches
 from jaxgrad.data.blocks import block_rows
 from jaxgrad.data.stores import row_bytes
 from jaxgrad.optimize.layout import Layout
-from jaxgrad.optimize.linalg import dot, dots, triangulate
+from jaxgrad.optimize.linalg import dot, dots, largest, triangulate
 from jaxgrad.optimize.stepper import Evaluation
 
 Scalar = Callable[[Array], tuple[Array, Any]]
@@ -84,6 +84,12 @@ class Objective:
         residuals, aux = jax.vmap(self._output, (None, 0))(x, rows)
         residuals = residuals if real is None else residuals * real[:, None]
         return residuals.ravel() * self.rows**-0.5, _divide(_sum_rows(aux, real), self.rows)
+
+    def gauge(self, x: Array) -> tuple[Array, Array]:
+        """Return the largest residual, and half of the gradient over that. Nothing is squared."""
+        residuals, backward = jax.vjp(lambda x: self.residuals(x)[0], x)
+        size = largest(residuals)
+        return size, backward(residuals / size)[0]
 
     def count_residuals(self, x: Array) -> int:
         """Return how many residuals there are, padding apart."""

@@ -1,42 +1,40 @@
 """Where a run starts, and the unit that it measures residuals in."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgrad.data.rows import scattered
-from jaxgrad.data.stores import Resident
-from jaxgrad.optimize.linalg import dot, largest
-from jaxgrad.optimize.objective import Objective
+from jaxgrad.optimize.linalg import largest
 from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.result import FIXED_RATE_METHODS
 from jaxgrad.optimize.stepper import Run, start
+from jaxgrad.optimize.stopping import Tolerances
+from jaxgrad.optimize.watch import tolerance
 
-# How far a start is moved off a stationary point, relative to its size.
-_NUDGE = 1e-2
-# The rows of data that tell the size of the residuals.
-_SAMPLE_ROWS = 1024
 # Residuals and their slopes are scaled up to 2 to this power, which leaves them room to fall,
 _LEAST_EXPONENT = -10
 # and down to this share of the largest exponent, so that sums of their squares stay finite.
 _MOST_SHARE = 0.4
 
 
-def begin(problem: Problem, x0: object) -> tuple[Problem, Run]:
+def begin(problem: Problem, x0: Any) -> tuple[Problem, Run]:
     """Return the problem in its unit, and a new run from the user's `x0`."""
-    unit, run = _begin(problem, x0)
-    return problem._replace(objective=dataclasses.replace(problem.objective, unit=unit)), run
+    unit, tolerances, run = _begin(problem, x0)
+    objective = dataclasses.replace(problem.objective, unit=unit)
+    return problem._replace(objective=objective, tolerances=tolerances), run
 
 
-def nudged(x: Array) -> Array:
-    """Return a place near `x`, in a direction that no symmetry of a function is likely to share."""
-    return x + _NUDGE * _aside(x)
+def nudge(x: Array) -> Array:
+    """Return a short move from `x`, in a direction that no symmetry is likely to share."""
+    shares = 3 + jnp.cos(jnp.arange(x.shape[-1], dtype=x.dtype))
+    return shares * tolerance(x) * (1 + jnp.abs(x))
 
 
 @jax.jit
-def _begin(problem: Problem, x0: object) -> tuple[Array | None, Run]:
+def _begin(problem: Problem, x0: Any) -> tuple[Array | None, Tolerances, Run]:
     problem, x0 = jax.lax.stop_gradient((problem, x0))
     objective, region = problem.objective, problem.region
     x, unit = region.clip(objective.layout.flatten(x0)), None
@@ -44,47 +42,31 @@ def _begin(problem: Problem, x0: object) -> tuple[Array | None, Run]:
         # Traced bounds could not be checked, and nothing lies between crossed ones.
         x = jnp.where(jnp.less_equal(*region.bounds), x, jnp.nan)
     has_rate = problem.plan.method in FIXED_RATE_METHODS
-    if objective.squares and not has_rate:
-        residuals, slopes = _survey(objective, x)
-        # A tolerance or a penalty is in the user's unit.
-        if not problem.tolerances.are_given and region.l1 is None:
-            unit = _unit(largest(residuals), largest(slopes))
+    # A rate or a penalty is in the user's unit.
+    if problem.holds_residuals and not has_rate and region.l1 is None:
+        size, slopes = objective.gauge(x)
+        unit = _unit(size, largest(slopes * (1 + jnp.abs(x))))
+        problem = problem._replace(tolerances=problem.tolerances.times(unit))
         if problem.plan.seeks_root:
-            # No method leaves a start with no slope, such as 0 for x² - 2.
-            is_stuck = dot(residuals / largest(residuals), slopes) == 0
-            x = jnp.where(is_stuck, region.clip(nudged(x)), x)
+            x = _freed(problem, x, slopes == 0)
     run = start(problem, x)
-    return unit, problem.rule.keep_best(run) if has_rate else run
+    return unit, problem.tolerances, problem.rule.keep_best(run) if has_rate else run
 
 
-def _survey(objective: Objective, x: Array) -> tuple[Array, Array]:
-    """Return some of the residuals, and their slopes along one direction."""
-    sample = objective
-    if objective.rows > _SAMPLE_ROWS:
-        rows = objective.data.at(jnp.asarray(scattered(objective.rows, _SAMPLE_ROWS)))
-        sample = dataclasses.replace(objective, data=Resident(rows, (_SAMPLE_ROWS,)))
-
-    def twice(length: Array) -> tuple[Array, Array]:
-        residuals = sample.residuals(x + length * _aside(x))[0]
-        return residuals, residuals
-
-    if objective.function.reverse_only:
-        # A Jacobian in reverse would take a pass for each residual. Only the pull of all is known.
-        residuals, backward = jax.vjp(lambda length: twice(length)[0], jnp.zeros((), x.dtype))
-        weights = residuals / largest(residuals)
-        return residuals, backward(weights)[0] * weights
-    slopes, residuals = jax.jacfwd(twice, has_aux=True)(jnp.zeros((), x.dtype))
-    return residuals, slopes
+def _freed(problem: Problem, x: Array, stuck: Array) -> Array:
+    """Move the coordinates that have no slope, such as 0 for x² - 2: no method would."""
+    move, clip = jnp.where(stuck, nudge(x), 0), problem.region.clip
+    moved = clip(jnp.where(clip(x + move) == x, x - move, x + move))
+    return jnp.where(jnp.isfinite(problem.objective.residuals(moved)[0]).all(), moved, x)
 
 
 def _unit(size: Array, slope: Array) -> Array:
     """Return the power of two nearest to 1 at which residuals like these can be squared."""
-    exponents = jnp.log2(jnp.stack([size, jnp.where(slope > 0, slope, size)]))
+    exponents = jnp.log2(jnp.stack([size, jnp.fmax(slope, tolerance(size) * size)]))
     up = jnp.maximum(_LEAST_EXPONENT - exponents.mean(), 0)
-    exponent = jnp.minimum(up, _MOST_SHARE * jnp.finfo(size.dtype).maxexp - exponents.max())
+    most = _MOST_SHARE * jnp.finfo(size.dtype).maxexp
+    exponent = jnp.minimum(up, most - exponents.max())
+    # The unit's own square must be finite too.
+    exponent = jnp.clip(exponent, -most - 8, most + 8)
     whole = jnp.where(jnp.isfinite(exponents.sum()), exponent, 0).astype(jnp.int32)
     return jnp.ldexp(jnp.ones_like(size), whole)
-
-
-def _aside(x: Array) -> Array:
-    return (3 + jnp.cos(jnp.arange(x.shape[-1], dtype=x.dtype))) / 4 * (1 + jnp.abs(x))

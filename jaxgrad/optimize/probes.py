@@ -46,6 +46,7 @@ class Probing(NamedTuple):
     made: Array
     most: Array
     phase: Array
+    is_final: Array  # Whether the method can do no better, or need not.
 
     @property
     def ended(self) -> Array:
@@ -60,7 +61,7 @@ class Probing(NamedTuple):
 _SOLVING, _CLOSING, _PASSED, _FAILED = map(np.int32, range(4))
 
 
-def begin(region: Region, point: Point, scale: Array, most: Array) -> Probing:
+def begin(region: Region, point: Point, scale: Array, most: Array, is_final: Array) -> Probing:
     """Return the state before the first of at `most` probes."""
     grad = region.steepest(point.x, point.evaluation.grad)
     unit = largest(scale * grad)
@@ -68,7 +69,9 @@ def begin(region: Region, point: Point, scale: Array, most: Array) -> Probing:
     zero = jnp.zeros_like(unit)
     phase = jnp.where(most == 0, _FAILED, jnp.where(largest(grad) == 0, _PASSED, _SOLVING))
     inert = -jnp.sign(grad)
-    return Probing(scale, unit, down, down, step, inert, zero, zero, zero, 0 * most, most, phase)
+    return Probing(
+        scale, unit, down, down, step, inert, zero, zero, zero, 0 * most, most, phase, is_final
+    )
 
 
 def place(region: Region, point: Point, state: Probing) -> Array:
@@ -146,10 +149,12 @@ def _conjugate(
     # What rounding `x` does to the value, which is all there is to a value at zero.
     jitter = noise**2 * after.roughness
     vanishing = after.gain + jitter >= _VANISHING * size
-    blur = noise * size + jnp.where(vanishing, jitter, 0)
+    # The best place may lie between two floats, so no method gains what half a last digit would.
+    between = jnp.where(state.is_final, near**4 * after.roughness / 8, 0)
+    blur = noise * size + jnp.where(vanishing, jitter, between)
     # A step within the tolerance is still worth taking if it would lower the value by a visible
-    # share, unless the value is on its way to zero and every step does.
-    worthless = vanishing | (after.gain <= near * size + jitter)
+    # share. On the way to zero every step does, but only going on shows that the way leads there.
+    worthless = (vanishing & state.is_final) | (after.gain <= near * size + jitter)
     short = curved & (largest(after.step) <= near) & worthless
     # Rounding can keep any method further off than the tolerance. That is still a solution if the
     # value could not show the gain, and if the slope along a flat direction is only noise.

@@ -58,6 +58,12 @@ class Problem(NamedTuple):
         return not (self.tolerances.are_given and self.plan.method in FIXED_RATE_METHODS)
 
     @property
+    def holds_residuals(self) -> bool:
+        """Whether a run has all its residuals at once, and not a block of rows at a time."""
+        is_whole = self.objective.data is None or self.plan.method == "lm" or self.plan.seeks_root
+        return self.objective.squares and is_whole
+
+    @property
     def rule(self) -> Stopping:
         model = LevenbergMarquardt(self.region) if self.plan.method == "lm" else None
         return Stopping(self.tolerances, self.region, model, bool(self.plan.batch_size))

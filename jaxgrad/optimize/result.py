@@ -82,9 +82,9 @@ class Result:
     aux: Any
     covariance: Array | None
     trace: Trace | None
-    # One entry, under the method's name: how vague each entry of `x` is, the run's leaves, and the
-    # options that it must be resumed with.
-    state: dict[str, tuple[Array, ...]]
+    # One entry, under the method's name: the "vagueness" of each entry of `x`, the leaves of the
+    # "run", and the "setting" that it must be resumed with.
+    state: dict[str, dict[str, Any]]
 
     @property
     def converged(self) -> Array:

@@ -1,6 +1,5 @@
 """Take up the run that an earlier `Result` saved."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -20,27 +19,25 @@ _SETTING = ("lower", "upper", "l1", "batch_size", "seed", "number of rows in dat
 _START_ANEW = "To go on from where it ended, pass x0=resume.x and leave resume out."
 
 
-def with_setting(problem: Problem, result: Result) -> Result:
-    """Return `result` with the options that a resumed run must share at the end of its state."""
-    state = {name: (*kept, *_setting(problem)) for name, kept in result.state.items()}
-    return dataclasses.replace(result, state=state)
+def saved(problem: Problem, run: Run) -> dict[str, Any]:
+    """Return what `restore` needs, as plain containers of arrays."""
+    return {"run": jax.tree.leaves(run), "setting": _setting(problem)}
 
 
 def restore(problem: Problem, fresh: Run, result: Result) -> Run:
     """Return the saved run, which must have the form of the `fresh` one."""
     blanks, structure = jax.tree.flatten(fresh)
-    state = result.state.get(problem.plan.method, ())
-    saved, setting = state[1 : -len(_SETTING)], state[-len(_SETTING) :]
-    if [(each.shape, each.dtype) for each in saved] != [(b.shape, b.dtype) for b in blanks]:
+    state = result.state.get(problem.plan.method, {"run": []})
+    if [(each.shape, each.dtype) for each in state["run"]] != [(b.shape, b.dtype) for b in blanks]:
         raise ValueError(
             "resume comes from a run with another method, shape or precision, or from another "
             "release. Pass the same options as before, or start anew from x0=resume.x."
         )
-    run = jax.tree.unflatten(structure, saved)
+    run = jax.tree.unflatten(structure, state["run"])
     # The old verdict would otherwise be returned for the new problem.
     changes = {
         f"with another {name}": (jnp if is_traced((old, new)) else np).not_equal(old, new).any()
-        for name, old, new in zip(_SETTING, setting, _setting(problem), strict=True)
+        for name, old, new in zip(_SETTING, state["setting"], _setting(problem), strict=True)
     }
     if not problem.plan.batch_size:
         operands = jax.lax.stop_gradient((problem, run)) if is_traced(problem) else (problem, run)

@@ -52,14 +52,19 @@ def root_status(problem: Problem, run: Run, scale: Array, slack: float) -> Array
 
 
 def has_underflowed(problem: Problem, point: Point, scale: Array) -> Array:
-    """Whether the gradient is zero only because the residuals are too small to be squared."""
+    """Whether the run ended only because the residuals are too small to be squared."""
     x, info = point.x, jnp.finfo(point.x.dtype)
-    residuals, backward = jax.vjp(lambda x: problem.objective.residuals(x)[0], x)
-    size = largest(residuals)
-    slopes = jnp.abs(problem.region.steepest(x, backward(residuals / size)[0]))
-    lost = (largest(slopes) > 0) & (size * largest(slopes) < info.tiny / info.eps)
+    size, slopes = problem.objective.gauge(x)
+    slopes, least = jnp.abs(problem.region.steepest(x, slopes)), info.tiny / info.eps
+    is_flat = largest(problem.region.steepest(x, point.evaluation.grad)) == 0
+    lost = (is_flat & (size * largest(slopes) < least)) | (size * size < info.tiny)
+    unit = problem.objective.unit
+    if unit is not None and not problem.plan.seeks_root:
+        # What is as good as zero in a unit chosen for vast residuals may be much in the user's.
+        is_doubtful = (size <= info.eps**2) & (size > info.eps**2 * unit)
+        lost, scale = lost | is_doubtful, jnp.where(is_doubtful, jnp.abs(x), scale)
     is_zero = size / dot(slopes, scale) <= _ZERO_ULPS * info.eps
-    return (largest(problem.region.steepest(x, point.evaluation.grad)) == 0) & lost & ~is_zero
+    return (largest(slopes) > 0) & lost & ~is_zero
 
 
 def _leads_to_zero(problem: Problem, x: Array, left: Array, blur: Array, scale: Array) -> Array:

@@ -41,7 +41,7 @@ def run_eagerly(
     return run, drivers.join_rows(pieces)
 
 
-def run_traced(
+def run_in_trace(
     problem: Problem, run: Run, max_steps: Array, record: Record | None, length: int
 ) -> tuple[Run, Any]:
     """Run inside a trace. The record has `length` rows, with NaN in those that are not reached."""

@@ -7,7 +7,6 @@ from typing import Any
 from jaxgrad.data.meshes import on_automatic_axes
 from jaxgrad.optimize.prepare import prepare
 from jaxgrad.optimize.result import Result
-from jaxgrad.optimize.resume import with_setting
 from jaxgrad.optimize.solve import solve
 
 
@@ -121,7 +120,7 @@ def find_root(fun: Callable[..., Any], x0: Any, **options: Any) -> Result:
 def _run(fun: Callable[..., Any], x0: Any, **options: Any) -> Result:
     def run(data: Any, rest: Any) -> Result:
         problem, x0, schedule = prepare(fun, rest[0], **options | {"data": data, "args": rest[1]})
-        return with_setting(problem, solve(problem, x0, schedule))
+        return solve(problem, x0, schedule)
 
     return on_automatic_axes(run, options["data"], (x0, options["args"]))
 

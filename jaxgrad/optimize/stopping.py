@@ -10,7 +10,7 @@ from jaxgrad.optimize.lm import LevenbergMarquardt
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.status import RESTING, RUNNING, Status
 from jaxgrad.optimize.stepper import Point, Run, is_finite, select, status_if
-from jaxgrad.optimize.watch import IDLE_STEPS, Watch, new_watch, tolerance
+from jaxgrad.optimize.watch import IDLE_STEPS, STEP_ULPS, Watch, new_watch, tolerance
 
 # A descent has no bottom once `x` or the value has grown by eps to minus this power:
 # 2e17 in float32, which is just short of where a square overflows.
@@ -21,8 +21,6 @@ RUNAWAY = 1e3
 _MOST_SWINGS = 10
 # A method's own exact step is trusted, with no further test, at this share of the tolerance.
 _CERTAIN = 1 / 32
-# A step that would gain a visible share of the value counts as none only within this many ulps.
-_STEP_ULPS = 2
 
 
 class Tolerances(NamedTuple):
@@ -35,6 +33,13 @@ class Tolerances(NamedTuple):
     @property
     def are_given(self) -> bool:
         return any(each is not None for each in self)
+
+    def times(self, unit: Array) -> "Tolerances":
+        """Return the tolerances for residuals that are multiplied by `unit`."""
+        tol, step_tol, target = self
+        if tol is not None:
+            tol = jnp.maximum(tol * unit * unit, (tol > 0) * jnp.finfo(unit.dtype).tiny)
+        return Tolerances(tol, step_tol, None if target is None else target * unit * unit)
 
 
 class Course(NamedTuple):
@@ -53,6 +58,10 @@ class Course(NamedTuple):
     # Only for a method that can go uphill.
     best: Point | None = None
     swings: Array | None = None
+
+    def is_nothing(self, value: Array) -> Array:
+        """Whether `value` is as good as zero. One merely far below the first may level off."""
+        return jnp.abs(value) <= tolerance(value) ** 8 * jnp.minimum(jnp.abs(self.first_value), 1)
 
 
 class Stopping(NamedTuple):
@@ -108,12 +117,15 @@ class Stopping(NamedTuple):
         if self.tolerances.are_given:
             met = self._is_met(before, run)
         else:
-            slowed = course.watch.is_resting(x, run.method.trial)
+            would_gain = getattr(run.method, "promise", 0) > tolerance(x) * jnp.abs(value)
+            slowed = course.watch.is_resting(
+                x, run.method.trial, would_gain & ~course.is_nothing(value)
+            )
             met = course.watch.slope == 0
             faded = met & _has_faded(before.rule.watch, size)
             diverged, met = diverged | faded, met & ~faded
             if self.model:
-                arrived, spent = _consult(self.model, course.watch, run.point, run.method.trial)
+                arrived, spent = _consult(self.model, course, run.point, run.method.trial)
                 met, slowed = met | arrived, slowed & spent
             resting |= slowed & (run.steps >= course.next_test)
         status = status_if(diverged, Status.DIVERGED, status_if(resting, RESTING, RUNNING))
@@ -151,17 +163,20 @@ class Stopping(NamedTuple):
 
 
 def _consult(
-    model: LevenbergMarquardt, watch: Watch, point: Point, trial: Array
+    model: LevenbergMarquardt, course: Course, point: Point, trial: Array
 ) -> tuple[Array, Array]:
     """Return whether the exact step is as good as none, and whether the run has no better one.
 
     Far from zero a step can be tiny beside `x` and still remove most of the value.
     """
-    x, scale = point.x, watch.scale(point.x, trial)
+    x, value, watch = point.x, point.evaluation.value, course.watch
+    scale = watch.scale(x, trial)
 
     def is_futile(step: Array) -> Array:
-        unseen = model.promised(point, step) < tolerance(x) * point.evaluation.value
-        return unseen | (jnp.abs(step) <= _STEP_ULPS * watch.grain(x, scale)).all()
+        promised, noise = model.promised(point, step), STEP_ULPS * model.noise(point)
+        is_rounding = (promised <= dot(noise, noise)) | course.is_nothing(value)
+        is_short = (jnp.abs(step) <= STEP_ULPS * watch.grain(x, scale)).all()
+        return (promised < tolerance(x) * value) | (is_short & is_rounding)
 
     step = model.remaining(point)
     arrived = (jnp.abs(step) <= _CERTAIN * tolerance(x) * scale).all() & is_futile(step)

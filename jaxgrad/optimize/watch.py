@@ -12,7 +12,9 @@ _AT_REST = 1 / 256
 # or when neither the value nor the gradient has had a new low for this many steps.
 IDLE_STEPS = 10
 # However little a coordinate has moved, its tolerance is this many units of its last digit.
-_LEAST_ULPS = 256
+LEAST_ULPS = 256
+# A step that would gain a visible share of the value counts as none only within this many ulps.
+STEP_ULPS = 2
 
 
 def tolerance(x: Array) -> float:
@@ -49,10 +51,11 @@ class Watch(NamedTuple):
             idle=jnp.where(gained, 0, self.idle + accepted),
         )
 
-    def is_resting(self, x: Array, trial: Array) -> Array:
+    def is_resting(self, x: Array, trial: Array, would_gain: Array | bool) -> Array:
         """Whether a run at `x` that would try `trial` next has all but stopped."""
-        span = self.span(x, self.scale(x, trial))
-        small = jnp.abs(trial - x) <= _AT_REST * tolerance(x) * span
+        scale, near = self.scale(x, trial), tolerance(x)
+        least = jnp.where(would_gain, STEP_ULPS * near * scale, _AT_REST * self.span(x, scale))
+        small = jnp.abs(trial - x) <= near * least
         return small.all() | (self.idle >= IDLE_STEPS)
 
     def scale(self, x: Array, trial: Array) -> Array:
@@ -68,10 +71,10 @@ class Watch(NamedTuple):
         vanishing = jnp.where(unsettled, tolerance(x) * self.reach, 0)
         return jnp.abs(x) + jnp.minimum(jnp.maximum(balanced, vanishing), 1)
 
-    def span(self, x: Array, scale: Array) -> Array:
+    def span(self, x: Array, scale: Array, ulps: Array | float = LEAST_ULPS) -> Array:
         """Return `scale` without the offset of a coordinate, such as a date, that moved little."""
         travel = 1 + jnp.abs(x - self.origin)
-        return jnp.clip(travel, _LEAST_ULPS * tolerance(x) * scale, scale)
+        return jnp.minimum(jnp.fmax(travel, ulps * tolerance(x) * scale), scale)
 
     def grain(self, x: Array, scale: Array) -> Array:
         """Return the last digit of each coordinate; for one that has vanished, of its past."""

@@ -173,3 +173,79 @@ def test_batches_that_differ_are_no_divergence_but_a_high_rate_is():
     for result in descend(1.5), descend(1.5, max_steps=20):
         assert result.status == Status.DIVERGED
         assert abs(result.x) < 1e5
+
+
+def growth(p, t):
+    return p[0] * jnp.exp(p[1] * t) - 2 * jnp.exp(t / 20)
+
+
+@pytest.mark.parametrize("method", ["lm", "lbfgs"])
+@pytest.mark.parametrize("end", [10, 20, 40, 80])
+def test_a_value_that_has_fallen_far_is_not_yet_least(end, method):
+    result = jg.least_squares(growth, [1, 1], args=(end * T,), method=method)
+    assert result.converged or end > 10
+    assert not result.converged or np.allclose(result.x, [2, 0.05], rtol=1e-3)
+
+
+@pytest.mark.parametrize("x0", [40.0, 60.0, 69.0, 71.0, 75.0])
+def test_a_start_too_far_for_one_unit_makes_no_false_claim(x0):
+    result = jg.find_root(lambda x: jnp.exp(x) - 2, x0)
+    assert result.status in (Status.CONVERGED, Status.STALLED)
+    assert result.converged or x0 > 60
+    assert not result.converged or abs(result.x - np.log(2)) < 1e-5
+    np.testing.assert_allclose(result.value, (np.exp(float(result.x)) - 2) ** 2, 1e-2, 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("centre", "width"), [(1.7e9, 86400.0), (2459000.0, 100.0), (2020.0, 0.05), (6563.0, 0.05)]
+)
+def test_a_narrow_peak_far_from_zero_is_fitted_in_float32(centre, width):
+    def misfit(p, t, y):
+        return jnp.square(p[0] * jnp.exp(-0.5 * ((t - p[1]) / p[2]) ** 2) - y).sum()
+
+    t = np.float32(centre + width * (8 * T - 4))
+    truth = np.float32([3, centre, width])
+    for seed in range(8):
+        y = 3 * np.exp(-0.5 * ((t - centre) / width) ** 2)
+        y = np.float32(y + np.random.default_rng(seed).normal(0, 0.05, len(t)))
+        result = jg.minimize(misfit, [2, centre + width / 2, 1.3 * width], args=(t, y))
+        assert result.converged
+        assert result.value < 1.02 * misfit(truth, t, y)
+
+
+def test_a_system_leaves_a_saddle_in_one_coordinate_and_on_a_bound():
+    result = jg.find_root(lambda x: (x[0] ** 2 - 2, x[1] - 1), [0, 0], upper=[0, None])
+    np.testing.assert_allclose(result.x, [-(2**0.5), 1], rtol=1e-5)
+
+
+def test_tolerances_hold_for_the_residuals_as_given_and_may_change_on_resuming():
+    options = {"args": (1e-9, 3.0)}
+    part = jg.least_squares(line, 1.0, max_steps=1, **options)
+    result = jg.least_squares(line, 1.0, resume=part, tol=1e-23, **options)
+    assert result.converged
+    assert abs(part.grad) > 1e-23 >= abs(result.grad)
+
+
+def test_multistart_with_a_tolerance_keeps_neighbouring_minima():
+    found = jg.multistart(jg.minimize, jnp.cos, np.linspace(391, 419, 40), tol=1e-3)
+    turns = {round(float(each.x) / np.pi) for each in found}
+    assert len(turns) == len(found)
+    assert turns >= {125, 127, 129, 131, 133}
+
+
+def test_error_bars_of_an_orthogonal_design_have_derivatives():
+    def std_err(stretch):
+        def residuals(p):
+            return p[0] + p[1] * stretch * (T - 0.5) - np.sin(5 * T)
+
+        return jg.least_squares(residuals, [0, 0], covariance=True).std_err[1]
+
+    value, slope = jax.value_and_grad(std_err)(2.0)
+    np.testing.assert_allclose(slope, -value / 2, rtol=1e-3)
+
+
+def test_a_function_may_ask_which_lane_it_is_in():
+    def solve(x0):
+        return jg.minimize(lambda x: (x - jax.lax.axis_index("lane")) ** 2, x0, tol=1e-3).x
+
+    np.testing.assert_allclose(jax.vmap(solve, axis_name="lane")(np.ones(300)), range(300), 0, 1e-3)

@@ -1,0 +1,100 @@
+"""Judge a run that has ended, and make its `Result`."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgrad.optimize import implicit
+from jaxgrad.optimize.covariance import covariance
+from jaxgrad.optimize.history import as_seen
+from jaxgrad.optimize.linalg import dot, largest
+from jaxgrad.optimize.problem import Problem
+from jaxgrad.optimize.result import Result
+from jaxgrad.optimize.roots import has_underflowed, root_status
+from jaxgrad.optimize.status import Status
+from jaxgrad.optimize.stepper import Point, Run, is_finite, select, status_if
+from jaxgrad.optimize.stopping import RUNAWAY
+from jaxgrad.optimize.watch import tolerance
+
+# How far the true solution may lie from a converged `x`: relative to its scale when the user chose
+# where to stop, and otherwise in default tolerances, as the default test is an estimate.
+_USER_SLACK = 1e-2
+_DEFAULT_SLACK = 2
+
+
+def finish(problem: Problem, x0: Array, run: Run) -> Result:
+    """Return the result without its trace and its run. Only `problem` is differentiated."""
+    objective, region = problem.objective, problem.region
+    fixed = jax.lax.stop_gradient(problem)
+    status, point = _last_point(fixed, x0, run)
+    scale, slack = _accuracy(fixed, x0, point.x, run)
+    if problem.plan.seeks_root:
+        status = root_status(fixed, run._replace(status=status), scale, slack)
+    lost = jnp.bool_(False)
+    if problem.holds_residuals and not problem.tolerances.are_given:
+        lost = has_underflowed(fixed, point, scale)
+        claimed = (status == Status.CONVERGED) | (status == Status.NO_ROOT)
+        status = status_if(claimed & lost, Status.STALLED, status)
+    vouched = (status == Status.CONVERGED) & (
+        fixed.rule.is_level(point) if problem.tolerances.are_given else True
+    )
+    failed = (
+        (status == Status.DIVERGED) | (status == Status.NOT_FINITE) | (status == Status.NO_ROOT)
+    )
+    verdict = jnp.where(failed, jnp.nan, vouched)
+    x, (value, grad, aux, _) = implicit.differentiable(
+        (objective, region), point, scale, verdict, jnp.bool_(problem.plan.seeks_root)
+    )
+
+    matrix = None
+    if problem.plan.covariance:
+        free = region.free(x, region.steepest(x, grad))
+        matrix = covariance(objective, x, free & ~failed)
+    x, value, grad = as_seen(problem, x, value, grad)
+    if objective.unit is not None:
+        # Squares that were lost in the run's unit may be plain to see in the user's.
+        residuals = fixed.objective.residuals(point.x)[0] / fixed.objective.unit
+        value = jnp.where(lost, dot(residuals, residuals), value)
+    span = run.rule.watch.span
+    vagueness = jnp.maximum(
+        slack * span(point.x, scale, 0), _DEFAULT_SLACK * tolerance(scale) * span(point.x, scale)
+    )
+    state = {problem.plan.method: {"vagueness": vagueness}}
+    return Result(x, value, grad, run.steps, run.evaluations, status, aux, matrix, None, state)
+
+
+def _last_point(problem: Problem, x0: Array, run: Run) -> tuple[Array, Point]:
+    """Return the status and the point to report, evaluated on all the rows."""
+    status, point = run.status, run.point
+    if problem.plan.batch_size:
+        blown_up = (status == Status.MAX_STEPS) & _has_blown_up(problem, x0, point.x)
+        status = status_if(blown_up, Status.DIVERGED, status)
+    if run.rule.best is not None:
+        point = select(status == Status.DIVERGED, run.rule.best, point)
+    if problem.plan.batch_size:
+        point = Point(point.x, problem.objective.evaluate(point.x))
+        broken = (status == Status.MAX_STEPS) & ~is_finite(point.evaluation)
+        status = status_if(broken, Status.DIVERGED, status)
+    return status, Point(point.x, point.evaluation._replace(curvature=None))
+
+
+def _accuracy(problem: Problem, x0: Array, x: Array, run: Run) -> tuple[Array, float]:
+    """Return the scale of each coordinate, and the share of it by which `x` may miss."""
+    if problem.tolerances.are_given:
+        return jnp.abs(x) + jnp.minimum(largest(x0), 1), _USER_SLACK
+    tested, watched = (
+        jnp.maximum(run.rule.scale, jnp.abs(x)),
+        run.rule.watch.scale(x, run.method.trial),
+    )
+    return jnp.where(run.rule.stationary, tested, watched), _DEFAULT_SLACK * tolerance(x)
+
+
+def _has_blown_up(problem: Problem, x0: Array, x: Array) -> Array:
+    """Whether a stochastic run ended far out, and far worse than it began over all the rows."""
+
+    def is_worse() -> Array:
+        first, last = jax.lax.map(problem.objective.value, jnp.stack([x0, x]))
+        return last - first > RUNAWAY * jnp.abs(first)
+
+    is_far = largest(x) > RUNAWAY * (1 + largest(x0))
+    return jax.lax.cond(is_far, is_worse, lambda: jnp.bool_(False))
