@@ -143,7 +143,7 @@ def test_a_result_pickles_as_numpy_and_a_foreign_state_is_refused():
     with pytest.raises(ValueError, match="resume comes from"):
         solve("newton", resume=result)
     with pytest.raises(ValueError, match="resume comes from"):
-        solve("lbfgs", resume=dataclasses.replace(result, state={"lbfgs": ()}))
+        solve("lbfgs", resume=dataclasses.replace(result, state={"lbfgs": {"run": []}}))
 
 
 def test_resume_refuses_a_function_that_has_changed():
