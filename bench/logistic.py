@@ -214,7 +214,6 @@ CASES: dict[str, Callable[[float], Case]] = {
     "lasso": dense_case(210_000, 100, "correlated", 2, alpha=300, l1_ratio=1),
     "sparse": sparse_case,
     "wide": dense_case(1000, 5000, "correlated", 2),
-    "wide-raw": dense_case(1000, 5000, "raw", 2),
     "small": dense_case(400, 3, "raw", 1),
     "predict-one": predict_case(1),
     "predict-many": predict_case(1_000_000),

@@ -58,7 +58,10 @@ def _tune(fit: Callable[..., Any], error: Callable[[Any], float], limit: float) 
     steps = _FIRST_STEPS
     for tol in _TOLERANCES:
         while True:
-            seconds, model = clock(functools.partial(fit, tol, steps))
+            try:
+                seconds, model = clock(functools.partial(fit, tol, steps))
+            except np.linalg.LinAlgError:
+                return None
             if seconds > limit:
                 return None
             if error(model) <= EQUAL:
