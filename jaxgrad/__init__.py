@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxgrad import logistic
+from jaxgrad import logistic, metrics
 from jaxgrad.data.processes import one_process
 from jaxgrad.modes import Shift, mode_shift
 from jaxgrad.optimize.multistart import multistart
@@ -29,6 +29,7 @@ __all__ = [
     "least_squares",
     "logistic",
     "maximize",
+    "metrics",
     "minimize",
     "mode_shift",
     "multistart",

@@ -73,8 +73,13 @@ class ShiftTuning(NamedTuple):
     # The most thread blocks that share the points of a GPU's tree walk.
     thread_blocks: int
 
-    # For the `jax.jit` around the shift loop.
+    # Pairs of series that are aligned side by side, and the time steps of all groups in a call.
+    series_lanes: int
+    series_steps: int
+
+    # For the `jax.jit` around the shift loop, and around a tile of another metric's distances.
     options: dict[str, str | int]
+    tile_options: dict[str, str | int]
 
 
 _CPU_SHIFT = ShiftTuning(
@@ -84,8 +89,12 @@ _CPU_SHIFT = ShiftTuning(
     tree_columns=4,
     wide_strips=1,
     thread_blocks=0,
+    series_lanes=128,
+    series_steps=1024,
     # A maximum that must pass NaN on takes three instructions in place of one.
     options={"xla_cpu_enable_fast_min_max": True},
+    # XLA otherwise hands sums to a library, which is ten times slower on a few columns.
+    tile_options={"xla_cpu_experimental_ynn_fusion_type": ""},
 )
 
 _GPU_SHIFT = ShiftTuning(
@@ -95,7 +104,10 @@ _GPU_SHIFT = ShiftTuning(
     tree_columns=4,
     wide_strips=4,
     thread_blocks=1 << 15,
+    series_lanes=1 << 16,
+    series_steps=1,
     options={},
+    tile_options={},
 )
 
 

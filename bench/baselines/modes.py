@@ -76,19 +76,44 @@ def exact_step(
     columns = reference.T.copy()
 
     def step(block: np.ndarray) -> np.ndarray:
-        distances = sum((block[:, [j]] - column) ** 2 for j, column in enumerate(columns))
-        if kernel == "knn":
-            edge = np.partition(distances, k - 1, axis=1)[:, [k - 1]]
-            inside, tied = distances < edge, distances == edge
-            left = k - inside.sum(axis=1, keepdims=True)
-            pulls = inside + tied * left / tied.sum(axis=1, keepdims=True)
-        else:
-            pulls = PROFILES.get(kernel, kernel)(np.sqrt(distances) / bandwidth)
+        squares = sum((block[:, [j]] - column) ** 2 for j, column in enumerate(columns))
+        pulls = kernel_weights(squares if kernel == "knn" else squares**0.5, kernel, k, bandwidth)
         pulls = pulls if weights is None else pulls * weights
         totals = pulls.sum(axis=1, keepdims=True)
         return np.divide(pulls @ reference, totals, out=block.astype(np.float64), where=totals > 0)
 
     return in_blocks(step, len(reference))
+
+
+def kernel_weights(
+    distances: np.ndarray,
+    kernel: str | Callable[[np.ndarray], np.ndarray],
+    k: int = 1,
+    bandwidth: float = 1.0,
+) -> np.ndarray:
+    """Return the kernel's weights for distances shaped (points, rows)."""
+    if kernel != "knn":
+        return PROFILES.get(kernel, kernel)(distances / bandwidth)
+    edge = np.partition(distances, k - 1, axis=1)[:, [k - 1]]
+    inside, tied = distances < edge, distances == edge
+    left = k - inside.sum(axis=1, keepdims=True)
+    return inside + tied * left / tied.sum(axis=1, keepdims=True)
+
+
+def alignment(
+    first: np.ndarray, second: np.ndarray, window: int | None = None
+) -> tuple[float, list[tuple[int, int]]]:
+    """Return the DTW distance of two series, and the pairs of times on their best path."""
+    gaps = first.reshape(len(first), 1, -1) - second.reshape(1, len(second), -1)
+    costs, extra = np.square(gaps).sum(axis=2).tolist(), len(second) - len(first)
+    best, nowhere = {(-1, -1): (0.0, [])}, (np.inf, [])
+    for i, j in np.ndindex(len(first), len(second)):
+        if window is None or min(extra, 0) - window <= j - i <= max(extra, 0) + window:
+            before = [best.get(cell, nowhere) for cell in ((i - 1, j - 1), (i - 1, j), (i, j - 1))]
+            total, path = min(before, key=lambda entry: entry[0])
+            best[i, j] = total + costs[i][j], [*path, (i, j)]
+    total, path = best[len(first) - 1, len(second) - 1]
+    return total**0.5, path
 
 
 def in_blocks(step: Step, rows: int) -> Step:

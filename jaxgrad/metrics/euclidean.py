@@ -5,16 +5,26 @@ Everything is computed from differences, so data far from the origin keeps its d
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+
+from jaxgrad.metrics.containers import read_numbers
+from jaxgrad.metrics.space import Data
 
 # Data is scaled by a power of two, which is exact, to put its largest value near 2 ** 50. Squared
 # distances then neither overflow float32 nor underflow it for thirty orders of magnitude.
 _LARGEST_EXPONENT = 50
 # The coordinate of a padding row: finite, and infinitely far from any data once squared in float32.
 FAR = 2.0**70
+
+
+class Euclidean:
+    """Vectors, or series of one length."""
+
+    def read(self, name: str, given: Any) -> Data:
+        return read_numbers(name, given, series=True)
 
 
 class Position(NamedTuple):

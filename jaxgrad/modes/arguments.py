@@ -10,11 +10,10 @@ from jaxgrad.capture import capture
 from jaxgrad.data.checks import (
     check_choice,
     check_count,
-    check_finite,
     check_number,
     describe_rows,
 )
-from jaxgrad.data.tables import Table, as_table, column_names
+from jaxgrad.data.tables import as_table, column_names
 from jaxgrad.modes.kernels import Profile
 
 _KERNELS = ("knn", "gaussian", "flat", "sigmoid")
@@ -29,26 +28,32 @@ class Options(NamedTuple):
     bandwidth: float | None
     tol: float | None
     max_steps: int
+    trace: bool = False
+    progress: bool = False
 
 
-def check_tables(points: Any, reference: Any) -> tuple[Table, Table]:
-    """Return both as finite float arrays: the same object, if `reference` is None."""
-    moving = check_table("points", points)
-    if reference is None or reference is points:
-        return moving, moving
-    fixed = check_table("reference", reference)
-    if moving.shape[1] != fixed.shape[1]:
-        raise ValueError(
-            f"points has {moving.shape[1]} columns and reference has {fixed.shape[1]}. "
-            "Give both the same columns."
+def check_concrete(name: str, values: Any) -> None:
+    """Refuse an array whose values this process cannot read."""
+    if isinstance(values, jax.core.Tracer):
+        raise TypeError(
+            f"{name} is being traced, but mode_shift compiles and drives its own loop. "
+            "Call it outside jax.jit, jax.vmap and jax.grad."
         )
+    if isinstance(values, jax.Array) and not values.is_fully_addressable:
+        raise ValueError(
+            f"{name} is spread over several processes. Let each process shift its own rows, "
+            "against a whole copy of the reference."
+        )
+
+
+def check_same_columns(points: Any, reference: Any) -> None:
+    """Refuse two frames whose columns are not the same."""
     ours, theirs = column_names(points), column_names(reference)
     if ours and theirs and ours != theirs:
         raise ValueError(
             f"points has columns {ours} and reference has {theirs}. "
             "Give both the same columns, in the same order."
         )
-    return moving, fixed
 
 
 def check_weights(weights: Any, rows: int) -> np.ndarray | None:
@@ -73,11 +78,11 @@ def check_weights(weights: Any, rows: int) -> np.ndarray | None:
 
 
 def check_options(
-    kernel: Any, k: Any, bandwidth: Any, tol: Any, max_steps: Any, reference: Table
+    kernel: Any, k: Any, bandwidth: Any, tol: Any, max_steps: Any, rows: int
 ) -> Options:
     """Return the options, refusing any that the kernel would have to ignore."""
     if callable(kernel):
-        kernel = _check_function(kernel, reference.dtype)
+        kernel = _check_function(kernel)
     else:
         check_choice("kernel", kernel, _KERNELS)
     if bandwidth is not None:
@@ -91,9 +96,9 @@ def check_options(
         k = check_count("k", k)
         if bandwidth is not None:
             raise ValueError("k and bandwidth both set the size of the window. Pass only one.")
-        if k > len(reference):
+        if k > rows:
             raise ValueError(
-                f"k is {k:,}, but there are only {len(reference):,} reference rows. "
+                f"k is {k:,}, but there are only {rows:,} reference rows. "
                 "Pass a smaller k, or leave it out."
             )
     tol = None if tol is None else check_number("tol", tol)
@@ -101,24 +106,10 @@ def check_options(
     return Options(kernel, k, bandwidth, tol, min(steps, np.iinfo(np.int32).max))
 
 
-def check_table(name: str, values: Any) -> Table:
-    """Return `values` as a finite float array."""
-    if isinstance(values, jax.core.Tracer):
-        raise TypeError(
-            f"{name} is being traced, but mode_shift compiles and drives its own loop. "
-            "Call it outside jax.jit, jax.vmap and jax.grad."
-        )
-    table = as_table(name, values)
-    with jax.enable_x64(table.dtype == np.float64):
-        check_finite(name, table, column_names(values))
-    return table
-
-
-def _check_function(function: Callable[..., Any], dtype: np.dtype) -> Profile:
+def _check_function(function: Callable[..., Any]) -> Profile:
     cure = "Write it with jax.numpy, to take an array u and return a weight for each entry."
     try:
-        with jax.enable_x64(dtype == np.float64):
-            _, returned = capture(function, jax.ShapeDtypeStruct((2, 3), dtype))
+        _, returned = capture(function, jax.ShapeDtypeStruct((2, 3), np.float32))
     except (TypeError, ValueError) as error:
         raise TypeError(f"kernel cannot be traced ({type(error).__name__}). {cure}") from error
     if getattr(returned, "shape", None) != (2, 3):

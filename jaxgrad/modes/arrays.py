@@ -25,13 +25,6 @@ def host_or_device(*static: str) -> Callable[[Callable[..., Any]], Callable[...,
     return decorate
 
 
-@host_or_device("count", "value")
-def padded(rows: Table, count: int, value: float) -> Table:
-    """Return `rows` followed by rows of `value`, `count` in all."""
-    widths = [(0, count - len(rows))] + [(0, 0)] * (rows.ndim - 1)
-    return rows.__array_namespace__().pad(rows, widths, constant_values=value)
-
-
 def round_up(count: int, unit: int) -> int:
     """Return the least multiple of `unit` that is `count` or more."""
     return -(-count // unit) * unit

@@ -1,15 +1,21 @@
 """From shifted points to basins, and the saddles of density between them.
 
-A place's height is the log of its root-mean-square distance to the k nearest rows. So modes are
-the lowest places, and a pass between two basins is as high as the density there is thin.
+A place's height is the log of its root-mean-square distance to the k nearest rows, smoothed over
+those rows. So modes are the lowest places, and a pass between two basins is as high as the density
+there is thin.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
-from scipy.spatial import cKDTree
+from scipy.sparse.csgraph import minimum_spanning_tree
+from scipy.special import digamma, polygamma
+
+from jaxgrad.metrics.space import check_size
+from jaxgrad.modes.indexes import Index
+from jaxgrad.modes.pairwise import distinct
 
 # Neighbours held at once in float64 and int64.
 _CELLS = 1 << 21
@@ -17,118 +23,148 @@ _CELLS = 1 << 21
 _SAME_SMOOTH, _SAME_KNN = 0.2, 1e-3
 # Chance alone can leave a gap that no row's k nearest cross, but hardly one that this many do not.
 _REACH = 20
+# The neighbours' share in a height. More evens out chance, and fills in narrow dips.
+_SMOOTHING = 0.7
+# Whether the data is thin is judged around this many rows, out to this many windows.
+_PROBES, _WIDE = 200, 4
+# Of two passes equally high, the shorter is lower by this share of the logs of their lengths.
+_TIE_BREAK = 1e-9
+# What stands in for a distance of 0, and a bound that only its log lies under.
+_TINY, _LOG_OF_ZERO = 1e-300, -690
+
+
+class Texture(NamedTuple):
+    """What the growth of distances with the neighbour count tells of the data."""
+
+    # At the scale of k rows, and at a few times that. A thin shape has less of the second.
+    dimension: float
+    wide_dimension: float
+    # How unevenly the rows are spaced: 1 for a random sample, and less toward a grid.
+    roughness: float
 
 
 class Landscape(NamedTuple):
     """The basins of a set of rows."""
 
-    modes: np.ndarray  # (basins, columns)
+    modes: np.ndarray  # One for each basin.
     basins: np.ndarray  # Each row's.
     floors: np.ndarray  # The least height in each basin.
     # The lowest passes that connect whatever can be connected, lowest first: (passes, 2) basins.
     passes: np.ndarray
     heights: np.ndarray  # Of those passes.
-    dimension: float  # Of the data at the scale of k rows; at most its column count.
+    texture: Texture
 
 
 class _Survey(NamedTuple):
+    """For each of some places: its nearest rows, the logs of their distances, and its spread."""
+
     neighbours: np.ndarray
+    logs: np.ndarray
     spreads: np.ndarray
-    # Log of the distance to the k-th neighbour over that to the (k / 2)-th; NaN if that is 0.
-    growths: np.ndarray
 
 
-def landscape(rows: np.ndarray, ends: np.ndarray, k: int, bandwidth: float | None) -> Landscape:
-    """Return the basins of `rows`, which were shifted to `ends`."""
-    tree = cKDTree(rows)
-    around_rows = _survey(tree, rows, k)
-    spreads = around_rows.spreads
-    narrowest = spreads[spreads > 0].min() if spreads.any() else np.finfo(float).tiny
-    modes = _distinct(
-        ends, _SAME_KNN * narrowest if bandwidth is None else _SAME_SMOOTH * bandwidth
-    )
-    basins = nearest_mode(modes, ends)
+def check_survey(rows: int, k: int) -> None:
+    """Refuse a `k` at which the neighbours of all rows cannot be held."""
+    need = f"k is {k:,}, and that many neighbours for each of {rows:,} rows"
+    check_size(4 * rows * k, need, "Pass a smaller k, or fit a sample and predict the rest.")
+
+
+def landscape(index: Index, ends: np.ndarray, k: int, bandwidth: float | None) -> Landscape:
+    """Return the basins of the rows of `index`, which were shifted to `ends`."""
+    around_rows = _survey(index, index.rows, k)
+    narrowest = _narrowest(around_rows)
+    radius = _SAME_KNN * narrowest if bandwidth is None else _SAME_SMOOTH * bandwidth
+    modes = _spaced(index.over(ends[np.sort(distinct(ends)[0])]), radius)
+    basins = nearest_mode(index.over(modes), ends)
 
     # Modes are places too. A lone row in the tail can climb to a mode of its own deep in a
     # cluster, and only that mode's neighbours show that no dip surrounds it.
-    around_modes = _survey(tree, modes, k)
-    heights = np.log(np.maximum(np.concatenate([spreads, around_modes.spreads]), narrowest))
+    around_modes = _survey(index, modes, k)
+    places = _Survey(*map(np.concatenate, zip(around_rows, around_modes, strict=True)))
+    raw = np.log(np.maximum(places.spreads, narrowest))
+    heights = raw + _SMOOTHING * (sum(raw[each] for each in places.neighbours.T[:k]) / k - raw)
     owners = np.concatenate([basins, np.arange(len(modes))])
     floors = np.full(len(modes), np.inf)
     np.minimum.at(floors, owners, heights)
-    neighbours = np.concatenate([around_rows.neighbours, around_modes.neighbours])
-    passes, levels = _lowest_passes(neighbours, owners, heights)
-
-    # The middle of a gap is a place too, with the far side as its only neighbour.
-    near, far = _gaps(tree, basins, passes, k)
-    if len(near):
-        middles = _survey(tree, (rows[near] + rows[far]) / 2, k).spreads
-        passes, levels = _lowest_passes(
-            np.concatenate([neighbours, np.repeat(far[:, None], k, axis=1)]),
-            np.concatenate([owners, basins[near]]),
-            np.concatenate([heights, np.log(np.maximum(middles, np.exp(heights[near])))]),
-        )
-
-    growths = around_rows.growths[around_rows.growths > 0]
-    dimension = min(np.log(2) / growths.mean(), rows.shape[1]) if len(growths) else 1.0
-    return Landscape(modes, basins, floors, passes, levels, dimension)
+    passes, levels = _lowest_passes(places, owners, heights)
+    return Landscape(modes, basins, floors, passes, levels, _texture(index, around_rows.logs, k))
 
 
-def nearest_mode(modes: np.ndarray, ends: np.ndarray) -> np.ndarray:
+def nearest_mode(modes: Index, ends: np.ndarray) -> np.ndarray:
     """Return the basin of each shifted point."""
-    return cKDTree(modes).query(ends, workers=-1)[1]
+    return modes.nearest(ends, 1)[1][:, 0]
 
 
-def _survey(tree: cKDTree, places: np.ndarray, k: int) -> _Survey:
-    """Look at the k nearest rows of each place, once for each run of equal places."""
-    fresh = np.concatenate([[True], (places[1:] != places[:-1]).any(axis=1)])
-    parts = []
-    for block in np.array_split(places[fresh], 1 + fresh.sum() * k // _CELLS):
-        distances, neighbours = tree.query(block, range(1, k + 1), workers=-1)
-        halfway = distances[:, k // 2 - 1]
-        growths = np.log(distances[:, -1] / np.where(halfway > 0, halfway, np.nan))
-        parts.append((neighbours.astype(np.int32), np.sqrt((distances**2).mean(axis=1)), growths))
-    return _Survey(*(np.concatenate(each)[fresh.cumsum() - 1] for each in zip(*parts, strict=True)))
+def _survey(index: Index, places: np.ndarray, k: int) -> _Survey:
+    """Look at the nearest rows of each place, once for equal places."""
+    (firsts, copies), count = distinct(places), min(max(k, _REACH), len(index.rows))
+    # In the order given, in which near places tend to follow each other.
+    order, parts = np.argsort(firsts), []
+    for block in np.array_split(places[firsts[order]], 1 + len(firsts) * count // _CELLS):
+        distances, neighbours = index.nearest(block, count)
+        logs = np.log(np.maximum(distances, _TINY)).astype(np.float32)
+        spreads = np.sqrt(np.square(distances[:, :k]).mean(axis=1))
+        parts.append((neighbours.astype(np.int32), logs, spreads))
+    source = np.argsort(order)[copies]
+    return _Survey(*(np.concatenate(each)[source] for each in zip(*parts, strict=True)))
 
 
-def _gaps(
-    tree: cKDTree, basins: np.ndarray, passes: np.ndarray, k: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return pairs of rows that are within reach of each other, but that no passes connect."""
-    count = basins.max() + 1
-    if k >= _REACH or len(passes) == count - 1:
-        return np.empty(0, int), np.empty(0, int)
-    links = coo_array((np.ones(len(passes)), tuple(passes.T)), (count, count))
-    islands = connected_components(links, directed=False)[1][basins]
-    around = tree.query(tree.data, range(1, min(_REACH, tree.n) + 1), workers=-1)[1]
-    across = islands[around] != islands[:, None]
-    near = np.flatnonzero(across.any(axis=1))
-    return near, around[near, across[near].argmax(axis=1)]
+def _narrowest(survey: _Survey) -> float:
+    """Return the least spread that means anything. In rounded data, one step of the grid."""
+    if not survey.spreads.any():
+        return _TINY
+    step = math.exp(survey.logs.min(where=survey.logs > _LOG_OF_ZERO, initial=np.inf))
+    return max(survey.spreads[survey.spreads > 0].min(), step)
 
 
-def _distinct(ends: np.ndarray, radius: float) -> np.ndarray:
-    """Return some of `ends`, so that each of the rest lies within `radius` of one."""
-    ends = np.unique(ends, axis=0)
-    tree, covered, chosen = cKDTree(ends), np.zeros(len(ends), bool), []
-    for index, end in enumerate(ends):
-        if not covered[index]:
-            covered[tree.query_ball_point(end, radius)] = True
-            chosen.append(index)
-    return ends[chosen]
+def _texture(index: Index, logs: np.ndarray, k: int) -> Texture:
+    """In d dimensions, d times the log distance to the j-th other row has mean ψ(j) + constant."""
+    rows, far, near = len(logs), k - 1, (k - 1) // 2
+    growths = (logs[:, far] - logs[:, near])[logs[:, near] > _LOG_OF_ZERO]
+    if not near or not growths.any():
+        return Texture(1.0, 1.0, 1.0)
+    expected = digamma(far) - digamma(near)
+    # Equal distances, as among whole numbers, would pass for a high dimension.
+    dimension = min(expected / growths[growths > 0].mean(), index.columns)
+    random = math.sqrt(polygamma(1, near) - polygamma(1, far)) / expected
+    # With a margin for its own error, so that a random sample seldom passes for an even one.
+    roughness = min(growths.std() / growths.mean() / random + rows**-0.5, 1)
+
+    distances, _ = index.nearest(index.rows[:: max(rows // _PROBES, 1)], min(_WIDE * k, rows))
+    distances = distances[distances[:, far] > 0]
+    wide = np.median(np.log(distances[:, -1] / distances[:, far])) if len(distances) else 0
+    expected = digamma(distances.shape[1] - 1) - digamma(far)
+    return Texture(dimension, min(expected / wide, dimension) if wide else dimension, roughness)
+
+
+def _spaced(ends: Index, radius: float) -> np.ndarray:
+    """Return some of the rows of `ends`, so that each of the rest lies within `radius` of one."""
+    covered, chosen = np.zeros(len(ends.rows), bool), []
+    for row in range(len(covered)):
+        if not covered[row]:
+            covered[ends.around(row, radius)] = True
+            chosen.append(row)
+    return ends.rows[chosen]
 
 
 def _lowest_passes(
-    neighbours: np.ndarray, owners: np.ndarray, heights: np.ndarray
+    survey: _Survey, owners: np.ndarray, heights: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return a minimum spanning forest of the basins, joined wherever neighbours cross."""
-    count, places = owners.max() + 1, np.arange(len(owners))
+    """Return a minimum spanning forest of the basins, joined wherever neighbours cross.
+
+    A crossing is as high as its higher end, and no lower than the log of its length: a gap is a
+    dip, even between dense rows.
+    """
+    count, places, neighbours = owners.max() + 1, np.arange(len(owners)), survey.neighbours
     pairs, levels = np.empty(0, np.int64), np.empty(0)
     for block in np.array_split(places, 1 + neighbours.size // _CELLS):
         row, column = np.nonzero(owners[block, None] != owners[neighbours[block]])
-        here, there = block[row], neighbours[block[row], column]
+        here = block[row]
+        there, logs = neighbours[here, column], survey.logs[here, column].astype(np.float64)
+        crossings = np.maximum(np.maximum(heights[here], heights[there]), logs)
         crossed, which = np.unique(owners[here] * count + owners[there], return_inverse=True)
         lowest = np.full(len(crossed), np.inf)
-        np.minimum.at(lowest, which, np.maximum(heights[here], heights[there]))
+        np.minimum.at(lowest, which, crossings * (1 - _TIE_BREAK) + logs * _TIE_BREAK)
         pairs, levels = np.concatenate([pairs, crossed]), np.concatenate([levels, lowest])
     order = np.argsort(levels, kind="stable")
     # Ranks stand in for heights, since SciPy reads a weight of 0 as no edge.

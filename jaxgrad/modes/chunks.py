@@ -3,8 +3,7 @@
 import functools
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,22 +11,25 @@ import numpy as np
 
 from jaxgrad import backend
 from jaxgrad.data.chunks import power_of_two
+from jaxgrad.data.rows import ahead
 from jaxgrad.data.tables import Table
+from jaxgrad.metrics.euclidean import Position
 from jaxgrad.modes import loop
-from jaxgrad.modes.arrays import host_or_device, padded, round_up
+from jaxgrad.modes.arrays import host_or_device, round_up
 from jaxgrad.modes.kernels import Kernel
-from jaxgrad.modes.search.choice import Search
 from jaxgrad.reporting import progress_bar
 
-# A chunk returns to Python about this often, so that Ctrl-C works and the bar moves.
+# A chunk returns to Python about this often, so that it ends on Ctrl-C and the bar moves.
 _SLICE_SECONDS = 0.1
 # Chunks have few sizes, which share their compiled programs. This is the least.
 _FEWEST_POINTS = 1024
 
 
 class Plan(NamedTuple):
-    """How long to climb, and what to show of it."""
+    """Where and how long to climb, and what to show of it."""
 
+    # They take turns at the chunks.
+    devices: Sequence[jax.Device]
     tolerance: loop.Tolerance
     max_steps: int
     trace: bool = False
@@ -35,45 +37,47 @@ class Plan(NamedTuple):
 
 
 def climb_all(
-    points: Table, order: Table | None, search: Search, kernel: Kernel, plan: Plan
+    points: Table, order: Table | None, mover: loop.Mover, kernel: Kernel, plan: Plan
 ) -> tuple[loop.Climb, Table | None]:
     """Return where `points` end, and their trace. They are taken in `order`, if one is given."""
-    xp, device = points.__array_namespace__(), backend.default_device()
-    size = min(max(power_of_two(len(points)), _FEWEST_POINTS), backend.shift_tuning().chunk_points)
+    xp, home = points.__array_namespace__(), backend.default_device()
+    share = power_of_two(-(-len(points) // len(plan.devices)))
+    size = min(max(share, _FEWEST_POINTS), backend.shift_tuning().chunk_points)
     starts, count, source = _distinct(points, order, round_up(len(points), size))
-    count, advance = int(count), _compiled(device.platform)
+    count, advance = int(count), _compiled(home.platform)
     firsts = range(0, count, size)
+    movers = [jax.device_put(mover, device) for device in plan.devices[: len(firsts)]]
     settled, abandoned = dict.fromkeys(firsts, 0), threading.Event()
 
+    def fetched(arrays: Any) -> Any:
+        return jax.device_get(arrays) if xp is np else jax.device_put(arrays, home)
+
     def climb_chunk(first: int) -> tuple[loop.Climb, list[Table]]:
-        # JAX's settings belong to a thread.
-        with jax.default_device(device), jax.enable_x64(points.dtype == np.float64):
-            real = min(count - first, size)
-            climb = loop.start(starts[first : first + size], real)
+        turn, real = first // size % len(movers), min(count - first, size)
+        with jax.enable_x64(points.dtype == np.float64):
+            climb = _start(starts[first : first + size], real)
             path, left, sweeps = [climb.position.value], plan.max_steps, 1
+            climb = jax.device_put(climb, plan.devices[turn])
             while left and settled[first] < real and not abandoned.is_set():
                 began = time.perf_counter()
-                climb, moving = advance(climb, search, kernel, plan.tolerance, np.int32(sweeps))
+                climb, moving = advance(
+                    climb, movers[turn], kernel, plan.tolerance, np.int32(sweeps)
+                )
                 settled[first], left = real - int(moving), left - sweeps
+                report(sum(settled.values()))
                 if plan.trace:
-                    path.append(xp.asarray(climb.position.value))
+                    path.append(fetched(climb.position.value))
                 else:
                     affordable = sweeps * _SLICE_SECONDS / (time.perf_counter() - began)
                     sweeps = min(max(int(affordable), 1), left)
-            return jax.tree.map(xp.asarray, climb), path
+            return fetched(climb._replace(position=climb.position.value)), path
 
-    workers = backend.cores() if device.platform == "cpu" else 1
-    with progress_bar(plan.progress, count, "point") as report, ThreadPoolExecutor(workers) as pool:
+    with progress_bar(plan.progress, count, "point") as report:
         try:
-            futures = [pool.submit(climb_chunk, first) for first in firsts]
-            for future in futures:
-                while wait([future], _SLICE_SECONDS).not_done:
-                    report(sum(settled.values()))
-                future.result()
-            report(sum(settled.values()))
+            climbs, paths = zip(*ahead(climb_chunk, firsts, len(firsts)), strict=True)
         finally:
             abandoned.set()
-    climbs, paths = zip(*(future.result() for future in futures), strict=True)
+        report(sum(settled.values()))
     if not plan.trace:
         return _gathered(source, climbs), None
     steps = range(max(map(len, paths)))
@@ -86,11 +90,19 @@ def _compiled(platform: str) -> Callable[..., Any]:
     return jax.jit(loop.advance, compiler_options=backend.shift_tuning().options)
 
 
+@host_or_device()
+def _start(points: Table, count: int) -> loop.Climb:
+    """Return the state before any step. Only the first `count` rows are real."""
+    xp = points.__array_namespace__()
+    position = Position(points, xp.zeros_like(points))  # type: ignore
+    return loop.start(position, xp.arange(len(points)) < count, points.dtype)
+
+
 @host_or_device("capacity")
 def _distinct(points: Table, order: Table | None, capacity: int) -> tuple[Table, Any, Table]:
     """Put points in order and drop repeats of the row before, which would climb the same way.
 
-    Return the rest (padded), their count, and which of them stands for each point.
+    Return the rest (and any rows up to `capacity`), their count, and which stands for each point.
     """
     xp = points.__array_namespace__()
     rows = points if order is None else points[order[: len(points)]]
@@ -98,7 +110,8 @@ def _distinct(points: Table, order: Table | None, capacity: int) -> tuple[Table,
     source = xp.cumsum(fresh) - 1
     if order is not None:
         source = source[xp.argsort(order[: len(points)])]
-    return padded(rows[xp.argsort(~fresh, stable=True)], capacity, 0), fresh.sum(), source
+    kept = xp.argsort(~fresh, stable=True).take(xp.arange(capacity), mode="clip")
+    return rows[kept], fresh.sum(), source
 
 
 @host_or_device()

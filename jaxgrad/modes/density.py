@@ -1,7 +1,7 @@
 """Set up a shift: the working units, and the kernel and tolerance that the reference implies."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -12,9 +12,7 @@ from jaxgrad.metrics.euclidean import scale_exponent
 from jaxgrad.modes import kernels
 from jaxgrad.modes.arguments import Options
 from jaxgrad.modes.arrays import host_or_device
-from jaxgrad.modes.chunks import Plan, climb_all
-from jaxgrad.modes.loop import Tolerance
-from jaxgrad.modes.search.choice import prepare
+from jaxgrad.modes.loop import Climb, Tolerance
 
 # The automatic k grows as the root of the row count: more smooths noise, less keeps thin shapes.
 _K_PER_ROOT, _LEAST_K = 0.6, 3
@@ -30,6 +28,24 @@ _LEFT_OUT = 100
 # float32 data beyond this may hold a fill value, such as 1e37, that dwarfs the other distances.
 _LARGEST_SINGLE = 2.0**60
 _LARGEST_DOUBLE = 1e150
+
+
+class Density(Protocol):
+    """A reference under a metric. Rows are as its space reads them, and lengths are the user's."""
+
+    @property
+    def reference(self) -> Any: ...
+
+    def climb(
+        self, points: Any, weights: np.ndarray | None, options: Options
+    ) -> tuple[Climb, Table | None]:
+        """Return where `points` end, with radii no longer squared; and their trace, if wanted."""
+
+    def radii(self, k: int) -> np.ndarray:
+        """Return the distance from each reference row to its k-th nearest."""
+
+    def without_copies(self) -> "Density":
+        """Return the density of rows that all lie some distance apart."""
 
 
 class Units(NamedTuple):
@@ -72,14 +88,14 @@ def default_k(rows: int) -> int:
 
 
 def make_kernel(
-    options: Options, reference: Table, weights: np.ndarray | None, units: Units
+    options: Options, density: Density, weights: np.ndarray | None, units: Units
 ) -> kernels.Kernel:
-    """Return the kernel for a scaled `reference`."""
-    k = min(options.k or default_k(len(reference)), len(reference))
+    """Return the kernel, with its lengths in working units."""
+    rows = len(density.reference)
+    k = min(options.k or default_k(rows), rows)
     if options.kernel == "knn":
         return kernels.Knn(np.int32(k))  # type: ignore
-    given = options.bandwidth
-    length = typical_radius(reference, k) if given is None else units.length(given)
+    length = units.length(options.bandwidth or typical_radius(density, k))
     bandwidth = units.dtype.type(max(length, 4 * math.sqrt(np.finfo(units.dtype).tiny)))
     if callable(options.kernel):
         profile, _ = capture(options.kernel, jax.ShapeDtypeStruct((), units.dtype))
@@ -87,7 +103,7 @@ def make_kernel(
     if options.kernel == "flat":
         return kernels.Flat(bandwidth)
     # At worst the nearest row is the lightest, and all the others lie just past the cutoff.
-    mass = math.log(len(reference))
+    mass = math.log(rows)
     if weights is not None:
         mass -= math.log(weights[weights > 0].min())
     cutoff = units.dtype.type(mass - math.log(_LEFT_OUT * np.finfo(units.dtype).eps))
@@ -96,28 +112,22 @@ def make_kernel(
     )
 
 
-def make_tolerance(options: Options, units: Units) -> Tolerance:
+def make_tolerance(options: Options, units: Units, least: float = 0) -> Tolerance:
     """Return the stop rule. The default follows each point's own window, dense or sparse."""
     if options.tol is None:
-        relative = _SHARP_TOL if options.kernel in ("knn", "flat") else _SMOOTH_TOL
+        relative = max(_SHARP_TOL if options.kernel in ("knn", "flat") else _SMOOTH_TOL, least)
     else:
         relative = _NOISE * float(np.finfo(units.dtype).eps)
     return Tolerance(units.length(options.tol or 0), units.dtype.type(relative))
 
 
-def typical_radius(reference: Table, k: int) -> float:
+def typical_radius(density: Density, k: int) -> float:
     """Return the median distance from a reference row to its k-th nearest, if that is not zero."""
-    if radius := _median_radius(reference, k):
+    if radius := float(np.median(density.radii(k))):
         return radius
     # Most rows have k copies. Among the distinct rows, k of the original ones are far fewer.
-    distinct = np.unique(np.asarray(reference), axis=0)
-    rows = k * len(distinct) / len(reference)
-    radius = _median_radius(distinct, min(math.ceil(rows) + 1, len(distinct)))
-    return radius * min(rows, 1) or 2.0**60  # If all rows are equal, any bandwidth will do.
-
-
-def _median_radius(reference: Table, k: int) -> float:
-    zero, kernel = reference.dtype.type(0), kernels.Knn(np.int32(k))  # type: ignore
-    search, order = prepare(reference, None, kernel)
-    climb, _ = climb_all(reference, order, search, kernel, Plan(Tolerance(zero, zero), 1))
-    return float(np.median(np.sqrt(np.asarray(climb.radius))))
+    distinct = density.without_copies()
+    count = len(distinct.reference)
+    rows = k * count / len(density.reference)
+    radius = float(np.median(distinct.radii(min(math.ceil(rows) + 1, count))))
+    return radius * min(rows, 1) or 1.0  # If all rows are equal, any bandwidth will do.

@@ -1,6 +1,5 @@
 """`ModeShift`: clustering and denoising by mode shift, as a scikit-learn estimator."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -9,11 +8,18 @@ from sklearn.base import BaseEstimator, ClusterMixin, OneToOneFeatureMixin, Tran
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxgrad.data.checks import check_count
-from jaxgrad.modes.arguments import check_options, check_table
-from jaxgrad.modes.basins import landscape, nearest_mode
-from jaxgrad.modes.density import default_k
+from jaxgrad.data.columns import is_pandas
+from jaxgrad.metrics.choice import MetricLike, open_space
+from jaxgrad.metrics.dtw import DTW
+from jaxgrad.metrics.space import Data, check_shape
+from jaxgrad.metrics.sphere import Sphere
+from jaxgrad.modes.arguments import check_concrete, check_options
+from jaxgrad.modes.basins import check_survey, landscape, nearest_mode
+from jaxgrad.modes.density import Density, default_k, typical_radius
+from jaxgrad.modes.indexes import index_of
 from jaxgrad.modes.merging import merge
-from jaxgrad.modes.shift import default_bandwidth, mode_shift
+from jaxgrad.modes.shift import climbed, density_of, devices_for
+from jaxgrad.reporting import warn
 
 
 class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstimator):
@@ -26,7 +32,7 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
 
     Attributes:
         labels_: Each row's cluster. Cluster 0 is the largest.
-        cluster_centers_: The densest mode of each cluster.
+        cluster_centers_: The densest mode of each cluster, in the form that `transform` returns.
         n_clusters_: Their number.
         total_shift_: How far each row climbed.
         k_, bandwidth_: The values used. `bandwidth_` is None for the KNN kernel.
@@ -37,7 +43,7 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
         kernel: str | Callable[..., Any] = "knn",
         k: int | None = None,
         bandwidth: float | None = None,
-        metric: str = "euclidean",
+        metric: MetricLike = "euclidean",
         n_clusters: int | None = None,
         *,
         tol: float | None = None,
@@ -58,57 +64,99 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
         self._fit(X)
         return self
 
-    def transform(self, X: Any) -> np.ndarray:
-        """Return the rows of `X`, shifted on the density of the fitted rows."""
-        check_is_fitted(self)
-        rows = np.asarray(check_table("X", X))
-        validate_data(self, X, reset=False, skip_check_array=True)
-        return mode_shift(rows, self._reference, **self._options).points
+    def transform(self, X: Any) -> Any:
+        """Return `X` shifted on the density of the fitted rows: as an array, if it is numeric."""
+        data, _, ends = self._shift(X)
+        return _plain(data, ends)
 
-    def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
+    def fit_transform(self, X: Any, y: Any = None) -> Any:
         """Cluster the rows of `X`, and return them shifted."""
-        return self._fit(X)
+        return _plain(*self._fit(X))
 
     def predict(self, X: Any) -> np.ndarray:
         """Return the cluster that each row of `X` climbs into."""
-        ends = np.asarray(self.transform(X))
-        return self._mode_labels[nearest_mode(self._modes, ends)]
+        _, density, ends = self._shift(X)
+        return self._mode_labels[nearest_mode(index_of(density, self._modes), ends)]
 
-    def _fit(self, X: Any) -> np.ndarray:
-        rows = np.asarray(check_table("X", X))
+    def _shift(self, X: Any) -> tuple[Data, Density, np.ndarray]:
+        check_is_fitted(self)
+        check_concrete("X", X)
+        if hasattr(self, "n_features_in_") and len(getattr(X, "shape", ())) == 2:
+            validate_data(self, X, reset=False, skip_check_array=True)
+        data = self._space.read("X", X)
+        check_shape("X", data.shape, self._shape)
+        rows = np.asarray(data.rows)
+        density = density_of(self._space, self._reference, rows.dtype, devices_for(X))
+        return data, density, np.asarray(climbed(density, rows, None, self._options)[0].position)
+
+    def _fit(self, X: Any) -> tuple[Data, np.ndarray]:
+        check_concrete("X", X)
+        space = open_space(self.metric, "X", X)
+        data = space.read("X", X)
+        rows = np.asarray(data.rows)
         count = None if self.n_clusters is None else check_count("n_clusters", self.n_clusters)
-        k = check_options(self.kernel, self.k, None, None, None, rows).k or default_k(len(rows))
+        k = check_options(self.kernel, self.k, None, None, None, len(rows)).k or default_k(
+            len(rows)
+        )
+        options = check_options(
+            self.kernel, None, self.bandwidth, self.tol, self.max_steps, len(rows)
+        )._replace(k=k, progress=bool(self.progress))
+        check_survey(len(rows), k)
         # In sorted order, so that not even a tie depends on the order the rows came in.
-        order = np.lexsort(rows.T[::-1])
+        order = _sorting(rows)
         reference, unsorted = rows[order], np.argsort(order)
-        bandwidth = self.bandwidth
-        if bandwidth is None and self.kernel != "knn":
-            bandwidth = default_bandwidth(reference, k)
-        shared = ("kernel", "metric", "tol", "max_steps", "progress")
-        options = {name: getattr(self, name) for name in shared}
-        options |= {"k": k} if bandwidth is None else {"bandwidth": bandwidth}
+        density = density_of(space, reference, rows.dtype, devices_for(X))
+        if options.kernel != "knn" and options.bandwidth is None:
+            options = options._replace(bandwidth=typical_radius(density, k))
 
-        shift = mode_shift(reference, **options)
-        land = landscape(reference.astype(float), shift.points.astype(float), k, bandwidth)
-        leaders, clusters = np.unique(merge(land, k, count), return_inverse=True)
+        climb, _ = climbed(density, reference, None, options)
+        ends, index, width = (
+            np.asarray(climb.position),
+            index_of(density, reference),
+            options.bandwidth,
+        )
+        if width and isinstance(space, Sphere):
+            width = float(space.chord(np.array(width)))
+        land = landscape(index, ends, k, width)
+        leaders, clusters = np.unique(merge(land, index, k, count), return_inverse=True)
         by_size = np.argsort(-np.bincount(clusters[land.basins]), kind="stable")
+        centres = _plain(data, land.modes[leaders[by_size]])
         if count is not None and len(leaders) < count:
-            warnings.warn(
+            warn(
                 f"n_clusters is {count}, but the data has only {len(leaders)} mode(s) at this "
-                "scale. Pass a smaller k or bandwidth to find more.",
-                stacklevel=3,
+                "scale. Pass a smaller k or bandwidth to find more."
             )
 
-        validate_data(self, X, skip_check_array=True)
+        if len(data.shape) == 1 and not isinstance(space, DTW):
+            validate_data(self, X, skip_check_array=True)
+        else:
+            for name in ("n_features_in_", "feature_names_in_"):
+                if hasattr(self, name):
+                    delattr(self, name)
+        self._space, self._shape = space, data.shape
         self._reference, self._options = reference, options
         self._modes, self._mode_labels = land.modes, np.argsort(by_size)[clusters]
         self.labels_ = self._mode_labels[land.basins[unsorted]]
-        self.cluster_centers_ = land.modes[leaders[by_size]].astype(rows.dtype)
-        self.n_clusters_, self.k_, self.bandwidth_ = len(leaders), k, bandwidth
-        self.total_shift_ = shift.total_shift[unsorted]
-        return shift.points[unsorted]
+        self.cluster_centers_ = centres.reset_index(drop=True) if is_pandas(centres) else centres
+        self.n_clusters_, self.k_, self.bandwidth_ = len(leaders), k, options.bandwidth
+        self.total_shift_ = np.asarray(climb.total_shift)[unsorted].astype(data.precision)
+        return data, ends[unsorted]
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
+
+
+def _plain(data: Data, rows: np.ndarray) -> Any:
+    return (data.as_array or data.as_given)(rows)
+
+
+def _sorting(rows: np.ndarray) -> np.ndarray:
+    """Return the permutation that sorts `rows`; none, if they are objects without an order."""
+    if rows.dtype != object:
+        return np.lexsort(rows.reshape(len(rows), -1).T[::-1])
+    try:
+        return np.argsort(rows, kind="stable")
+    except (TypeError, ValueError):
+        return np.arange(len(rows))

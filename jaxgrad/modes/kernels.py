@@ -1,13 +1,23 @@
-"""Kernels: how hard each reference row pulls a point. Distances here are all squared."""
+"""Kernels: how hard each reference row pulls a point. Distances here are all squared.
+
+A kernel computes in the library of the arrays that it is shown, JAX or NumPy.
+"""
 
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+
+from jaxgrad.metrics.sphere import Sphere
+from jaxgrad.metrics.tiles import map_rows
+
+# Entries of a NumPy array that a user's function is given at once.
+_BATCH = 1 << 15
 
 
 class Neighbours(Protocol):
@@ -40,7 +50,8 @@ class Knn(NamedTuple):
         edge, share = neighbours.kth(self.k)
 
         def weigh(distances: Array) -> Array:
-            return jnp.where(distances < edge, 1, jnp.where(distances == edge, share, 0))
+            xp = _library(distances)
+            return xp.where(distances < edge, 1, xp.where(distances == edge, share, 0))
 
         return Window(weigh, edge, edge)
 
@@ -68,7 +79,7 @@ class Gaussian(NamedTuple):
 
         # Relative to the nearest, or a point 15 bandwidths out underflows to 0/0 in float32.
         def weigh(distances: Array) -> Array:
-            return jnp.exp2((nearest - distances) * rate)
+            return _library(distances).exp2((nearest - distances) * rate)
 
         return Window(weigh, nearest + 2 * self.cutoff * radius, radius)
 
@@ -81,11 +92,12 @@ class Sigmoid(NamedTuple):
 
     def window(self, neighbours: Neighbours) -> Window:
         nearest, rate = neighbours.nearest(), 1 / self.bandwidth
-        root = jnp.sqrt(nearest)
-        scale = jnp.exp(-2 * root * rate)
+        xp = _library(nearest)
+        root = xp.sqrt(nearest)
+        scale = xp.exp(-2 * root * rate)
 
         def weigh(distances: Array) -> Array:
-            decay = jnp.exp((root - jnp.sqrt(distances)) * rate)
+            decay = xp.exp((root - xp.sqrt(distances)) * rate)
             return decay / (1 + scale * decay * decay)
 
         margin = (self.cutoff + math.log(2)) * self.bandwidth
@@ -107,15 +119,64 @@ class Custom:
 
     def window(self, neighbours: Neighbours) -> Window:
         # Beyond all data, and short of the padding rows.
-        everything = jnp.full_like(self.bandwidth, jnp.finfo(jnp.float32).max)
+        everything = _library(self.bandwidth).full_like(self.bandwidth, np.finfo(np.float32).max)
 
         def weigh(distances: Array) -> Array:
-            weights = jnp.vectorize(self.profile)(jnp.sqrt(distances) / self.bandwidth)
+            xp = _library(distances)
+            u = xp.sqrt(distances) / self.bandwidth
+            if xp is np:
+                weights = map_rows(self.profile, _BATCH, u.ravel()).reshape(u.shape)
+            else:
+                weights = jnp.vectorize(self.profile)(u)
             # NaN reaches the result, where it is reported.
-            weights = jnp.where(weights < 0, jnp.nan, weights).astype(distances.dtype)
-            return jnp.where(distances <= everything, weights, 0)
+            weights = xp.where(weights < 0, xp.nan, weights).astype(distances.dtype)
+            return xp.where(distances <= everything, weights, 0)
 
         return Window(weigh, everything, self.bandwidth * self.bandwidth)
 
 
-Kernel = Knn | Flat | Gaussian | Sigmoid | Custom
+class OnSphere(NamedTuple):
+    """A kernel with a bandwidth in a sphere's own distance, for a search that measures chords."""
+
+    kernel: Flat | Gaussian | Sigmoid | Custom
+    sphere: Sphere
+    unit: Array  # The sphere's radius, in working units.
+
+    def window(self, neighbours: Neighbours) -> Window:
+        inner = self.kernel.window(_Arcs(neighbours, self._arcs))
+        # A little beyond, so that it is the kernel that decides on a row at the edge.
+        reach = self._chords(inner.reach) * (1 + 2.0**-10)
+        return Window(
+            lambda chords: inner.weigh(self._arcs(chords)), reach, self._chords(inner.radius)
+        )
+
+    def _arcs(self, chords: Array) -> Array:
+        lengths = jnp.sqrt(chords) / self.unit
+        # Padding rows lie far off the sphere, and must stay out of every window.
+        return jnp.where(
+            lengths < 4, jnp.square(self.sphere.distance(lengths) * self.unit), jnp.inf
+        )
+
+    def _chords(self, arcs: Array) -> Array:
+        return jnp.square(self.sphere.chord(jnp.sqrt(arcs) / self.unit) * self.unit)
+
+
+class _Arcs(NamedTuple):
+    """Neighbours whose chords are converted by a function that keeps their order."""
+
+    chords: Neighbours
+    convert: Callable[[Array], Array]
+
+    def nearest(self) -> Array:
+        return self.convert(self.chords.nearest())
+
+    def kth(self, k: Array) -> tuple[Array, Array]:
+        edge, share = self.chords.kth(k)
+        return self.convert(edge), share
+
+
+Kernel = Knn | Flat | Gaussian | Sigmoid | Custom | OnSphere
+
+
+def _library(array: Any) -> Any:
+    return np if isinstance(array, np.ndarray | np.generic) else jnp

@@ -1,15 +1,13 @@
-"""The one loop of mode shift: move the points that are still moving, and retire the rest."""
+"""The one loop of mode shift: move the points that are still moving, and retire the rest.
 
-from typing import NamedTuple
+A sweep runs on JAX's arrays inside a compiled loop, or on NumPy's for a mover that the host drives.
+"""
 
-import jax.numpy as jnp
+from typing import Any, NamedTuple, Protocol
+
 from jax import Array, lax
 
-from jaxgrad.data.tables import Table
-from jaxgrad.metrics.euclidean import Position
-from jaxgrad.modes.arrays import host_or_device
 from jaxgrad.modes.kernels import Kernel
-from jaxgrad.modes.search.choice import Search
 
 
 class Tolerance(NamedTuple):
@@ -22,39 +20,53 @@ class Tolerance(NamedTuple):
 class Climb(NamedTuple):
     """The state of some points, one row for each."""
 
-    position: Position
+    position: Any
     radius: Array  # Squared, at the start of the last step; negative before the first.
     total_shift: Array
     steps: Array
     moving: Array
 
 
-@host_or_device()
-def start(points: Table, count: int) -> Climb:
-    """Return the state before any step. Only the first `count` rows are real."""
-    xp = points.__array_namespace__()
-    zeros = xp.zeros(len(points), points.dtype)
-    position = Position(points, xp.zeros_like(points))  # type: ignore
-    return Climb(position, zeros - 1, zeros, zeros.astype(xp.int32), xp.arange(len(points)) < count)
+class Step(NamedTuple):
+    """Where some points went. Those that were not moving went nowhere."""
+
+    position: Any
+    # The move by the metric, and as the search measures it. They differ only on a sphere.
+    length: Array
+    span: Array
+    radius: Array  # Of the window, squared, as the search measures it.
+
+
+class Mover(Protocol):
+    """A reference, with a way to find neighbours in it and a way to average them."""
+
+    def step(self, kernel: Kernel, position: Any, radius: Array, moving: Array) -> Step:
+        """Replace each moving point by the kernel's average of the reference."""
+
+
+def start(position: Any, moving: Any, dtype: Any) -> Climb:
+    """Return the state before any step, with lengths in `dtype`."""
+    zeros = moving.__array_namespace__().zeros(len(moving), dtype)
+    return Climb(position, zeros - 1, zeros, zeros.astype("int32"), moving)
+
+
+def sweep(climb: Climb, mover: Mover, kernel: Kernel, tolerance: Tolerance) -> Climb:
+    """Take one step."""
+    step = mover.step(kernel, climb.position, climb.radius, climb.moving)
+    far = (step.length > tolerance.absolute) & (
+        step.span > tolerance.relative * abs(step.radius) ** 0.5
+    )
+    steps = climb.steps + climb.moving.astype("int32")
+    return Climb(step.position, step.radius, climb.total_shift + step.length, steps, far)
 
 
 def advance(
-    climb: Climb, search: Search, kernel: Kernel, tolerance: Tolerance, sweeps: Array
+    climb: Climb, mover: Mover, kernel: Kernel, tolerance: Tolerance, sweeps: Array
 ) -> tuple[Climb, Array]:
-    """Take up to `sweeps` steps. Return the new state, and how many points still move."""
-
-    def sweep(carry: tuple[Climb, Array]) -> tuple[Climb, Array]:
-        climb, left = carry
-        pull, radius = search.pull(kernel, climb.position, climb.radius, climb.moving)
-        move = jnp.linalg.norm(pull, axis=1)
-        far = move > jnp.maximum(tolerance.absolute, tolerance.relative * jnp.sqrt(radius))
-        steps = climb.steps + climb.moving.astype(jnp.int32)
-        return Climb(
-            climb.position.moved(pull), radius, climb.total_shift + move, steps, far
-        ), left - 1
-
-    def unfinished(carry: tuple[Climb, Array]) -> Array:
-        return carry[0].moving.any() & (carry[1] > 0)
-
-    climb, _ = lax.while_loop(unfinished, sweep, (climb, sweeps))
+    """Take up to `sweeps` steps in JAX. Return the new state, and how many points still move."""
+    climb, _ = lax.while_loop(
+        lambda carry: carry[0].moving.any() & (carry[1] > 0),
+        lambda carry: (sweep(carry[0], mover, kernel, tolerance), carry[1] - 1),
+        (climb, sweeps),
+    )
     return climb, climb.moving.sum()

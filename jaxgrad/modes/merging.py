@@ -1,17 +1,28 @@
 """Join basins into clusters, unless a real dip in density separates them."""
 
-import bisect
 import math
+from typing import NamedTuple
 
 import numpy as np
 from scipy.cluster.hierarchy import ward
+from scipy.spatial.distance import squareform
 
-from jaxgrad.modes.basins import Landscape
+from jaxgrad.modes.basins import Landscape, Texture
+from jaxgrad.modes.indexes import Index
 
-# Sets `_noise_depth` so that about 1 in 100 samples from a Gaussian or a uniform cube is split.
-_DEPTH = 1.25
-# Fewer windows of k rows count as this many, or the limit would fall to nothing.
-_LEAST_WINDOWS = 8
+# Sets `_noise_depth` so that 1 or 2 in 100 samples from a Gaussian or a uniform cube are split.
+_DEPTH = 2.5
+# In data that has several clusters, a dip also counts at this share of that depth, if it is this
+# many times deeper than the next. Dips that chance digs come in crowds.
+_LEAST_SHARE, _STANDS_OUT = 0.6, 2.0
+
+
+class _Split(NamedTuple):
+    """A pass that parts two groups of k rows or more, when all deeper ones are cut too."""
+
+    place: int  # Among the landscape's passes.
+    rows: int  # In both groups.
+    inner: list["_Split"]  # The deepest splits within them.
 
 
 class _Groups:
@@ -39,7 +50,7 @@ class _Groups:
         return np.array([self.find(basin) for basin in range(len(self.parents))])
 
 
-def merge(land: Landscape, k: int, count: int | None) -> np.ndarray:
+def merge(land: Landscape, index: Index, k: int, count: int | None) -> np.ndarray:
     """Return for each basin the deepest basin of its cluster.
 
     With a `count`, there are that many clusters, or fewer if there are too few basins.
@@ -47,47 +58,98 @@ def merge(land: Landscape, k: int, count: int | None) -> np.ndarray:
     # A pass's dip is its height above the shallower of the two groups that it is first to join.
     groups = _Groups(land)
     dips = land.heights - [groups.join(*pair) for pair in land.passes.tolist()]
-    if count is None:
-        return _joined(land, dips <= _noise_depth(land, k), k).leaders()
-
-    def clusters(depth: float, least_rows: int) -> int:
-        return len(np.unique(_joined(land, dips <= depth, least_rows).leaders()))
-
-    # Keep the fewest dips that leave enough clusters, and small clusters only if they are needed.
-    least_rows = k if clusters(-np.inf, k) >= count else 0
-    depths = [-np.inf, *np.unique(dips)]
-    enough = bisect.bisect(depths, False, key=lambda depth: clusters(depth, least_rows) < count)
-    groups = _joined(land, dips <= depths[max(enough - 1, 0)], least_rows)
-    _join_nearest(land, groups, count)
+    outer, islands = _splits(land, dips, k), len(land.modes) - len(dips)
+    cut = _real(outer, dips, land.texture, k, islands)
+    if count is not None and islands + len(cut) < count:
+        # The next deepest dips, and those that part small groups only if they are needed.
+        ranks = np.zeros(len(dips))
+        ranks[[split.place for split in _all(outer)]], ranks[cut] = 1, 2
+        cut = np.lexsort((dips, ranks))[::-1][: count - islands].tolist()
+    groups = _Groups(land)
+    for pair in np.delete(land.passes, cut, axis=0).tolist():
+        groups.join(*pair)
+    if count is not None and islands + len(cut) > count:
+        _join_cheapest(land, index, groups, land.passes[cut], dips[cut], count)
     return groups.leaders()
 
 
-def _noise_depth(land: Landscape, k: int) -> float:
-    """Return a depth that the deepest dip in a sample of a single cluster seldom exceeds."""
-    error = 1 / (land.dimension * math.sqrt(k))  # Of one height.
-    # Each window is a chance of a dip. In simulations the deepest grows as the log of their number.
-    windows = max(len(land.basins) / k, _LEAST_WINDOWS)
-    # On a line a pass must cross the thinnest spot. In a plane it can go round.
-    detour = math.sqrt(min(land.dimension, 2))
-    return _DEPTH * error * math.log(windows) / detour
-
-
-def _joined(land: Landscape, shallow: np.ndarray, least_rows: int) -> _Groups:
-    """Join across the `shallow` passes, and then each small group across its lowest pass."""
-    groups = _Groups(land)
-    for pair in land.passes[shallow].tolist():
+def _splits(land: Landscape, dips: np.ndarray, k: int) -> list[_Split]:
+    """Return the deepest split of each part that passes connect."""
+    groups, deepest = _Groups(land), dict[int, list[_Split]]()
+    for place in np.argsort(dips, kind="stable").tolist():
+        pair = [groups.find(basin) for basin in land.passes[place].tolist()]
+        sizes = [groups.sizes[group] for group in pair]
+        inner = deepest.pop(pair[0], []) + deepest.pop(pair[1], [])
         groups.join(*pair)
-    for pair in land.passes[~shallow].tolist():
-        if min(groups.sizes[groups.find(basin)] for basin in pair) < least_rows:
-            groups.join(*pair)
-    return groups
+        deepest[groups.find(pair[0])] = (
+            [_Split(place, sum(sizes), inner)] if min(sizes) >= k else inner
+        )
+    return [split for splits in deepest.values() for split in splits]
 
 
-def _join_nearest(land: Landscape, groups: _Groups, count: int) -> None:
-    """Join groups that no pass connects, down to `count`, by Ward's rule on their deepest modes."""
-    leaders = np.unique(groups.leaders())
-    if len(leaders) > count:
-        members = leaders.tolist()  # A basin of each node in the linkage.
-        for first, second, *_ in ward(land.modes[leaders])[: len(leaders) - count]:
+def _all(outer: list[_Split]) -> list[_Split]:
+    splits = list(outer)
+    for split in splits:
+        splits.extend(split.inner)
+    return splits
+
+
+def _real(
+    outer: list[_Split], dips: np.ndarray, texture: Texture, k: int, islands: int
+) -> list[int]:
+    """Return the passes to cut. Each group is tested as a sample by itself, and then its parts."""
+
+    def depth(split: _Split) -> float:
+        return dips[split.place] / _noise_depth(texture, split.rows, k)
+
+    cut, whole, waiting = [], [], list(outer)
+    for split in waiting:
+        if depth(split) > 1:
+            cut.append(split.place)
+            waiting.extend(split.inner)
+        else:
+            whole.append(split)
+    if not cut and islands == 1:
+        return cut
+    rest = np.sort(np.append(np.delete(dips, cut), 0))
+    doubtful = sorted(_all(whole), key=lambda split: -dips[split.place])
+    for rank, split in enumerate(doubtful):
+        if depth(split) < _LEAST_SHARE:
+            break
+        if dips[split.place] > _STANDS_OUT * rest[rest.searchsorted(dips[split.place]) - 1]:
+            return cut + [each.place for each in doubtful[: rank + 1]]
+    return cut
+
+
+def _noise_depth(texture: Texture, rows: int, k: int) -> float:
+    """Return a depth that the deepest dip in a sample of a single cluster seldom exceeds."""
+    # Of one height. The very nearest rows add little to a window's spread, and much to its error.
+    error = texture.roughness / (texture.dimension * math.sqrt(max(k - 3, 1)))
+    # On a line a pass must cross the thinnest spot. In a plane it can go round.
+    detour = min(max(texture.wide_dimension, 1), 2)
+    # Each window is a chance of a dip, and the largest of many errors grows as this root.
+    return _DEPTH * error * math.sqrt(math.log(rows / k) / detour)
+
+
+def _join_cheapest(
+    land: Landscape, index: Index, groups: _Groups, passes: np.ndarray, dips: np.ndarray, count: int
+) -> None:
+    """Join real clusters down to `count`, by Ward's cost between their deepest modes.
+
+    First across passes, with that cost times the dip; then wherever it is least.
+    """
+    leaders, member_of = np.unique(groups.leaders(), return_inverse=True)
+    apart, pairs = squareform(index.over(land.modes[leaders]).separations()), member_of[passes]
+    for _ in range(min(len(leaders) - count, len(passes))):
+        sizes = np.array([groups.sizes[leader] for leader in leaders.tolist()])[pairs]
+        best = np.argmin(dips * apart[*pairs.T] ** 2 * sizes.prod(axis=1) / sizes.sum(axis=1))
+        joined = pairs[best]
+        groups.join(*leaders[joined])
+        pairs, dips = np.delete(pairs, best, axis=0), np.delete(dips, best)
+        pairs[np.isin(pairs, joined)] = member_of[groups.find(leaders[joined[0]])]
+    members = np.unique(groups.leaders()).tolist()  # A basin of each node in the linkage.
+    if (extra := len(members) - count) > 0:
+        left = member_of[members]
+        for first, second, *_ in ward(squareform(apart[np.ix_(left, left)]))[:extra]:
             groups.join(members[int(first)], members[int(second)])
             members.append(members[int(first)])

@@ -1,19 +1,30 @@
 """`mode_shift`: check the input, climb, and hand the result back in the caller's own type."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxgrad import backend
-from jaxgrad.data.checks import check_choice
 from jaxgrad.data.tables import Table
-from jaxgrad.modes.arguments import Options, check_options, check_tables, check_weights
-from jaxgrad.modes.chunks import Plan, climb_all
-from jaxgrad.modes.density import Units, make_kernel, make_tolerance, typical_radius
-from jaxgrad.modes.kernels import Custom
-from jaxgrad.modes.search.choice import gains_from_float64, prepare, spatial_order
+from jaxgrad.metrics.choice import MetricLike, open_space
+from jaxgrad.metrics.containers import devices_of
+from jaxgrad.metrics.euclidean import Euclidean
+from jaxgrad.metrics.space import Data, Space, check_shape
+from jaxgrad.metrics.sphere import Sphere
+from jaxgrad.modes.arguments import (
+    Options,
+    check_concrete,
+    check_options,
+    check_same_columns,
+    check_weights,
+)
+from jaxgrad.modes.density import Density
+from jaxgrad.modes.loop import Climb
+from jaxgrad.modes.pairwise import PairwiseDensity
+from jaxgrad.modes.vectors import VectorDensity
 from jaxgrad.reporting import warn_unconverged
 
 
@@ -26,8 +37,9 @@ class Shift(NamedTuple):
     total_shift: Table
     steps: Table
     converged: Table
-    # With `trace=True`, shaped (steps + 1, points, columns): the start, then every step.
-    trace: Table | None
+    # With `trace=True`, the start and then every step: an array shaped (steps + 1, points, ...)
+    # for numbers of one shape, and otherwise a list whose entries are like `points`.
+    trace: Any
 
 
 def mode_shift(
@@ -37,7 +49,7 @@ def mode_shift(
     kernel: str | Callable[[jax.Array], jax.Array] = "knn",
     k: int | None = None,
     bandwidth: float | None = None,
-    metric: str = "euclidean",
+    metric: MetricLike = "euclidean",
     weights: Any = None,
     tol: float | None = None,
     max_steps: int | None = None,
@@ -49,7 +61,8 @@ def mode_shift(
     Each step replaces a point by the kernel's average of the reference rows. Neighbours are exact.
 
     Args:
-        points: Rows to move: an array, a data frame or a list of rows. It is not changed.
+        points: Rows to move: an array, a data frame, or a list of rows, series or objects. It
+            is not changed.
         reference: Rows whose density is climbed. They never move. The default is `points`, and
             then a point counts as its own neighbour.
         kernel: `"knn"` averages the k nearest rows; those tied at the k-th distance share the
@@ -58,7 +71,10 @@ def mode_shift(
         k: The default is 0.6 times the root of the reference's row count, from 3 to 50.
         bandwidth: For every kernel but `"knn"`. The default is the median distance from a
             reference row to its k-th nearest.
-        metric: `"euclidean"`. Columns are never rescaled.
+        metric: A distance and its average: `"euclidean"` (mean; columns are never rescaled),
+            `"manhattan"` (median), `"cosine"` or `"haversine"` (mean on the sphere), `"hamming"`
+            (majority), `"mixed"` or `metrics.Mixed`, `"dtw"` or `metrics.DTW`, a function of two
+            points (medoid), or a `metrics.Metric`.
         weights: One for each reference row. They enter the average, not the choice of neighbours.
         tol: A point stops when it moves this far or less. The default is 1e-5 of its window's
             radius for `"knn"` and `"flat"`, and 1e-3 of the bandwidth for the other kernels.
@@ -70,93 +86,90 @@ def mode_shift(
     >>> mode_shift([[0.0], [1.0], [2.0], [10.0], [11.0], [12.0]], k=3).points
     [[1.0], [1.0], [1.0], [11.0], [11.0], [11.0]]
     """
-    check_choice("metric", metric, ["euclidean"])
-    moving, fixed = check_tables(points, reference)
-    options = check_options(kernel, k, bandwidth, tol, max_steps, fixed)
-    weights = check_weights(weights, len(fixed))
-    with jax.default_device(_home(moving, fixed)):
-        shift = _shift(moving, fixed, weights, options, bool(trace), bool(progress))
-    unsettled = len(moving) - int(shift.converged.sum())
-    if unsettled and options.tol != 0:
+    check_concrete("points", points)
+    check_concrete("reference", reference)
+    if reference is None or reference is points:
+        space = open_space(metric, "points", points)
+        moving = fixed = space.read("points", points)
+    else:
+        check_same_columns(points, reference)
+        space = open_space(metric, "reference", reference)
+        moving, fixed = space.read("points", points), space.read("reference", reference)
+        check_shape("points", moving.shape, fixed.shape)
+    options = check_options(kernel, k, bandwidth, tol, max_steps, len(fixed.rows))
+    options = options._replace(trace=bool(trace), progress=bool(progress))
+    weights, rows = check_weights(weights, len(fixed.rows)), fixed.rows
+    if options.kernel != "knn" and weights is not None and not weights.all():
+        # Smooth kernels weigh rows against the nearest, so that one must count for something.
+        rows, weights = np.asarray(rows)[weights > 0], weights[weights > 0]
+
+    devices = devices_for(points, reference)
+    with jax.default_device(devices[0]):
+        density = density_of(space, rows, moving.rows.dtype, devices)
+        shift = _as_given(moving, *climbed(density, moving.rows, weights, options))
+    if isinstance(points, jax.Array):
+        return _beside(points, shift)
+    arrays = {
+        name: value for name, value in shift._asdict().items() if isinstance(value, jax.Array)
+    }
+    return shift._replace(**jax.tree.map(np.array, arrays))
+
+
+def density_of(
+    space: Space, reference: Table, points: np.dtype, devices: Sequence[jax.Device]
+) -> Density:
+    """Return the density of `reference`, for points of the given type."""
+    if isinstance(space, Euclidean | Sphere):
+        return VectorDensity(reference, space if isinstance(space, Sphere) else None, devices)
+    rows = np.asarray(reference, np.result_type(reference.dtype, points))
+    return PairwiseDensity(rows, space.geometry(rows), devices)  # type: ignore[attr-defined]
+
+
+def climbed(
+    density: Density, points: Table, weights: np.ndarray | None, options: Options
+) -> tuple[Climb, Table | None]:
+    """Return `density.climb(...)`, after reporting whatever went wrong in it."""
+    climb, path = density.climb(points, weights, options)
+    if callable(options.kernel) and np.isnan(climb.total_shift).any():
+        raise ValueError(
+            "kernel returned a weight that is negative, NaN or infinite. It must return a "
+            "finite number, 0 or more, for every u from 0 upward."
+        )
+    if options.tol != 0 and (unsettled := int(climb.moving.sum())):
         warn_unconverged(
-            f"{unsettled:,} of {len(moving):,} points were still moving after "
+            f"{unsettled:,} of {len(points):,} points were still moving after "
             f"{options.max_steps:,} steps. Raise max_steps or tol, or pass tol=0 if that many "
             "steps is what you want."
         )
-    return shift._replace(points=_in_type_of(points, shift.points))
+    return climb, path
 
 
-def default_bandwidth(reference: np.ndarray, k: int) -> float:
-    """Return the bandwidth that `mode_shift` takes from a checked `reference` and `k`."""
-    units = Units.of(reference, widen=False)
-    with jax.enable_x64(units.dtype == np.float64):
-        return typical_radius(_placed(units.scaled(reference)), k) * 2.0**-units.exponent
-
-
-def _shift(
-    points: Table,
-    reference: Table,
-    weights: np.ndarray | None,
-    options: Options,
-    trace: bool,
-    progress: bool,
-) -> Shift:
-    given, alone = points, reference is points
-    with jax.enable_x64(np.float64 in (points.dtype, reference.dtype)):
-        points = _placed(points)
-        reference = points if alone else _placed(reference)
-        units = Units.of(points, reference, widen=gains_from_float64(options.kernel, reference))
-
-    with jax.enable_x64(units.dtype == np.float64):
-        points = units.scaled(points)
-        reference = points if alone else units.scaled(reference)
-        masses = None if weights is None else weights.astype(units.dtype)
-        if options.kernel != "knn" and masses is not None and not masses.all():
-            # Smooth kernels weigh rows against the nearest, so that one must count for something.
-            reference, masses, alone = reference[masses > 0], masses[masses > 0], False
-        kernel = make_kernel(options, reference, weights, units)
-        search, order = prepare(reference, None if masses is None else _placed(masses), kernel)
-        if order is not None and not alone:
-            order = spatial_order(points)
-        plan = Plan(make_tolerance(options, units), options.max_steps, trace, progress)
-        climb, path = climb_all(points, order, search, kernel, plan)
-
-        if isinstance(kernel, Custom) and np.isnan(climb.total_shift.sum()):
-            raise ValueError(
-                "kernel returned a weight that is negative, NaN or infinite. It must return a "
-                "finite number, 0 or more, for every u from 0 upward."
-            )
-        # The shift from a fill value may pass float32's range.
-        with np.errstate(over="ignore"):
-            ends, shifts, path = jax.tree.map(
-                lambda lengths: units.restored(lengths).astype(given.dtype, copy=False),
-                (climb.position.value, climb.total_shift, path),
-            )
-        shift = Shift(ends, shifts, climb.steps, ~climb.moving, path)
-        if isinstance(given, jax.Array):
-            return jax.device_put(shift, _home(given))
-        return jax.tree.map(np.array, shift)
-
-
-def _home(*tables: Table) -> jax.Device:
-    """Return the device to compute on: where the data lies, if any of it is in JAX's hands."""
+def devices_for(*tables: Any) -> list[jax.Device]:
+    """Return the devices to compute on: where the data lies, if any of it is in JAX's hands."""
     for table in tables:
         if isinstance(table, jax.Array):
-            return min(table.devices(), key=lambda device: device.id)
-    return backend.default_device()
+            return devices_of(table)
+    return [backend.default_device()]
 
 
-def _placed(table: Table) -> Table:
-    """Return `table` where it is prepared: in NumPy for a CPU, which compiles nothing."""
-    device = backend.default_device()
-    return np.asarray(table) if device.platform == "cpu" else jax.device_put(table, device)
+def _as_given(data: Data, climb: Climb, path: Table | None) -> Shift:
+    # The shift from a fill value may pass float32's range.
+    with jax.enable_x64(True), np.errstate(over="ignore"):
+        trace: Any = path
+        if path is not None and data.as_array:
+            steps = [data.as_array(rows) for rows in path]
+            trace = steps[0].__array_namespace__().stack(steps)
+        elif path is not None:
+            trace = [data.as_given(rows) for rows in path]
+        shifts = climb.total_shift.astype(data.precision, copy=False)
+        return Shift(data.as_given(climb.position), shifts, climb.steps, ~climb.moving, trace)
 
 
-def _in_type_of(given: Any, table: Table) -> Any:
-    if isinstance(given, list | tuple):
-        return table.tolist()
-    if hasattr(given, "iloc"):  # pandas
-        return type(given)(table, index=given.index, columns=given.columns)
-    if hasattr(given, "iter_rows"):  # polars
-        return type(given)(table, schema=given.columns, orient="row")
-    return table
+def _beside(points: jax.Array, shift: Shift) -> Shift:
+    """Return `shift` on the devices of `points`, with its rows split as theirs are."""
+    whole = each = steps = points.sharding
+    if isinstance(whole, NamedSharding):
+        each = whole.update(spec=PartitionSpec(*whole.spec[:1]))
+        steps = whole.update(spec=PartitionSpec(None, *whole.spec))
+    with jax.enable_x64(True):
+        return Shift(*map(jax.device_put, shift, (whole, each, each, each, steps)))

@@ -1,18 +1,18 @@
 """Choose the search that suits the data, the kernel and the device, and build it."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 from jax import Array
 
 from jaxgrad import backend
-from jaxgrad.data.chunks import power_of_two
+from jaxgrad.data.chunks import padded, power_of_two
 from jaxgrad.data.tables import Table
 from jaxgrad.metrics.euclidean import FAR, Position
-from jaxgrad.modes.arrays import padded, round_up
-from jaxgrad.modes.kernels import Custom, Flat, Kernel, Knn, Profile
+from jaxgrad.modes.arrays import host_or_device, round_up
+from jaxgrad.modes.kernels import Custom, Flat, Kernel, Knn, OnSphere, Profile
 from jaxgrad.modes.search import tree
 from jaxgrad.modes.search.dense import DenseSearch
 from jaxgrad.modes.search.products import ProductSearch, ShortlistSearch, centred
@@ -40,7 +40,9 @@ class Search(Protocol):
         """
 
 
-def prepare(reference: Table, weights: Table | None, kernel: Kernel) -> tuple[Search, Table | None]:
+def prepare(
+    reference: Table, weights: np.ndarray | None, kernel: Kernel
+) -> tuple[Search, Table | None]:
     """Return a search of `reference`, and the rows' spatial order if the search gains from one."""
     tuning, walker = backend.shift_tuning(), _walker(reference, weights, kernel)
     if walker is None or not _suits_tree(reference):
@@ -58,7 +60,7 @@ def gains_from_float64(kernel: str | Profile, reference: Table) -> bool:
 
 def spatial_order(rows: Table) -> Table:
     """Return a permutation that puts near rows together. It ends with indices of padding."""
-    return tree.spatial_order(padded(rows, max(power_of_two(len(rows)), _FEWEST_ROWS), FAR))
+    return tree.spatial_order(_with_far_rows(rows, max(power_of_two(len(rows)), _FEWEST_ROWS)))
 
 
 def _suits_tree(reference: Table) -> bool:
@@ -68,24 +70,25 @@ def _suits_tree(reference: Table) -> bool:
 
 
 def _walker(
-    reference: Table, weights: Table | None, kernel: Kernel
+    reference: Table, weights: np.ndarray | None, kernel: Kernel
 ) -> Callable[[tree.Tree], Search] | None:
     """Return the search that walks a tree on this device, if there is one."""
     if backend.default_device().platform == "cpu":
         return TreeSearch
     # Pallas lowers only some operations, so a user's function stays with XLA.
-    if _may_fuse(reference, weights, kernel) and not isinstance(kernel, Custom):
+    if _may_fuse(reference, weights, kernel) and not isinstance(kernel, Custom | OnSphere):
         from jaxgrad.modes.search.warp_walk import WarpSearch
 
         return WarpSearch
     return None
 
 
-def _dense_search(reference: Table, weights: Table | None, kernel: Kernel) -> Search:
+def _dense_search(reference: Table, weights: np.ndarray | None, kernel: Kernel) -> Search:
     count, columns = reference.shape
     unit = max(power_of_two(count) // (2 * _DENSE_SIZES), _FEWEST_ROWS)
     rows, weights = _padded(reference, weights, round_up(count, unit))
-    if isinstance(kernel, Flat | Custom) and rows.dtype == np.float32:
+    plain = kernel.kernel if isinstance(kernel, OnSphere) else kernel
+    if isinstance(plain, Flat | Custom) and rows.dtype == np.float32:
         # Rounded products would move rows across a sharp edge.
         return DenseSearch(rows, weights, 0)
     if not isinstance(kernel, Knn):
@@ -101,12 +104,18 @@ def _dense_search(reference: Table, weights: Table | None, kernel: Kernel) -> Se
     return ShortlistSearch(dense, centred(rows, np.dtype(np.float32)))
 
 
-def _may_fuse(reference: Table, weights: Table | None, kernel: Kernel) -> bool:
+def _may_fuse(reference: Table, weights: np.ndarray | None, kernel: Kernel) -> bool:
     """Whether to use a Pallas kernel. By default only in the form that a card has confirmed."""
     plain = reference.dtype == np.float32 and weights is None and reference.shape[1] <= 64
     checked = plain and isinstance(kernel, Knn)
     return backend.has_fused_kernels() if checked else backend.has_unchecked_kernels()
 
 
-def _padded(rows: Table, weights: Table | None, count: int) -> tuple[Array, Array | None]:
-    return padded(rows, count, FAR), None if weights is None else padded(weights, count, 0)
+def _padded(rows: Table, weights: np.ndarray | None, count: int) -> tuple[Any, Any]:
+    return _with_far_rows(rows, count), None if weights is None else padded(weights, count)
+
+
+@host_or_device("count")
+def _with_far_rows(rows: Table, count: int) -> Table:
+    widths = (0, count - len(rows)), (0, 0)
+    return rows.__array_namespace__().pad(rows, widths, constant_values=FAR)

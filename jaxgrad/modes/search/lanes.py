@@ -3,7 +3,6 @@
 The tree walk is written once against `Lanes`. This file holds the protocol and the CPU's form.
 """
 
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
@@ -67,12 +66,3 @@ class Vectors:
     def ballot(self, votes: Array) -> Array:
         bits = (1 << np.arange(WIDTH, dtype=np.uint32)[::-1]).view(np.int32)
         return self.sum(jnp.where(votes, bits, 0))
-
-
-def call_natively(function: Callable[..., Any], *args: Any) -> Any:
-    """Call `function` inside a CPU program, compiled whole into one machine-code routine.
-
-    XLA's runtime otherwise schedules each operation of a loop by itself, which costs far more
-    than an operation on 32 numbers. These attributes are how XLA marks its own small loops.
-    """
-    return set_xla_metadata(jax.jit(function)(*args), xla_cpu_small_call="true", inlineable="false")

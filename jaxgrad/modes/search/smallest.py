@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgrad import backend
-from jaxgrad.modes.search.lanes import WIDTH, call_natively
+from jaxgrad.modes.search.lanes import WIDTH
+from jaxgrad.native import call_natively
 
 # Values that their minimum stands in for.
 GROUP = 16

@@ -10,9 +10,10 @@ from jax import Array, lax
 
 from jaxgrad.metrics.euclidean import Position, mean_pull, squared_length
 from jaxgrad.modes.kernels import Kernel
-from jaxgrad.modes.search.lanes import WIDTH, Lanes, Vectors, call_natively
+from jaxgrad.modes.search.lanes import WIDTH, Lanes, Vectors
 from jaxgrad.modes.search.selection import Tally, kth_distance
 from jaxgrad.modes.search.tree import Tree
+from jaxgrad.native import call_natively
 
 State = TypeVar("State")
 

@@ -1,0 +1,40 @@
+"""Vectors under the Manhattan distance, whose average is the median of each column."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+
+from jaxgrad.metrics.containers import read_numbers
+from jaxgrad.metrics.space import TIED, Data, Geometry
+from jaxgrad.metrics.tiles import Tiled
+
+
+class Manhattan:
+    """Vectors, or series of one length."""
+
+    def read(self, name: str, given: Any) -> Data:
+        data = read_numbers(name, given, series=True)
+        # Sums of float32 differences would round, and so break ties between neighbours.
+        return data._replace(rows=np.asarray(data.rows, np.float64))
+
+    def geometry(self, reference: np.ndarray) -> Geometry:
+        def average(points: np.ndarray, members: np.ndarray, weights: np.ndarray) -> np.ndarray:
+            return np.column_stack([median(column[members], weights) for column in reference.T])
+
+        tiled = Tiled(Partial(_distance))
+        return Geometry(tiled.distances, tiled.paired, average, reference.shape[1])
+
+
+def median(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return each row's weighted median: midway, where two values halve the weight exactly."""
+    order = values.argsort(axis=1)
+    shares = np.take_along_axis(weights, order, axis=1).cumsum(axis=1)
+    middle = np.column_stack([(shares < 0.5 + slack).sum(axis=1) for slack in (-TIED, TIED)])
+    return np.take_along_axis(values, np.take_along_axis(order, middle, axis=1), axis=1).mean(1)
+
+
+def _distance(first: Array, second: Array) -> Array:
+    return jnp.abs(first - second).sum()

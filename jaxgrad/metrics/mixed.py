@@ -1,0 +1,117 @@
+"""Tables of amounts and categories. The average is the mean of the one, the other's majority."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+
+from jaxgrad.data.columns import Column, Text
+from jaxgrad.data.frames import is_frame
+from jaxgrad.data.levels import find_fault, is_padded, parse_numbers
+from jaxgrad.metrics.cells import Coding, Sheet, encode, learn_coding, open_sheet, speaking_of
+from jaxgrad.metrics.hamming import majority
+from jaxgrad.metrics.space import Data, Geometry
+from jaxgrad.metrics.tiles import Tiled
+
+# Two levels lie this many ranges apart, about one standard deviation of a normal column. With more,
+# every combination of levels is a cluster, even of columns that are pure noise.
+_MISMATCH = 0.2
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Mixed:
+    """The metric for tables that hold both amounts and categories.
+
+    The distance is the root of a sum of squares, one for each column. Amounts are divided by the
+    reference's range from its 1st to its 99th percentile; two different levels are 0.2 apart.
+
+    Args:
+        categorical: True or False for each column, or the names of a frame's categorical columns.
+            By default they are those that hold text, categories or booleans.
+    """
+
+    categorical: Any = None
+
+
+class MixedSpace(NamedTuple):
+    """The levels and ranges of a reference."""
+
+    coding: Coding
+    ranges: np.ndarray
+
+    @classmethod
+    def of(cls, metric: Mixed, name: str, reference: Any) -> "MixedSpace":
+        sheet = open_sheet(name, reference)
+        mask = _inferred(sheet) if metric.categorical is None else _mask(sheet, metric.categorical)
+        ranges = [1.0 if chosen else _range(sheet.amounts(j)) for j, chosen in enumerate(mask)]
+        return cls(learn_coding(sheet, mask), np.array(ranges))
+
+    def read(self, name: str, given: Any) -> Data:
+        return encode(open_sheet(name, given), self.coding)
+
+    def geometry(self, reference: np.ndarray) -> Geometry:
+        categorical = np.array([levels is not None for levels in self.coding])
+
+        def average(points: np.ndarray, members: np.ndarray, weights: np.ndarray) -> np.ndarray:
+            columns = zip(categorical, points.T, reference.T, strict=True)
+            return np.column_stack(
+                [
+                    (majority if chosen else _mean)(own, values[members], weights)
+                    for chosen, own, values in columns
+                ]
+            )
+
+        tiled = Tiled(Partial(_distance, categorical, 1 / self.ranges))
+        return Geometry(tiled.distances, tiled.paired, average, 2 * len(categorical))
+
+
+def _distance(categorical: Array, scales: Array, first: Array, second: Array) -> Array:
+    gaps = jnp.where(categorical, _MISMATCH * (first != second), (first - second) * scales)
+    return jnp.sqrt(jnp.square(gaps).sum())
+
+
+def _mean(own: np.ndarray, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    # From differences, so that the mean of equal values is that value.
+    return own + (weights * (values - own[:, None])).sum(axis=1)
+
+
+def _range(values: np.ndarray) -> float:
+    # Rounded inward, so that one wild cell has no say even among a few rows.
+    inner = np.percentile(values, 99, method="lower") - np.percentile(values, 1, method="higher")
+    return float(inner if inner > 0 else np.ptp(values) or 1)
+
+
+def _inferred(sheet: Sheet) -> list[bool]:
+    def is_category(label: Any, column: Column) -> bool:
+        if not isinstance(column, Text):
+            return column.dtype == bool
+        if is_padded(column) and not isinstance(parse_numbers(column), Text):
+            return False
+        with speaking_of(sheet.name):
+            if fault := find_fault(label, column):
+                raise ValueError(fault)
+        return True
+
+    mask = list(map(is_category, sheet.labels, sheet.columns))
+    if not any(mask) and not is_frame(sheet.given):
+        raise ValueError(
+            f'{sheet.name} holds only numbers, so metric="mixed" cannot tell which columns are '
+            "categories. Pass a data frame, or metric=jg.metrics.Mixed(categorical=mask)."
+        )
+    return mask
+
+
+def _mask(sheet: Sheet, categorical: Any) -> list[bool]:
+    chosen = np.asarray(categorical)
+    if chosen.dtype == bool and chosen.shape == (len(sheet.labels),):
+        return chosen.tolist()
+    names = chosen.ravel().tolist()
+    if all(isinstance(each, str) and each in sheet.labels for each in names):
+        return [label in names for label in sheet.labels]
+    raise ValueError(
+        f"categorical is {categorical!r}. Pass True or False for each of the {len(sheet.labels)} "
+        f"columns of {sheet.name}, or names of a data frame's columns."
+    )

@@ -1,0 +1,75 @@
+"""What mode shift asks of a metric: to read a user's data as rows, and to measure and average."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from jaxgrad.data.tables import Table
+
+# No one table that a shift builds may be larger. It is fixed, so a call that works is portable.
+MOST_BYTES = 4 << 30
+# Shares of a window's weight that differ by less than this are equal but for rounding.
+TIED = 1e-12
+
+
+class Data(NamedTuple):
+    """A user's points as an array of rows, and the ways back from such rows."""
+
+    rows: Table
+    # Of one point, as far as all points must agree on it.
+    shape: tuple[int, ...]
+    # The float type in which to report lengths.
+    precision: np.dtype
+    as_given: Callable[[Any], Any]
+    # None unless the points are numbers of one shape.
+    as_array: Callable[[Any], Any] | None
+
+
+class Geometry(NamedTuple):
+    """A metric at work on one reference. Arrays are NumPy's, and lengths float64."""
+
+    # From each of some points to each of some rows.
+    distances: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    # From each of some points to the one at the same place in a second array.
+    paired: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    # `average(points, members, weights)` moves each point to the average of its own reference rows.
+    # `members` and `weights` are shaped (points, window). Weights sum to 1, and some may be 0.
+    average: Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+    # About how many arithmetic operations one distance takes.
+    cost: int
+    # The most threads that may use it at once, if there is a limit.
+    threads: int | None = None
+    # The least default tolerance, as a share of the window's radius, for an average that creeps.
+    tolerance: float = 0.0
+
+
+class Space(Protocol):
+    """A metric with what it learnt from the reference. A fitted model pickles it."""
+
+    def read(self, name: str, given: Any) -> Data:
+        """Check the argument `name`, and return its points."""
+
+
+class PairwiseSpace(Space, Protocol):
+    """A space in which neighbours are found by measuring every pair."""
+
+    def geometry(self, reference: np.ndarray) -> Geometry: ...
+
+
+def check_size(size: int, need: str, cure: str) -> None:
+    """Refuse work that needs a table of `size` bytes, if that is too large."""
+    if size > MOST_BYTES:
+        raise ValueError(
+            f"{need} would take {size / 2**30:,.1f} GiB, and the limit is {MOST_BYTES >> 30} GiB. "
+            f"{cure}"
+        )
+
+
+def check_shape(name: str, shape: tuple[int, ...], reference: tuple[int, ...]) -> None:
+    """Refuse points that are shaped otherwise than the reference's."""
+    if shape != reference:
+        ours, theirs = (" × ".join(map(str, each)) or "no" for each in (shape, reference))
+        raise ValueError(
+            f"{name} has {ours} columns and reference has {theirs}. Give both the same columns."
+        )

@@ -1,0 +1,121 @@
+"""Directions and places, as unit vectors. Their average is the mean, put back on the sphere.
+
+Both distances grow with the chord between two unit vectors, so Euclidean search finds neighbours.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgrad.data.checks import describe_rows
+from jaxgrad.metrics.containers import read_numbers
+from jaxgrad.metrics.space import Data
+
+# A right angle or a full turn that was rounded to float32 may lie this far beyond the true one.
+_ROUNDING = 1 + 1e-6
+# A mean this many roundings from the centre of the sphere has no direction.
+_NO_DIRECTION = 64
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Cosine:
+    """One minus the cosine of the angle between two vectors."""
+
+    def read(self, name: str, given: Any) -> Data:
+        data = read_numbers(name, given)
+        rows = np.asarray(data.rows)
+        largest = np.abs(rows).max(axis=1, keepdims=True).astype(np.float64)
+        if len(zero := np.flatnonzero(largest == 0)):
+            raise ValueError(
+                f"{name} is zero in every column ({describe_rows(len(zero), zero[0])}), which has "
+                'no direction for metric="cosine". Drop such rows.'
+            )
+        return data._replace(rows=_unit(rows / largest).astype(rows.dtype))
+
+    def distance(self, chord: Any) -> Any:
+        return chord * chord / 2
+
+    def chord(self, distance: Any) -> Any:
+        xp = distance.__array_namespace__()
+        return xp.sqrt(2 * xp.minimum(distance, 2))
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Haversine:
+    """The angle between two places, each a latitude and a longitude in radians."""
+
+    def read(self, name: str, given: Any) -> Data:
+        data = read_numbers(name, given)
+        # Always float64: on the Earth, a float32 unit vector is off by decimetres.
+        places = np.asarray(data.rows, np.float64)
+        _check_places(name, places)
+        latitude, longitude = places.T
+        ring = np.cos(latitude)
+        rows = np.stack([ring * np.cos(longitude), ring * np.sin(longitude), np.sin(latitude)], 1)
+        eastward = longitude.min() >= 0 and longitude.max() > np.pi * _ROUNDING
+
+        def angles(ends: Any) -> np.ndarray:
+            x, y, z = np.asarray(ends).T
+            around = np.arctan2(y, x) % (2 * np.pi) if eastward else np.arctan2(y, x)
+            found = np.stack([np.arctan2(z, np.hypot(x, y)), around], axis=1)
+            if len(found) != len(rows):
+                return found
+            return np.where((np.asarray(ends) == rows).all(axis=1, keepdims=True), places, found)
+
+        return data._replace(
+            rows=rows,
+            as_given=lambda ends: data.as_given(angles(ends)),
+            as_array=lambda ends: data.as_array(angles(ends)),  # type: ignore[misc]
+        )
+
+    def distance(self, chord: Any) -> Any:
+        xp = chord.__array_namespace__()
+        return 2 * xp.arcsin(xp.minimum(chord / 2, 1))
+
+    def chord(self, distance: Any) -> Any:
+        xp = distance.__array_namespace__()
+        return 2 * xp.sin(xp.minimum(distance, np.pi) / 2)
+
+
+Sphere = Cosine | Haversine
+
+
+def along_sphere(points: Array, pull: Array) -> Array:
+    """Return the move from each point to where `points + pull` projects onto its sphere.
+
+    The result is as exact as `pull` is, however short that is beside the sphere's radius.
+    """
+
+    def dot(first: Array, second: Array) -> Array:
+        return (first * second).sum(axis=1, keepdims=True)
+
+    size = dot(points, points)
+    growth = dot(2 * points + pull, pull) / size
+    ratio = jnp.sqrt(dot(points + pull, points + pull) / size)
+    move = (pull - points * (growth / (1 + ratio))) / ratio
+    return jnp.where(ratio > _NO_DIRECTION * jnp.finfo(pull.dtype).eps, move, 0)
+
+
+def _unit(rows: np.ndarray) -> np.ndarray:
+    return rows / np.linalg.norm(rows, axis=1, keepdims=True)
+
+
+def _check_places(name: str, places: np.ndarray) -> None:
+    if places.shape[1] != 2:
+        raise ValueError(
+            f'{name} has {places.shape[1]} columns, but metric="haversine" takes two. '
+            "Pass latitude, then longitude, in radians."
+        )
+    for angles, label, limit in zip(places.T, ("latitude", "longitude"), (0.5, 2), strict=True):
+        if len(bad := np.flatnonzero(np.abs(angles) > limit * np.pi * _ROUNDING)):
+            raise ValueError(
+                f"{name} has a {label} of {angles[bad[0]]:.4g} "
+                f'({describe_rows(len(bad), bad[0])}), but metric="haversine" takes radians, up to '
+                f"{limit}π. Convert degrees with np.radians, and put latitude first."
+            )

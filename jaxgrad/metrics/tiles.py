@@ -1,0 +1,84 @@
+"""Apply a JAX function of two rows to many pairs, in tiles of a few shapes that compile once."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxgrad import backend
+from jaxgrad.data.chunks import power_of_two
+
+# A tile's side is the least of these, times a power of the second.
+_LEAST_SIDE, _GROWTH = 64, 8
+# A tile has at most this many times more rows than a block has points.
+_ROWS_PER_POINT = 64
+
+
+class Tiled(NamedTuple):
+    """A distance between two rows. It is a pytree, so the values that it uses are operands."""
+
+    distance: Callable[[Array, Array], Array]
+    x64: bool = True
+
+    def distances(self, points: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Return the distance from each of `points` to each of `rows`."""
+        tuning = backend.shift_tuning()
+        width = _side(len(rows), _ROWS_PER_POINT * tuning.block_points)
+        # XLA may hold every pair's differences at once.
+        fitting = power_of_two(tuning.distance_bytes // (width * rows[0].nbytes) + 1)
+        height = 1 if len(points) == 1 else min(_side(len(points), tuning.block_points), fitting)
+        found = np.empty((len(points), len(rows)))
+        measure = _compiled(_all_pairs, backend.default_device().platform)
+        with jax.enable_x64(self.x64):
+            for left in range(0, len(rows), width):
+                columns = filled(rows[left : left + width], width)
+                for top in range(0, len(points), height):
+                    tile = measure(
+                        self.distance, filled(points[top : top + height], height), columns
+                    )
+                    part = found[top : top + height, left : left + width]
+                    part[:] = np.asarray(tile)[: part.shape[0], : part.shape[1]]
+        return found
+
+    def paired(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """Return the distance from each row of `first` to the same row of `second`."""
+        with jax.enable_x64(self.x64):
+            return map_rows(self.distance, _LEAST_SIDE, first, second).astype(np.float64)
+
+
+def map_rows(function: Callable[..., Array], size: int, *arrays: np.ndarray) -> np.ndarray:
+    """Return `function`, a pytree, of each row of the `arrays`, taking `size` rows at a time."""
+    count, each = len(arrays[0]), _compiled(_each, backend.default_device().platform)
+    parts = [
+        each(function, *(filled(array[first : first + size], size) for array in arrays))
+        for first in range(0, count, size)
+    ]
+    return np.concatenate(parts)[:count]
+
+
+def filled(rows: np.ndarray, count: int) -> np.ndarray:
+    """Return `rows` and copies of the last, `count` in all: values that any function accepts."""
+    return rows if len(rows) == count else rows.take(np.arange(count), axis=0, mode="clip")
+
+
+def _side(count: int, most: int) -> int:
+    side = _LEAST_SIDE
+    while side * _GROWTH <= min(2 * count, most):
+        side *= _GROWTH
+    return side
+
+
+@functools.cache
+def _compiled(function: Callable[..., Array], platform: str) -> Callable[..., Array]:
+    return jax.jit(function, compiler_options=backend.shift_tuning().tile_options)
+
+
+def _all_pairs(distance: Callable[[Array, Array], Array], points: Array, rows: Array) -> Array:
+    return jax.vmap(lambda point: jax.vmap(lambda row: distance(point, row))(rows))(points)
+
+
+def _each(function: Callable[..., Array], *arrays: Any) -> Array:
+    return jax.vmap(lambda *rows: function(*rows))(*arrays)

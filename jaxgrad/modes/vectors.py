@@ -1,0 +1,86 @@
+"""The density of vectors whose average is a mean. Its whole loop is compiled."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgrad import backend
+from jaxgrad.data.tables import Table
+from jaxgrad.metrics.euclidean import Position
+from jaxgrad.metrics.sphere import Sphere, along_sphere
+from jaxgrad.modes.arguments import Options
+from jaxgrad.modes.chunks import Plan, climb_all
+from jaxgrad.modes.density import Units, make_kernel, make_tolerance
+from jaxgrad.modes.kernels import Kernel, Knn, OnSphere
+from jaxgrad.modes.loop import Climb, Step
+from jaxgrad.modes.search.choice import Search, gains_from_float64, prepare, spatial_order
+
+
+class Mean(NamedTuple):
+    """The mover to a weighted mean, which it puts back on the `sphere` if there is one."""
+
+    search: Search
+    sphere: Sphere | None
+    unit: Array  # A length of 1 in working units.
+
+    def step(self, kernel: Kernel, position: Position, radius: Array, moving: Array) -> Step:
+        pull, radius = self.search.pull(kernel, position, radius, moving)
+        if self.sphere:
+            pull = along_sphere(position.value, pull)
+        length = span = jnp.linalg.norm(pull, axis=1)
+        if self.sphere:
+            length = self.sphere.distance(span / self.unit) * self.unit
+        return Step(position.moved(pull), length, span, radius)
+
+
+class VectorDensity(NamedTuple):
+    """Rows in Euclidean space, or unit vectors on a `sphere`."""
+
+    reference: Table
+    sphere: Sphere | None
+    devices: Sequence[jax.Device]
+
+    def climb(
+        self, points: Table, weights: np.ndarray | None, options: Options
+    ) -> tuple[Climb, Table | None]:
+        reference, alone = self.reference, points is self.reference
+        with jax.enable_x64(np.float64 in (points.dtype, reference.dtype)):
+            points = _placed(points)
+            reference = points if alone else _placed(reference)
+            units = Units.of(points, reference, widen=gains_from_float64(options.kernel, reference))
+
+        with jax.enable_x64(units.dtype == np.float64):
+            points = units.scaled(points)
+            reference = points if alone else units.scaled(reference)
+            unit = units.dtype.type(2.0**units.exponent)
+            kernel = make_kernel(options, self, weights, units)
+            if self.sphere and not isinstance(kernel, Knn):
+                kernel = OnSphere(kernel, self.sphere, unit)  # type: ignore[arg-type]
+            masses = None if weights is None else weights.astype(units.dtype)
+            search, order = prepare(reference, masses, kernel)
+            if order is not None and not alone:
+                order = spatial_order(points)
+            tolerance = make_tolerance(options, units)
+            plan = Plan(self.devices, tolerance, options.max_steps, options.trace, options.progress)
+            climb, path = climb_all(points, order, Mean(search, self.sphere, unit), kernel, plan)
+            lengths = climb.position, climb.total_shift, climb.radius**0.5, path
+            ends, shifts, radius, path = jax.tree.map(units.restored, lengths)
+        return climb._replace(position=ends, total_shift=shifts, radius=radius), path  # type: ignore
+
+    def radii(self, k: int) -> np.ndarray:
+        climb, _ = self.climb(self.reference, None, Options("knn", k, None, 0.0, 1))
+        chords = np.asarray(climb.radius, np.float64)
+        return self.sphere.distance(chords) if self.sphere else chords
+
+    def without_copies(self) -> "VectorDensity":
+        return self._replace(reference=np.unique(np.asarray(self.reference), axis=0))
+
+
+def _placed(table: Table) -> Any:
+    """Return `table` where it is prepared: in NumPy for a CPU, which compiles nothing."""
+    device = backend.default_device()
+    return np.asarray(table) if device.platform == "cpu" else jax.device_put(table, device)
