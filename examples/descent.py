@@ -1,8 +1,7 @@
-"""Textbook gradient descent: its history, three rates, and both roots of a quadratic."""
-
-import warnings
+"""Textbook gradient descent on a parabola, with its history as a table and as pictures."""
 
 import jax
+import matplotlib.pyplot as plt
 
 import jaxgrad as jg
 
@@ -15,10 +14,9 @@ result = jg.minimize(parabola, 3.0, method="gd", learning_rate=0.1, step_tol=1e-
 for step in range(0, len(result.trace.x), 10):
     x, value, slope = (column[step] for column in result.trace)
     print(f"step {step:2}: x = {x:8.5f}, value = {value:8.5f}, slope = {slope:7.5f}")
+print(result.message)
 
-with warnings.catch_warnings(action="ignore", category=jg.ConvergenceWarning):
-    for rate in (0.1, 1e-6, 1.1):
-        print(f"rate {rate}: {jg.minimize(parabola, 3.0, method='gd', learning_rate=rate).message}")
-
-roots = jg.multistart(jg.find_root, lambda x: 3 + 14 * x - 5 * x**2, range(-10, 11))
-print("roots of 3 + 14x - 5x²:", *(f"{root.x:.5g}" for root in roots))
+_, (left, right) = plt.subplots(1, 2, figsize=(9, 3.6), layout="constrained")
+jg.plot.descent(parabola, result, ax=left)
+jg.plot.convergence(result, ax=right)
+plt.show()

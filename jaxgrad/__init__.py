@@ -13,6 +13,7 @@ from jaxgrad.optimize.status import Status
 from jaxgrad.reporting import ConvergenceWarning
 
 if TYPE_CHECKING:
+    from jaxgrad import plot
     from jaxgrad.logistic.cv_estimator import LogisticRegressionCV
     from jaxgrad.logistic.estimator import LogisticRegression
     from jaxgrad.modes.estimator import ModeShift
@@ -34,6 +35,7 @@ __all__ = [
     "mode_shift",
     "multistart",
     "one_process",
+    "plot",
 ]
 
 # The estimators need scikit-learn, which takes longer to import than JAX does.
@@ -45,6 +47,8 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "plot":
+        return importlib.import_module("jaxgrad.plot")
     if name not in _LAZY:
         raise AttributeError(f"module 'jaxgrad' has no attribute {name!r}")
     return getattr(importlib.import_module(_LAZY[name]), name)
