@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 import jax
 
+# A sample or a short stream is read again and again, so up to this size it is kept in memory.
+KEPT_BYTES = 96 << 20
+
 
 class Tuning(NamedTuple):
     """The sizes and strategies that suit one kind of device."""

@@ -8,10 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgrad.data.tables import Table
+from jaxgrad.data.sparse import is_sparse
 
 # Rows searched at once for NaN, so that the search needs little memory beside the data.
 _SEARCH_ROWS = 65_536
+# Of a sparse matrix, this many bad columns are named.
+_MOST_NAMED = 20
 
 
 def check_number(name: str, value: Any, *, positive: bool = False) -> float:
@@ -43,8 +45,13 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
     return value
 
 
-def check_finite(name: str, table: Table, columns: Sequence[Any] | None = None) -> None:
+def check_finite(name: str, table: Any, columns: Sequence[Any] | None = None) -> None:
     """Refuse NaN and infinity in a 2-D `table`, naming each bad column and its first bad row."""
+    if is_sparse(table):
+        bad = np.unique(table.indices[~np.isfinite(table.data)])[:_MOST_NAMED].tolist()
+        if bad:
+            check_finite(name, table[:, bad].toarray(), [columns[j] if columns else j for j in bad])
+        return
     xp = table.__array_namespace__()
     counts = np.zeros(table.shape[1], int)
     firsts = np.zeros(table.shape[1], int)

@@ -95,7 +95,8 @@ class Chunk:
 def on_device(table: Any, extras: tuple[Any, ...], count: int | None = None) -> Chunk:
     """Return the first `count` rows of `table` as a chunk. A JAX array stays where it is."""
     place = np.array([0, len(table) if count is None else count, 0, 0])
-    return jax.device_put(Chunk(table, extras, place, table.shape[1]))
+    home = table.device if isinstance(table, jax.Array) and table.committed else None
+    return jax.device_put(Chunk(table, extras, place, table.shape[1]), home)
 
 
 def copied(table: np.ndarray, extras: tuple[Any, ...], capacity: int) -> Chunk:
@@ -171,6 +172,16 @@ def shared(
 def _column_groups(width: int) -> list[range]:
     size = -(-width // _COLUMN_GROUPS)
     return [range(start, min(start + size, width)) for start in range(0, width, size)]
+
+
+def pick(array: Any, indices: np.ndarray) -> Any:
+    """Return `array[indices]`, for a JAX array as one compiled step."""
+    return _pick(array, indices) if isinstance(array, jax.Array) else array[indices]
+
+
+@jax.jit
+def _pick(array: jax.Array, indices: jax.Array) -> jax.Array:
+    return array[indices]
 
 
 def power_of_two(rows: int) -> int:

@@ -24,6 +24,15 @@ class Text(NamedTuple):
     codes: np.ndarray
     category: bool = False  # Declared as categories by the user.
     ordered: bool = False  # The values stand in the category's own order.
+    counted: np.ndarray | None = None  # What `tally` returns, where the codes are not kept.
+
+    def tally(self) -> np.ndarray:
+        """Return how many rows hold each value, and the first that does, shaped (2, values)."""
+        if self.counted is not None:
+            return self.counted
+        firsts = np.full(len(self.values), len(self.codes))
+        np.minimum.at(firsts, self.codes, np.arange(len(self.codes)))
+        return np.stack([np.bincount(self.codes, minlength=len(firsts)), firsts])
 
 
 Column = np.ndarray | Text
@@ -38,6 +47,8 @@ def open_frame(X: Any) -> tuple[Any, list[str]]:
     """Return a frame that `read_columns` can read, and its column labels as text."""
     import narwhals.stable.v2 as nw
 
+    if (arrow := nw.dependencies.get_pyarrow()) and isinstance(X, arrow.RecordBatch):
+        X = arrow.table(X)
     try:
         # pandas is read directly: narwhals hides its object, sparse and category storage.
         frame = X if is_pandas(X) else nw.from_native(X, pass_through=True)
@@ -178,7 +189,7 @@ def _classify(label: str, distinct: list[Any], codes: np.ndarray) -> Column:
     return narrow(np.array([*distinct, None], np.float64)[codes])
 
 
-def _text(distinct: list[Any], codes: np.ndarray, **kind: bool) -> Text:
+def _text(distinct: list[Any], codes: np.ndarray, **kind: Any) -> Text:
     """Spell the values, and merge those that are spelled alike. Code -1 is missing."""
     spelled = [_spell(value) for value in distinct] + [MISSING] * int(codes.min() < 0)
     values, merged = _factorise(spelled)

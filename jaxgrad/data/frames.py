@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypedDict
 
 import numpy as np
@@ -70,17 +70,45 @@ def learn_and_encode(
     coding = Coding(labels=labels, levels={}, baseline=baseline)
     if (stored := _stored_matrix(frame)) is not None:
         return stored, coding
-    columns = [
-        parse_numbers(column) if isinstance(column, Text) and is_padded(column) else column
-        for column in read_columns(frame, labels)
-    ]
+    columns = columns_to_fit(frame, labels)
     texts = {k: c for k, c in zip(labels, columns, strict=True) if isinstance(c, Text)}
-    if faults := [fault for item in texts.items() if (fault := find_fault(*item))]:
-        raise ValueError("\n".join(faults))
+    refuse_faults(texts)
     _refuse_totals({k: c for k, c in zip(labels, columns, strict=True) if not isinstance(c, Text)})
     weights = weigh(len(next(iter(texts.values())).codes)) if baseline and texts else None
     coding["levels"] = {label: learn_levels(column, weights) for label, column in texts.items()}
     return _assemble(columns, coding), coding
+
+
+def columns_to_fit(frame: Any, labels: list[str]) -> list[Column]:
+    """Return the columns of an open frame, with numbers that spaces made into text restored."""
+    return [
+        parse_numbers(column) if isinstance(column, Text) and is_padded(column) else column
+        for column in read_columns(frame, labels)
+    ]
+
+
+def refuse_faults(texts: dict[str, Text]) -> None:
+    """Refuse the text columns that should not be taken as levels."""
+    if faults := [fault for item in texts.items() if (fault := find_fault(*item))]:
+        raise ValueError("\n".join(faults))
+
+
+def coded_type(numbers: Iterable[np.ndarray]) -> np.dtype:
+    """Return the type of the matrix of a frame with these numeric columns."""
+    exact = all(v.dtype != np.float64 and fits_float32(v) for v in numbers)
+    return np.dtype(np.float32 if exact else np.float64)
+
+
+def is_wide(width: int, columns: int) -> bool:
+    """Whether a frame of so many columns makes a sparse matrix, if it is coded to this width."""
+    return width > max(_DENSE_WIDTH, _DENSE_WIDTH_PER_COLUMN * columns)
+
+
+def spell_ends(X: Any) -> str:
+    """Return the first and the last row of a frame as text."""
+    frame, _ = open_frame(X)
+    ends = [0, len(frame) - 1]
+    return repr(frame.iloc[ends].to_numpy().tolist() if is_pandas(frame) else frame[ends].rows())
 
 
 def encode(X: Any, coding: Coding) -> np.ndarray | csr_array:
@@ -152,13 +180,12 @@ def _assemble(columns: list[Column], coding: Coding) -> np.ndarray | csr_array:
             width += len(levels) - baseline
     if not width:
         raise ValueError("X has a single level in every column. Add a column that varies.")
-    is_wide = width > max(_DENSE_WIDTH, _DENSE_WIDTH_PER_COLUMN * len(columns))
+    wide = is_wide(width, len(columns))
     rows = len(next(iter((numbers | places).values())))
-    exact = all(v.dtype != np.float64 and fits_float32(v) for v in numbers.values())
-    build = _build_sparse if is_wide else _build_dense
-    matrix = build(numbers, places, (rows, width), np.float32 if exact else np.float64)
+    build = _build_sparse if wide else _build_dense
+    matrix = build(numbers, places, (rows, width), coded_type(numbers.values()).type)
     with np.errstate(all="ignore"):
-        suspect = not np.isfinite(np.sum(matrix.data if is_wide else matrix))
+        suspect = not np.isfinite(np.sum(matrix.data if wide else matrix))
     if suspect:
         _refuse_empty_rows(columns)
         names = [label for label in coding["labels"] if label not in coding["levels"]]

@@ -47,7 +47,7 @@ def find_fault(label: str, column: Text) -> str | None:
     """Say why a text column should not be taken as levels, if there is a reason."""
     if column.category:
         return None
-    counts = np.bincount(column.codes)
+    counts = column.tally()[0]
     filled = [j for j, value in enumerate(column.values) if value != MISSING]
     if not filled:
         return f"X has nothing in column {label!r}. Drop it."
@@ -154,8 +154,7 @@ def _fold(value: str) -> str:
 
 
 def _quote(column: Text, which: Sequence[int]) -> str:
-    quotes = []
+    quotes, tally = [], column.tally()
     for j in which[:_EXAMPLES]:
-        rows = np.flatnonzero(column.codes == j)
-        quotes.append(f"{name_level(column.values[j])!r} ({describe_rows(len(rows), rows[0])})")
+        quotes.append(f"{name_level(column.values[j])!r} ({describe_rows(*tally[:, j])})")
     return ", ".join(quotes)

@@ -1,7 +1,7 @@
 """Read how a user's arrays lie on a mesh of devices, whichever kind of axes it has."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -13,6 +13,17 @@ def is_spread(array: Any) -> bool:
     """Whether `array` is known to lie on several devices."""
     known = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
     return known and len(array.sharding.device_set) > 1
+
+
+def on_host(array: Any) -> Any:
+    """Return an array that lies on several devices as a NumPy array, and anything else as it is."""
+    if not is_spread(array):
+        return array
+    if array.is_fully_addressable:
+        return np.asarray(array)
+    from jax.experimental.multihost_utils import process_allgather
+
+    return process_allgather(array, tiled=True)
 
 
 def by_rows(devices: np.ndarray) -> NamedSharding:
@@ -39,6 +50,13 @@ def without_mesh() -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if mesh.empty else jax.set_mesh(None)  # type: ignore[arg-type]
 
 
+@contextlib.contextmanager
+def in_float64() -> Iterator[None]:
+    """Enable x64, outside any mesh."""
+    with jax.enable_x64(True), without_mesh():
+        yield
+
+
 def on_automatic_axes(solve: Callable[[Any, Any], Any], data: Any, rest: Any) -> Any:
     """Return `solve(data, rest)`, with the compiler left to place what follows from sharded `data`.
 
@@ -47,9 +65,7 @@ def on_automatic_axes(solve: Callable[[Any, Any], Any], data: Any, rest: Any) ->
     leaves = jax.tree.leaves(data)
     if any(map(is_spread, leaves)):
         with without_mesh():
-            return solve(
-                data, jax.tree.map(lambda a: jax.device_get(a) if is_spread(a) else a, rest)
-            )
+            return solve(data, jax.tree.map(on_host, rest))
     for leaf in leaves:
         if (
             isinstance(leaf, jax.core.Tracer)

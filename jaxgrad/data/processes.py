@@ -42,6 +42,8 @@ def all_sum(tree: Any) -> Any:
 
 def together(work: Callable[[], Found]) -> list[Found]:
     """Return what `work()` gives on each process. If it fails on one, it raises on all."""
+    if not are_joined():
+        return [work()]
     try:
         found = work()
     except Exception as error:
@@ -52,6 +54,13 @@ def together(work: Callable[[], Found]) -> list[Found]:
         if fault is not None:
             raise ValueError(f"Process {rank} failed: {fault}")
     return [found for found, _ in outcomes]
+
+
+def agreed(work: Callable[[], Found]) -> Found:
+    """Return this process's `work()`, unless that fails on any process."""
+    found: list[Found] = []
+    together(lambda: found.append(work()))
+    return found[0]
 
 
 def _exchange(value: Any) -> list[Any]:

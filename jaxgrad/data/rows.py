@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import itertools
 import os
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -16,15 +17,17 @@ import jax
 import numpy as np
 
 from jaxgrad import backend
-from jaxgrad.data import chunks
+from jaxgrad.data import chunks, processes
 from jaxgrad.data.blocks import add_up
-from jaxgrad.data.chunks import Chunk
+from jaxgrad.data.chunks import Chunk, pick
+from jaxgrad.data.pieces import Pieces, as_pieces
 from jaxgrad.data.sparse import SparseChunk, is_sparse
 
 # A part smaller than this costs more to dispatch than a second thread saves.
 _LEAST_PART_BYTES = 2 << 20
 # Ctrl-C waits for a part to end.
 _MOST_PART_BYTES = 512 << 20
+_MARKED_ROWS = 256
 
 Part = Chunk | SparseChunk
 
@@ -33,11 +36,12 @@ class Parts(NamedTuple):
     """Rows that no compiled loop can hold. `loaders()` yields a function to fetch each part."""
 
     loaders: Callable[[], Iterable[Callable[[], Part]]]
+    is_joint: bool = False  # Whether other processes add their own rows to every sum.
 
     def sum(self, score: Callable[[Any], Any]) -> Any:
         """Add up the pytrees `score(part)` as NumPy arrays, in a fixed order, on all cores."""
         terms = ahead(lambda load: jax.device_get(score(load())), self.loaders(), backend.cores())
-        return add_up(terms)
+        return processes.all_sum(add_up(terms)) if self.is_joint else add_up(terms)
 
 
 def ahead(work: Callable[[Any], Any], items: Iterable[Any], depth: int) -> Iterator[Any]:
@@ -57,6 +61,8 @@ def ahead(work: Callable[[Any], Any], items: Iterable[Any], depth: int) -> Itera
 
 def lay_out(table: Any, extras: tuple[Any, ...]) -> Chunk | Parts:
     """Return the rows of `table` with their `extras`, copying no more than a small table."""
+    if isinstance(table, Pieces):
+        return _lay_out_pieces(table, extras)
     if isinstance(table, jax.Array):
         return chunks.on_device(table, extras)
     if is_sparse(table):
@@ -68,13 +74,47 @@ def lay_out(table: Any, extras: tuple[Any, ...]) -> Chunk | Parts:
         spans = _split(len(table), table.nbytes)
         capacity = min(chunks.power_of_two(spans[0][1]), len(table))
         return _held([chunks.shared(table, extras, *span, capacity) for span in spans])
-    slab = chunks.power_of_two(backend.tuning().slab_bytes // table[0].nbytes)
+    return Parts(lambda: _copiers(table, extras))
+
+
+def _copiers(table: np.ndarray, extras: tuple[Any, ...]) -> Iterator[Callable[[], Chunk]]:
+    """Yield functions that each copy a slab of rows."""
+    slab = chunks.power_of_two(min(_slab_rows(table) or 1, len(table)))
 
     def load(start: int) -> Chunk:
         cells, columns = jax.tree.map(lambda a: a[start : start + slab], (table, extras))
         return chunks.copied(cells, columns, slab)
 
-    return Parts(lambda: (functools.partial(load, at) for at in range(0, len(table), slab)))
+    return (functools.partial(load, at) for at in range(0, len(table), slab))
+
+
+def _lay_out_pieces(table: Pieces, extras: tuple[Any, ...]) -> Parts:
+    def own(start: int, count: int) -> tuple[Any, ...]:
+        return jax.tree.map(lambda a: a[start : start + count], extras)
+
+    def loaders() -> Iterator[Callable[[], Part]]:
+        count = 0
+        for start, piece in table.each():
+            count = piece.shape[0]
+            if table.is_held:
+                laid = lay_out(piece, own(start, count))
+                yield from (laid if isinstance(laid, Parts) else _held([laid])).loaders()
+            # The rest are copied before the next is read, which may reuse their memory.
+            elif table.holds_sparse:
+                yield from _held(
+                    [SparseChunk.of(piece.copy(), own(start, count), 0, count)]
+                ).loaders()
+            else:
+                for load in _copiers(piece, own(start, count)):
+                    yield from _held([load()]).loaders()
+        if not count:
+            # A process with none of the rows still brings zeros to the sum.
+            yield lambda: chunks.copied(np.zeros((0, table.shape[1]), table.dtype), own(0, 0), 1)
+
+    if not table.is_held:
+        return Parts(loaders, table.is_joint)
+    ready = list(loaders())
+    return Parts(lambda: ready, table.is_joint)
 
 
 def with_extras(rows: Chunk | Parts, table: Any, extras: tuple[Any, ...]) -> Chunk | Parts:
@@ -86,9 +126,12 @@ def with_extras(rows: Chunk | Parts, table: Any, extras: tuple[Any, ...]) -> Chu
 
 
 def take(table: Any, extras: tuple[Any, ...], indices: np.ndarray) -> Chunk | Parts:
-    """Return the rows of `table` at `indices`. `extras` are theirs, on the host."""
+    """Return the rows of `table` at ascending `indices`. `extras` are theirs, on the host."""
     if not isinstance(table, jax.Array):
-        return lay_out(table[indices], extras)
+        subset = as_pieces(table, _slab_rows(table)).subset(indices)
+        if subset.nbytes > backend.KEPT_BYTES:
+            return lay_out(subset, extras)
+        return lay_out(subset.held() if subset.is_joint else table[indices], extras)
     capacity = chunks.power_of_two(len(indices))
     wanted, extras = jax.tree.map(lambda a: chunks.padded(a, capacity), (indices, extras))
     return chunks.on_device(pick(table, wanted), extras, len(indices))
@@ -101,14 +144,21 @@ def scattered(count: int, size: int) -> np.ndarray:
     return edges[:-1] + (np.random.default_rng(0).random(size) * np.diff(edges)).astype(int)
 
 
-def pick(array: Any, indices: np.ndarray) -> Any:
-    """Return `array[indices]`, for a JAX array as one compiled step."""
-    return _pick(array, indices) if isinstance(array, jax.Array) else array[indices]
+def fingerprint(tables: list[Any]) -> tuple[Any, ...]:
+    """Return a mark of a few rows of each table, which tells different data apart."""
+
+    def mark(table: Any) -> tuple[Any, int]:
+        rows = pick(table, scattered(table.shape[0], min(table.shape[0], _MARKED_ROWS)))
+        return table.shape, zlib.crc32(np.ascontiguousarray(rows.data if is_sparse(rows) else rows))
+
+    return tuple(mark(table) for table in tables if table is not None)
 
 
-@jax.jit
-def _pick(array: jax.Array, indices: jax.Array) -> jax.Array:
-    return array[indices]
+def _slab_rows(table: Any) -> int | None:
+    """Return how many rows of a dense array to copy at once."""
+    if not isinstance(table, np.ndarray):
+        return None
+    return max(backend.tuning().slab_bytes // table[0].nbytes, 1)
 
 
 def _split(count: int, nbytes: int) -> list[tuple[int, int]]:

@@ -8,9 +8,13 @@ import numpy as np
 
 from jaxgrad import backend
 from jaxgrad.data import chunks
+from jaxgrad.data.chunks import pick
 from jaxgrad.data.minibatches import batch_at, steps_per_epoch
-from jaxgrad.data.rows import Part, ahead, pick
+from jaxgrad.data.rows import Part, ahead
 from jaxgrad.data.sparse import SparseChunk, is_sparse
+
+# A slab of a file is made of this many runs of neighbouring rows. A single row costs a seek too.
+_RUNS = 256
 
 _rows_at = jax.jit(batch_at, static_argnames="batch_size")
 
@@ -18,19 +22,23 @@ _rows_at = jax.jit(batch_at, static_argnames="batch_size")
 def shuffled_slabs(
     table: Any, extras: tuple[Any, ...], batch_size: int, seed: int, epochs: int
 ) -> Iterator[tuple[Part, int, bool]]:
-    """Yield slabs of whole batches: the rows, their count, and whether an epoch ends.
+    """Yield shuffled slabs: the rows, their count, and whether an epoch ends.
 
     Each slab is drawn from the whole table, so sorted rows are no worse than any others.
     """
     count = table.shape[0]
-    row_bytes = max(table.data.nbytes // count, 1) if is_sparse(table) else table.nbytes // count
+    row_bytes = max((table.data if is_sparse(table) else table).nbytes // count, 1)
     batches = min(backend.tuning().slab_bytes // row_bytes, count) // batch_size + 1
     size = chunks.power_of_two(batches) * batch_size
+    is_file = chunks.is_mapped(table.data if is_sparse(table) else table) and not size % _RUNS
     slabs = steps_per_epoch(count, size)
 
     def gather(step: int) -> tuple[Part, int, bool]:
-        indices = _rows_at(step, seed, count, size)[0]
-        filled = min(size, count - step % slabs * size)
+        if is_file:
+            indices, filled = _runs_at(step, seed, count, size)
+        else:
+            indices = _rows_at(step, seed, count, size)[0]
+            filled = min(size, count - step % slabs * size)
         if not isinstance(table, jax.Array):
             indices = np.asarray(indices)
         cells, columns = pick(table, indices), jax.tree.map(lambda a: pick(a, indices), extras)
@@ -41,3 +49,13 @@ def shuffled_slabs(
         return rows, filled, (step + 1) % slabs == 0
 
     return ahead(gather, range(epochs * slabs), 2)
+
+
+def _runs_at(step: int, seed: int, count: int, size: int) -> tuple[np.ndarray, int]:
+    """Return a run of rows from each stretch of the table, mixed and padded, and their count."""
+    slabs, run = steps_per_epoch(count, size), size // _RUNS
+    turns = np.random.default_rng([seed, step // slabs]).integers(slabs, size=_RUNS)
+    starts = (np.arange(_RUNS) * slabs + (turns + step) % slabs) * run
+    indices = (starts[:, None] + np.arange(run)).ravel()
+    indices = np.random.default_rng([seed, 0, step]).permutation(indices[indices < count])
+    return chunks.padded(indices, size), len(indices)

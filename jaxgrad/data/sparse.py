@@ -10,11 +10,21 @@ from numpy.lib.stride_tricks import as_strided
 
 from jaxgrad.data.blocks import add_up
 from jaxgrad.data.chunks import padded, power_of_two
+from jaxgrad.data.tables import as_table
 
 
 def is_sparse(table: Any) -> bool:
-    """Whether `table` is a SciPy sparse matrix or array. Imports nothing."""
-    return hasattr(table, "tocsr")
+    """Whether `table` is a SciPy sparse matrix or array, or is made of them. Imports nothing."""
+    return hasattr(table, "tocsr") or getattr(table, "holds_sparse", False)
+
+
+def as_matrix(X: Any) -> Any:
+    """Return `X` as a checked CSR matrix if it is sparse, and otherwise as a dense table."""
+    if is_sparse(X) and X.ndim == 2 and 0 not in X.shape and X.dtype.kind != "c":
+        return as_csr(X)
+    # Any other sparse matrix is refused, in the words used for a dense one of its shape and type.
+    dense = np.broadcast_to(X.dtype.type(0), X.shape) if is_sparse(X) else X
+    return as_table("X", dense)
 
 
 def as_csr(matrix: Any) -> Any:

@@ -5,7 +5,6 @@ The rows are a pytree of arrays. Beside them a function gets `real`, which is No
 
 import dataclasses
 import math
-import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -19,12 +18,9 @@ from jaxgrad.data import processes
 from jaxgrad.data.blocks import accumulate, sum_blocks
 from jaxgrad.data.chunks import is_mapped, is_shareable
 from jaxgrad.data.meshes import by_rows, is_spread, rows_like
-from jaxgrad.data.rows import ahead, scattered
+from jaxgrad.data.rows import ahead, fingerprint
 
 Score = Callable[[Any, Array | None], Any]
-
-# This many rows tell whether every process has brought the same ones.
-_GLANCE_ROWS = 256
 
 
 @jax.tree_util.register_dataclass
@@ -183,14 +179,12 @@ def _joined(arrays: Any) -> Resident | None:
     """Spread every process's rows over its devices, unless all have brought the same rows."""
     leaves, local = jax.tree.leaves(arrays), jax.local_device_count()
     count = len(leaves[0])
-    glance = scattered(count, min(count, _GLANCE_ROWS))
-    mark = [zlib.crc32(np.ascontiguousarray(leaf[glance])) for leaf in leaves]
     forms, counts, marks = zip(
-        *processes.together(lambda: (str(_row_of(arrays)), count, mark)), strict=True
+        *processes.together(lambda: (str(_row_of(arrays)), count, fingerprint(leaves))), strict=True
     )
     if len(set(forms)) > 1:
         raise ValueError(f"data has rows of different forms on the processes: {set(forms)}.")
-    if len(set(counts)) == 1 and all(each == mark for each in marks):
+    if len(set(marks)) == 1:
         return None
     shares = tuple(len(range(at, each, local)) for each in counts for at in range(local))
     ends = np.cumsum(shares[jax.process_index() * local :][:local])

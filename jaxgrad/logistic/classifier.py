@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 from jaxgrad.data import frames
 from jaxgrad.data.checks import check_count, check_number
 from jaxgrad.data.tables import on_host_if_cpu
-from jaxgrad.logistic import inputs, labels, prediction
+from jaxgrad.logistic import inputs, labels, prediction, shares
 from jaxgrad.logistic.outcome import Ending, Outcome
 from jaxgrad.logistic.problem import Problem, prepare
 from jaxgrad.reporting import warn_unconverged
@@ -27,6 +27,18 @@ _ADVICE = {
         "finite coefficients. Use alpha > 0, or drop the columns that summary(X, y) names."
     ),
 }
+# Processes that fit one model together must agree on these.
+_SHARED_OPTIONS = (
+    "alpha",
+    "alphas",
+    "l1_ratio",
+    "fit_intercept",
+    "class_weight",
+    "solver",
+    "learning_rate",
+    "max_iter",
+    "tol",
+)
 
 
 class Training(NamedTuple):
@@ -113,8 +125,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
         **options: bool,
     ) -> Training:
         """Check the labels and weights, and lay out the rows. `known` classes are all kept."""
-        matrix = on_host_if_cpu(matrix)
         labels.warn_if_column(y, DataConversionWarning)
+        setting = {name: getattr(self, name, None) for name in _SHARED_OPTIONS}
+        matrix, y, sample_weight = shares.join(on_host_if_cpu(matrix), y, sample_weight, setting)
         classes, numbers = labels.number_labels(y, matrix.shape[0], known)
         weights = labels.weigh(classes, numbers, sample_weight, self.class_weight)
         classes, numbers = labels.present_classes(

@@ -2,11 +2,11 @@
 
 from typing import Any, Self
 
-import jax
 import numpy as np
 from sklearn.model_selection import check_cv
 
 from jaxgrad.data.checks import check_count, check_number
+from jaxgrad.data.meshes import in_float64
 from jaxgrad.logistic import inputs
 from jaxgrad.logistic.auto import MAX_STEPS, Solver
 from jaxgrad.logistic.classifier import Classifier
@@ -54,7 +54,7 @@ class LogisticRegressionCV(Classifier):
         alphas = _check_alphas(self.alphas)
         l1_ratio, tol, max_steps = self._check_shared_options()
         max_steps = MAX_STEPS if max_steps is None else max_steps
-        with jax.enable_x64(True):
+        with in_float64():
             training = self._read(*inputs.learn_matrix(X, baseline=False), y, sample_weight)
             problem, scores, missed = training.problem, [], 0
             labels = np.asarray(problem.labels)

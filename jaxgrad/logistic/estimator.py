@@ -1,14 +1,16 @@
 """`LogisticRegression`: checks its options and hands the data to a solver."""
 
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self
 
-import jax
 import numpy as np
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
+from jaxgrad.data import processes
 from jaxgrad.data.checks import check_choice, check_count, check_number
-from jaxgrad.logistic import gd, inputs, sgd
+from jaxgrad.data.meshes import in_float64
+from jaxgrad.logistic import batches, gd, inputs, sgd
 from jaxgrad.logistic.auto import MAX_STEPS, Solver
 from jaxgrad.logistic.classifier import Classifier, Training
 from jaxgrad.logistic.inference import Summary, summarise
@@ -94,16 +96,22 @@ class LogisticRegression(Classifier):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to `X`: a NumPy or JAX array, a memory map, a sparse matrix or a data frame."""
         options = self._check_options(self.solver)
-        with jax.enable_x64(True):
+        with in_float64():
             matrix, coding = inputs.learn_matrix(X, sample_weight, baseline=options.baseline)
-            training = self._read(matrix, coding, y, sample_weight, centre=options.solver != "gd")
-            unit = "epoch" if options.solver == "sgd" else "step"
-            with reporter(self.progress, unit, training.problem.total_weight) as report:
-                outcome, history = self._solve(training, options, report)
-        # Finishing its epochs is all that "sgd" was asked to do, unless it was given a tolerance.
-        quiet = options.solver == "sgd" and not options.tol
-        self._store(training, outcome, quiet=quiet, _history=history, _alpha=options.alpha)
-        return self
+            return self._fit(options, matrix, coding, y, sample_weight)
+
+    def fit_batches(self, make_batches: Callable[[], Iterable[Any]]) -> Self:
+        """Fit to more rows than memory holds, with the result that `fit` would give.
+
+        `make_batches()` is called for each pass, and returns an iterator over the same batches in
+        the same order. Each is `(X, y)` or `(X, y, sample_weight)`, with any `X` that `fit` takes.
+        """
+        options = self._check_options(self.solver)
+        rows = batches.read(
+            make_batches, baseline=options.baseline, at_random=options.solver == "sgd"
+        )
+        with in_float64():
+            return self._fit(options, *rows)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Make one epoch of "sgd" over these rows, going on from the model so far.
@@ -127,7 +135,7 @@ class LogisticRegression(Classifier):
                 f"classes is {classes!r}, but the model has {self.classes_!r}. "
                 "Pass the same classes every time, or start a new model."
             )
-        with jax.enable_x64(True):
+        with in_float64():
             if fitted:
                 matrix, coding, classes = self._known_matrix(X), self._coding, self.classes_
             else:
@@ -154,7 +162,7 @@ class LogisticRegression(Classifier):
                 f"alpha was {self._alpha:g}, and a penalised fit has no honest p-values. "
                 "Fit with alpha=0 for a summary."
             )
-        with jax.enable_x64(True):
+        with in_float64():
             matrix = self._known_matrix(X)
             problem, classes, _ = self._read(matrix, self._coding, y, sample_weight)
             if not np.array_equal(classes, self.classes_):
@@ -172,6 +180,16 @@ class LogisticRegression(Classifier):
             warn(note)
         return table
 
+    def _fit(self, options: Options, matrix: Any, coding: Any, y: Any, sample_weight: Any) -> Self:
+        training = self._read(matrix, coding, y, sample_weight, centre=options.solver != "gd")
+        unit = "epoch" if options.solver == "sgd" else "step"
+        with reporter(self.progress, unit, training.problem.total_weight) as report:
+            outcome, history = self._solve(training, options, report)
+        # Finishing its epochs is all that "sgd" was asked to do, unless it was given a tolerance.
+        quiet = options.solver == "sgd" and not options.tol
+        self._store(training, outcome, quiet=quiet, _history=history, _alpha=options.alpha)
+        return self
+
     def _check_options(self, solver: str) -> Options:
         check_choice("solver", self.solver, _DEFAULT_STEPS)
         l1_ratio, tol, max_steps = self._check_shared_options()
@@ -182,6 +200,11 @@ class LogisticRegression(Classifier):
             )
         if batch_size is not None and solver != "sgd":
             raise ValueError(f"batch_size does nothing for solver={solver!r}. Use 'sgd' with it.")
+        if solver == "sgd" and processes.are_joined():
+            raise ValueError(
+                "solver='sgd' and partial_fit take their steps one after another, on one process. "
+                "Use solver='auto' on several, or fit apart under `with jaxgrad.one_process():`."
+            )
         return Options(
             solver,
             check_number("alpha", self.alpha),

@@ -1,13 +1,14 @@
 """Check labels and weights, and number the classes. Labels on a GPU stay there."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxgrad.data.checks import describe_rows
-from jaxgrad.data.rows import pick, scattered
+from jaxgrad.data.chunks import pick
+from jaxgrad.data.rows import scattered
 from jaxgrad.data.tables import on_host_if_cpu
 from jaxgrad.reporting import warn
 
@@ -15,6 +16,14 @@ from jaxgrad.reporting import warn
 _GLANCE_ROWS = 512
 # Past this many, and half of the rows, labels are taken to be identifiers or amounts.
 _MANY_CLASSES = 50
+_MIXED = "Unknown label type: y mixes text with other values. Convert it to one type."
+
+
+class Numbered(NamedTuple):
+    """Labels as their sorted classes, and each row's place among them."""
+
+    classes: np.ndarray
+    numbers: Any
 
 
 def as_vector(name: str, values: Any, count: int) -> Any:
@@ -38,8 +47,37 @@ def as_vector(name: str, values: Any, count: int) -> Any:
     return vector
 
 
-def number_labels(y: Any, count: int, known: Any = None) -> tuple[np.ndarray, Any]:
-    """Return the sorted classes, which are `known` if that is given, and each row's number."""
+def number_labels(y: Any, count: int, known: Any = None) -> Numbered:
+    """Number the labels of all the rows. The classes are `known`, if that is given."""
+    classes, numbers = y if isinstance(y, Numbered) else _number(y, count, known)
+    if len(classes) > max(_MANY_CLASSES, count // 2) and known is None:
+        raise ValueError(
+            f"y has {len(classes):,} different values in {count:,} rows, so they are identifiers "
+            "or amounts. Pass class labels."
+        )
+    return Numbered(classes, numbers)
+
+
+def number_share(y: Any, count: int) -> Numbered:
+    """Number the labels of some of the rows, on the host."""
+    classes, numbers = y if isinstance(y, Numbered) else _number(y, count, None)
+    return Numbered(classes, np.asarray(numbers))
+
+
+def joined(ys: Sequence[Numbered], weights: Sequence[Any]) -> tuple[Numbered, np.ndarray | None]:
+    """Return the labels and the weights of several shares of the rows, end to end."""
+    if len({isinstance(each.classes[0], str) for each in ys}) > 1:
+        raise ValueError(_MIXED)
+    classes = _classes(np.concatenate([each.classes for each in ys]))
+    numbers = np.concatenate([_numbers(own, classes)[numbers] for own, numbers in ys])
+    if all(each is None for each in weights):
+        return Numbered(classes, numbers), None
+    pairs = zip(ys, weights, strict=True)
+    filled = [np.ones(len(y.numbers)) if each is None else each for y, each in pairs]
+    return Numbered(classes, numbers), np.concatenate(filled)
+
+
+def _number(y: Any, count: int, known: Any) -> tuple[np.ndarray, Any]:
     if y is None:
         raise ValueError("fit requires y to be passed, but the target y is None. Pass the labels.")
     y = as_vector("y", y, count)
@@ -60,14 +98,7 @@ def number_labels(y: Any, count: int, known: Any = None) -> tuple[np.ndarray, An
         _refuse_missing("y", np.asarray(y))
         if isinstance(error, ValueError):
             raise
-        raise ValueError(
-            "Unknown label type: y mixes text with other values. Convert it to one type."
-        ) from error
-    if len(classes) > max(_MANY_CLASSES, count // 2) and known is None:
-        raise ValueError(
-            f"y has {len(classes):,} different values in {count:,} rows, so they are identifiers "
-            "or amounts. Pass class labels."
-        )
+        raise ValueError(_MIXED) from error
     return classes, numbers
 
 

@@ -21,9 +21,17 @@ def margins(X: Any, coef: np.ndarray, intercept: np.ndarray, sizes: np.ndarray) 
     with _namespace(X) as xp, np.errstate(invalid="ignore", over="ignore"):
         if X.dtype == np.float64 or (np.abs(coef) @ sizes).max() < _MOST_FLOAT32_TERMS:
             return X @ coef.T.astype(X.dtype) + intercept.astype(X.dtype)
+        if isinstance(X, jax.Array):
+            return _precise_margins(X, coef, intercept)
         size = block_rows(2 * X.shape[1])
         blocks = (X[at : at + size].astype(np.float64) for at in range(0, len(X), size))
         return xp.concatenate([(block @ coef.T + intercept).astype(X.dtype) for block in blocks])
+
+
+@jax.jit
+def _precise_margins(X: jax.Array, coef: jax.Array, intercept: jax.Array) -> jax.Array:
+    # A sum and not a product, so that XLA widens each cell as it reads it, wherever that lies.
+    return ((X[:, None, :] * coef).sum(axis=2) + intercept).astype(X.dtype)
 
 
 def all_finite(margins: Any) -> bool:

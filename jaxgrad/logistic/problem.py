@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxgrad.data.rows import lay_out, pick, scattered, with_extras
+from jaxgrad.data.chunks import pick
+from jaxgrad.data.pieces import Pieces
+from jaxgrad.data.rows import lay_out, scattered, with_extras
 from jaxgrad.data.sparse import is_sparse
 from jaxgrad.logistic.design import Design
 from jaxgrad.logistic.objective import Penalty
@@ -13,7 +15,7 @@ from jaxgrad.logistic.objective import Penalty
 # The median of this many rows is well within a column's spread, which is all that centring needs.
 # The rows are held dense, so of a very wide table there are fewer.
 _PROBE_ROWS, _LEAST_PROBE_ROWS, _PROBE_CELLS = 31, 5, 1 << 18
-# Centring fills a sparse column, so only full ones are centred, and only this far from zero.
+# Centring fills a sparse column, so only one that lies this far from zero is centred.
 _FAR_SPREADS = 100
 
 
@@ -90,5 +92,11 @@ def _centre_sparse(X: Any, probe: np.ndarray) -> tuple[Any, np.ndarray]:
     far = np.abs(low) > _FAR_SPREADS * (high - low)
     if not far.any():
         return X, np.zeros(len(far))
-    center = np.where(far & (np.bincount(X.indices, minlength=len(far)) == X.shape[0]), low, 0)
-    return type(X)((X.data - center[X.indices], X.indices, X.indptr), shape=X.shape), center
+    from scipy.sparse import csr_array
+
+    center = np.where(far, low, 0)
+
+    def centre(rows: Any) -> Any:
+        return rows - csr_array(np.ones((rows.shape[0], 1))) @ csr_array(center[None])
+
+    return X.mapped(centre) if isinstance(X, Pieces) else centre(X), center

@@ -1,0 +1,79 @@
+"""Turn a stream of batches into a matrix that is read on each pass, with its labels and weights."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxgrad import backend
+from jaxgrad.data import frames, processes
+from jaxgrad.data.census import Census, merged
+from jaxgrad.data.pieces import Piece, Pieces
+from jaxgrad.data.sparse import as_matrix, is_sparse
+from jaxgrad.data.stream import Stream, collected
+from jaxgrad.logistic import labels
+
+
+class Survey(NamedTuple):
+    """What the first pass finds."""
+
+    census: Census
+    y: labels.Numbered
+    weights: np.ndarray | None
+    marks: list[Any]  # By which each batch is known again.
+
+
+def read(make_batches: Any, *, baseline: bool, at_random: bool) -> tuple[Any, Any, Any, Any]:
+    """Return the matrix, its coding, the labels and the weights.
+
+    Rows that are few, or are to be read `at_random`, are copied to where that is quick.
+    """
+    stream = Stream(make_batches)
+    own, y, weights, marks = processes.agreed(lambda: _survey(stream))
+    whole = merged(processes.together(lambda: own))
+    coding = whole.coding(baseline=baseline)
+    code = as_matrix if coding is None else functools.partial(_encode, coding)
+
+    def each() -> Iterator[Piece]:
+        start = 0
+        for piece in stream.again(marks, _mark, code):
+            yield start, piece if is_sparse(piece) else np.asarray(piece, whole.dtype)
+            start += piece.shape[0]
+
+    count, width, nnz = len(y.numbers), whole.width, own.nnz
+    if coding is not None:
+        width = len(frames.coded_names(coding))
+        nnz = count * whole.width if frames.is_wide(width, whole.width) else None
+    matrix = Pieces(each, (count, width), whole.dtype if nnz is None else np.dtype(float), nnz)
+    if at_random or matrix.nbytes <= backend.KEPT_BYTES:
+        matrix = processes.agreed(functools.partial(collected, matrix))
+    return matrix, coding, y, weights
+
+
+def _survey(stream: Stream) -> Survey:
+    censuses: list[Census] = []
+
+    def take(X: Any, y: Any, weights: Any) -> tuple[Any, ...]:
+        census = Census.of(X)
+        found = labels.number_share(y, census.rows), labels.row_weights(weights, census.rows)
+        censuses[:] = [merged([*censuses, census])]
+        return *found, _mark(X)
+
+    if not (batches := list(stream.read(take))):
+        raise ValueError("make_batches gave no rows. Check how they are read or filtered.")
+    ys, weights, marks = zip(*batches, strict=True)
+    return Survey(censuses[0], *labels.joined(ys, weights), list(marks))
+
+
+def _encode(coding: Any, X: Any) -> Any:
+    return as_matrix(frames.encode(X, coding))
+
+
+def _mark(X: Any) -> tuple[Any, ...]:
+    """Return the shape and the ends of a batch, which a shuffle or a new file would change."""
+    if frames.is_frame(X):
+        return np.shape(X), hash(frames.spell_ends(X))
+    ends = as_matrix(X)[np.array([0, -1])]
+    cells = (ends.indices, ends.data) if is_sparse(ends) else (np.asarray(ends),)
+    return np.shape(X), hash(tuple(each.tobytes() for each in cells))
