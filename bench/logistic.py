@@ -26,6 +26,7 @@ from jaxgrad.logistic.problem import prepare
 _ASCENT_STEPS = 150
 # On a large tall table the peers first race on a share of the rows, where losing takes less long.
 _TRIAL_SHARE, _TRIAL_ROWS_EACH, _TRIAL_CELLS = 10, 20, 10_000_000
+_SGD_EXCESS = 1e-3
 EXCESS = "relative excess over the optimum"
 
 
@@ -134,6 +135,37 @@ def sparse_case(scale: float) -> Case:
     return fit_case("Sparse tf-idf", *tables.tfidf(max(int(90_000 * scale), 400), 50_000), 2)
 
 
+def sgd_case(scale: float) -> Case:
+    X, y = tables.dense(max(int(530_000 * scale), 2000), 100, "raw")
+    order, mean, spread = np.argsort(y, kind="stable"), X.mean(axis=0), X.std(axis=0)
+    standard, by_label = (X - mean) / spread, (X[order], y[order])
+    error, _ = excess(X, y)
+    # The penalty means something else on standardised columns, so each has its own optimum.
+    peer_error, _ = excess(standard, y)
+
+    def ours(epochs: int) -> Any:
+        return jg.LogisticRegression(solver="sgd", max_iter=epochs, random_state=0).fit(*by_label)
+
+    def peer(epochs: int, **options: Any) -> Any:
+        options |= {"alpha": 1 / len(y), "max_iter": epochs, "tol": None, "random_state": 0}
+        return linear_model.SGDClassifier("log_loss", **options).fit(standard, y)
+
+    def soonest(name: str, fit: Any, error: Any, target: float | None = None) -> Contender:
+        epochs = next((each for each in (1, 2, 3, 5) if error(fit(each)) < _SGD_EXCESS), 5)
+        return Contender(f"{name}, {epochs} epochs", lambda: fit(epochs), error, target)
+
+    def contenders() -> Iterator[Contender]:
+        yield soonest("jaxgrad, raw and sorted", ours, error)
+        yield Contender("the same, 5 epochs", lambda: ours(5), error)
+        yield soonest("SGDClassifier, standardised and shuffled", peer, peer_error, 3)
+        tuned = functools.partial(peer, learning_rate="constant", eta0=1e-3, average=len(y) // 10)
+        yield soonest("the same, averaged at a tuned rate", tuned, peer_error)
+
+    return Case(
+        f"Minibatches to a relative excess of 0.001, {len(y):,} × 100", EXCESS, contenders()
+    )
+
+
 def path_case(scale: float) -> Case:
     X, y = tables.dense(max(int(200_000 * scale), 2000), 100)
 
@@ -211,6 +243,7 @@ CASES: dict[str, Callable[[float], Case]] = {
     "classes-independent": dense_case(200_000, 100, "independent", 3, classes=10),
     "classes-raw": dense_case(200_000, 100, "raw", 3, classes=10),
     "path": path_case,
+    "sgd": sgd_case,
     "lasso": dense_case(210_000, 100, "correlated", 2, alpha=300, l1_ratio=1),
     "sparse": sparse_case,
     "wide": dense_case(1000, 5000, "correlated", 2),

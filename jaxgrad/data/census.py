@@ -61,7 +61,8 @@ class Census:
         if not frames.is_frame(X):
             matrix = as_matrix(X)
             check_finite("X", matrix)
-            return cls(*matrix.shape, matrix.dtype, matrix.nnz if is_sparse(matrix) else None)
+            rows, width = matrix.shape
+            return cls(rows, width, matrix.dtype, matrix.nnz if is_sparse(matrix) else None)
         frame, labels = open_frame(X)
         texts, numbers = {}, []
         for label, column in zip(labels, frames.columns_to_fit(frame, labels), strict=True):

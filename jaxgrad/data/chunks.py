@@ -6,6 +6,7 @@ serves many row counts.
 
 import dataclasses
 import functools
+import math
 import mmap
 from collections.abc import Callable
 from typing import Any, Literal
@@ -190,9 +191,12 @@ def power_of_two(rows: int) -> int:
 
 
 def padded(array: Any, rows: int) -> np.ndarray:
-    """Return a copy of `array` with zeros after it, up to this many rows."""
-    longer = np.zeros((rows, *array.shape[1:]), array.dtype)
-    longer[: len(array)] = array
+    """Return a copy of `array` with zeros after it, up to this many rows. JAX can share it."""
+    size = rows * math.prod(array.shape[1:]) * array.dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    longer = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(array.dtype)
+    longer = longer.reshape(rows, *array.shape[1:])
+    longer[: len(array)], longer[len(array) :] = array, 0
     return longer
 
 

@@ -153,7 +153,7 @@ def _read_narwhals(label: str, series: Any) -> Column:
         text = series.cast(nw.String).fill_null(MISSING)
         distinct = text.unique(maintain_order=True).to_list()
         codes = text.replace_strict(
-            distinct, range(len(distinct)), return_dtype=nw.Int32
+            distinct, list(range(len(distinct))), return_dtype=nw.Int32
         ).to_numpy()
     else:
         cells = series.to_list()

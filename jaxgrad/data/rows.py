@@ -79,11 +79,11 @@ def lay_out(table: Any, extras: tuple[Any, ...]) -> Chunk | Parts:
 
 def _copiers(table: np.ndarray, extras: tuple[Any, ...]) -> Iterator[Callable[[], Chunk]]:
     """Yield functions that each copy a slab of rows."""
-    slab = chunks.power_of_two(min(_slab_rows(table) or 1, len(table)))
+    slab = -(-len(table) // -(-len(table) // chunks.power_of_two(_slab_rows(table) or 1)))
 
     def load(start: int) -> Chunk:
         cells, columns = jax.tree.map(lambda a: a[start : start + slab], (table, extras))
-        return chunks.copied(cells, columns, slab)
+        return chunks.copied(cells, columns, chunks.power_of_two(slab))
 
     return (functools.partial(load, at) for at in range(0, len(table), slab))
 
@@ -149,7 +149,7 @@ def fingerprint(tables: list[Any]) -> tuple[Any, ...]:
 
     def mark(table: Any) -> tuple[Any, int]:
         rows = pick(table, scattered(table.shape[0], min(table.shape[0], _MARKED_ROWS)))
-        return table.shape, zlib.crc32(np.ascontiguousarray(rows.data if is_sparse(rows) else rows))
+        return table.shape, zlib.crc32(np.asarray(rows.data if is_sparse(rows) else rows).tobytes())
 
     return tuple(mark(table) for table in tables if table is not None)
 

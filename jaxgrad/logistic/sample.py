@@ -13,6 +13,8 @@ from jaxgrad.logistic.problem import Problem
 _RARE_SHARE, _RAISED_SHARE = 0.2, 0.5
 # A larger sample saves passes. One row in `_MOST_BOOST` costs well under a pass to fit.
 _ROWS_EACH, _LEAST_ROWS, _MOST_BOOST = 20, 2000, 128
+# Beyond this a sample saves no more passes, and only takes memory.
+_MOST_CELLS = 1 << 23
 
 
 class Sample(NamedTuple):
@@ -57,7 +59,8 @@ def draw(problem: Problem, size: int) -> Sample:
 
 def usual_size(problem: Problem, coefficients: int) -> int:
     """Return how many rows give a useful Hessian of this many coefficients."""
-    return max(_ROWS_EACH * coefficients, _LEAST_ROWS, problem.count // _MOST_BOOST)
+    cheap = min(problem.count // _MOST_BOOST, _MOST_CELLS // problem.shape[1])
+    return max(_ROWS_EACH * coefficients, _LEAST_ROWS, cheap)
 
 
 def is_whole(problem: Problem, size: int) -> bool:

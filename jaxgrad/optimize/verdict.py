@@ -51,7 +51,7 @@ def finish(problem: Problem, x0: Array, run: Run) -> Result:
         free = region.free(x, region.steepest(x, grad))
         matrix = covariance(objective, x, free & ~failed)
     x, value, grad = as_seen(problem, x, value, grad)
-    if objective.unit is not None:
+    if fixed.objective.unit is not None:
         # Squares that were lost in the run's unit may be plain to see in the user's.
         residuals = fixed.objective.residuals(point.x)[0] / fixed.objective.unit
         value = jnp.where(lost, dot(residuals, residuals), value)
