@@ -69,7 +69,7 @@ class Chunk:
 
     def window(self, start: Array, size: int) -> "Chunk":
         """Return `size` rows from `start` on. They must lie within the capacity."""
-        place = jnp.zeros_like(self.place).at[1].set(self.place[1] - start)
+        place = jnp.zeros_like(self.place).at[1].set(jnp.minimum(self.place[1] - start, size))
         return Chunk(*self.block(start, size), place, self.width)
 
     def block(self, start: Array | int, size: int) -> tuple[Array, Any]:
