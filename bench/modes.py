@@ -5,12 +5,14 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
+import jax
 import numpy as np
 from scipy.spatial import cKDTree
 
 import jaxgrad as jg
-from bench.baselines.modes import Step, gaussian_step, knn_step, shift
+from bench.baselines.modes import Step, alignment, gaussian_step, knn_step, shift
 from bench.timing import Case, Contender
+from jaxgrad.modes.shift import density_of
 
 K = 64
 # Every contender stops a KNN shift at this move, and a smooth one at this share of the bandwidth.
@@ -136,14 +138,42 @@ def clustering(scale: float) -> Case:
     return Case(f"Clustering at default settings, {len(points):,} × 2", "", contenders)
 
 
+def warping(scale: float) -> Case:
+    rng = np.random.default_rng(0)
+    series = rng.normal(size=(max(int(1000 * scale), 2), 128, 1)).cumsum(axis=1)
+    truth = [alignment(series[0], other)[0] for other in series[:2]]
+    density = density_of(jg.metrics.DTW(), series, series.dtype, jax.devices()[:1])
+
+    def ours() -> np.ndarray:
+        return density.in_blocks(
+            lambda block: (density.geometry.distances(block, series),), series
+        )[0]
+
+    def error(distances: np.ndarray) -> float:
+        return float(np.abs(distances[0, :2] - truth).max())
+
+    contenders = [Contender("jaxgrad", ours, error)]
+    if find_spec("tslearn"):
+        from tslearn.metrics import cdist_dtw
+
+        # Among one set of series it measures each pair once, where jaxgrad does twice.
+        some = series[:300]
+        share = len(some) * (len(some) - 1) / (len(series) * (len(series) - 1))
+        peer = partial(cdist_dtw, some, n_jobs=-1)
+        contenders.append(Contender("tslearn", peer, error, 2, share, compiles=True))
+    return Case(f"DTW distances among {len(series):,} float64 series of 128", "error", contenders)
+
+
 CASES = {
     "knn": partial(knn, 20_003, 3, 100, None),
     "knn-2": partial(knn, 100_003, 2, None, 3),
     "knn-3": partial(knn, 100_003, 3, None, 3),
+    "knn-5": partial(knn, 20_003, 5, None, 2),
     "knn-8": partial(knn, 20_003, 8, None, 2),
     "knn-32": partial(knn, 20_003, 32, None, 2),
     "knn-128": partial(knn, 10_003, 128, None, 2),
     "gaussian": partial(gaussian, 0.5),
     "flat": partial(flat, 1.0),
     "clustering": clustering,
+    "dtw": warping,
 }

@@ -85,6 +85,11 @@ class ShiftTuning(NamedTuple):
     tile_options: dict[str, str | int]
 
 
+# XLA otherwise hands sums to its matrix library too, which is ten times slower on a few columns.
+_ONLY_PRODUCTS: dict[str, str | int] = {
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+}
+
 _CPU_SHIFT = ShiftTuning(
     chunk_points=1024,
     distance_bytes=32 << 20,
@@ -95,9 +100,8 @@ _CPU_SHIFT = ShiftTuning(
     series_lanes=128,
     series_steps=1024,
     # A maximum that must pass NaN on takes three instructions in place of one.
-    options={"xla_cpu_enable_fast_min_max": True},
-    # XLA otherwise hands sums to a library, which is ten times slower on a few columns.
-    tile_options={"xla_cpu_experimental_ynn_fusion_type": ""},
+    options=_ONLY_PRODUCTS | {"xla_cpu_enable_fast_min_max": True},
+    tile_options=_ONLY_PRODUCTS,
 )
 
 _GPU_SHIFT = ShiftTuning(

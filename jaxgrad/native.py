@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 
@@ -14,3 +15,13 @@ def call_natively(function: Callable[..., Any], *args: Any) -> Any:
     than an operation on 32 numbers. These attributes are how XLA marks its own small loops.
     """
     return set_xla_metadata(jax.jit(function)(*args), xla_cpu_small_call="true", inlineable="false")
+
+
+def at(array: Array, index: Array) -> Array:
+    """Return `array[index]`, without the work of allowing a negative index."""
+    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+
+
+def put(array: Array, index: Array, value: Array) -> Array:
+    """Return `array.at[index].set(value)` in the same way."""
+    return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)

@@ -26,13 +26,13 @@ class Taken(NamedTuple):
 def read_numbers(name: str, given: Any, *, series: bool = False) -> Data:
     """Return finite float rows. With `series`, a point may have more axes, which are flattened."""
     values = _stacked(given) if isinstance(given, list | tuple) else given
+    dtype = float_type(values)
     if isinstance(given, jax.Array) and len(given.devices()) > 1:
-        values = jax.device_put(given, devices_of(given)[0])
+        values = np.asarray(given)
     shape = tuple(getattr(values, "shape", ())[1:])
     if series and len(shape) > 1:
         values = values.reshape(len(values), math.prod(shape))
     table = as_table(name, values)
-    dtype = float_type(values)
     if is_frame(given):
         table = table.astype(np.promote_types(dtype, _SINGLE), copy=False)
     with jax.enable_x64(table.dtype == np.float64):
@@ -63,11 +63,6 @@ def float_type(given: Any) -> np.dtype:
 def precision_of(dtype: np.dtype) -> np.dtype:
     """Return the type for lengths between floats of `dtype`."""
     return _SINGLE if dtype.itemsize <= 4 else _DOUBLE
-
-
-def devices_of(array: jax.Array) -> list[jax.Device]:
-    """Return the devices that hold `array`, in a fixed order."""
-    return sorted(array.devices(), key=lambda device: device.id)
 
 
 def like(given: Any, array: Any) -> Any:

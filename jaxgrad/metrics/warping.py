@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgrad import backend
-from jaxgrad.native import call_natively
+from jaxgrad.native import at, call_natively, put
 
 # The step by which the best path enters a cell. The first wins a tie.
 _DIAGONAL, _DOWN, _RIGHT = 0, 1, 2
@@ -80,20 +80,20 @@ def _fill(pairs: Pairs, window: Array | None, width: int, entries: Any) -> tuple
 
     def fill_row(i: Array, state: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
         above, last, entries = state
-        here, offset, shift = _at(first, i), start(i), start(i) - start(i - 1)
+        here, offset, shift = at(first, i), start(i), start(i) - start(i - 1)
 
         def fill_cell(t: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
             row, left = state
-            cost = _squared_length(here - _at(second, offset + t))
+            cost = _squared_length(here - at(second, offset + t))
             if window is not None:
                 lead, extra = offset + t - i, second_length - first_length
                 inside = (lead >= jnp.minimum(extra, 0) - window) & (
                     lead <= jnp.maximum(extra, 0) + window
                 )
                 cost = jnp.where(inside, cost, jnp.inf)
-            before = jnp.minimum(_at(above, t + shift), _at(above, t + shift + 1))
+            before = jnp.minimum(at(above, t + shift), at(above, t + shift + 1))
             cell = cost + jnp.minimum(before, left)
-            return _put(row, t + 1, cell), cell
+            return put(row, t + 1, cell), cell
 
         count = jnp.minimum(longest - offset, width)
         row, _ = lax.fori_loop(jnp.int32(0), count, fill_cell, (blank, blank[0]))
@@ -102,7 +102,7 @@ def _fill(pairs: Pairs, window: Array | None, width: int, entries: Any) -> tuple
             diagonal, up = (lax.dynamic_slice_in_dim(above, shift + s, width) for s in (0, 1))
             sideways = jnp.where(up <= row[:width], jnp.int8(_DOWN), jnp.int8(_RIGHT))
             entry = jnp.where(diagonal <= jnp.minimum(up, row[:width]), _DIAGONAL, sideways)
-            entries = _put(entries, i, entry)
+            entries = put(entries, i, entry)
         return row, jnp.where(i == first_length - 1, ends, last), entries
 
     begun = blank.at[0].set(0), blank[0], entries
@@ -114,11 +114,3 @@ def _squared_length(gaps: Array) -> Array:
     if len(gaps) > 8:
         return jnp.square(gaps).sum(axis=0)
     return functools.reduce(jnp.add, (gap * gap for gap in gaps))
-
-
-def _at(array: Array, index: Array) -> Array:
-    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
-
-
-def _put(array: Array, index: Array, value: Array) -> Array:
-    return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)

@@ -124,8 +124,7 @@ def _texture(index: Index, logs: np.ndarray, k: int) -> Texture:
     if not near or not growths.any():
         return Texture(1.0, 1.0, 1.0)
     expected = digamma(far) - digamma(near)
-    # Equal distances, as among whole numbers, would pass for a high dimension.
-    dimension = min(expected / growths[growths > 0].mean(), index.columns)
+    dimension = min(expected / growths.mean(), index.columns)
     random = math.sqrt(polygamma(1, near) - polygamma(1, far)) / expected
     # With a margin for its own error, so that a random sample seldom passes for an even one.
     roughness = min(growths.std() / growths.mean() / random + rows**-0.5, 1)

@@ -10,7 +10,6 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxgrad import backend
 from jaxgrad.data.tables import Table
 from jaxgrad.metrics.choice import MetricLike, open_space
-from jaxgrad.metrics.containers import devices_of
 from jaxgrad.metrics.euclidean import Euclidean
 from jaxgrad.metrics.space import Data, Space, check_shape
 from jaxgrad.metrics.sphere import Sphere
@@ -104,7 +103,8 @@ def mode_shift(
         rows, weights = np.asarray(rows)[weights > 0], weights[weights > 0]
 
     devices = devices_for(points, reference)
-    with jax.default_device(devices[0]):
+    # Each device works by itself, whatever mesh the caller has set.
+    with jax.default_device(devices[0]), jax.set_mesh(None):
         density = density_of(space, rows, moving.rows.dtype, devices)
         shift = _as_given(moving, *climbed(density, moving.rows, weights, options))
     if isinstance(points, jax.Array):
@@ -148,7 +148,7 @@ def devices_for(*tables: Any) -> list[jax.Device]:
     """Return the devices to compute on: where the data lies, if any of it is in JAX's hands."""
     for table in tables:
         if isinstance(table, jax.Array):
-            return devices_of(table)
+            return sorted(table.devices(), key=lambda device: device.id)
     return [backend.default_device()]
 
 

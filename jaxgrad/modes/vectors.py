@@ -63,7 +63,7 @@ class VectorDensity(NamedTuple):
             masses = None if weights is None else weights.astype(units.dtype)
             search, order = prepare(reference, masses, kernel)
             if order is not None and not alone:
-                order = spatial_order(points)
+                order = spatial_order(points, reference)
             tolerance = make_tolerance(options, units)
             plan = Plan(self.devices, tolerance, options.max_steps, options.trace, options.progress)
             climb, path = climb_all(points, order, Mean(search, self.sphere, unit), kernel, plan)

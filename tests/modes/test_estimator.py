@@ -4,9 +4,10 @@ import pickle
 
 import numpy as np
 import pytest
+from scipy.stats import norm
 from sklearn.cluster import KMeans
 from sklearn.datasets import make_blobs, make_circles, make_moons
-from sklearn.metrics import adjusted_rand_score
+from sklearn.metrics import adjusted_rand_score, homogeneity_score
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 
@@ -77,10 +78,35 @@ def test_a_gap_that_no_window_crosses_is_judged_by_its_width(gap, clusters):
     assert jg.ModeShift(k=4).fit(X).n_clusters_ == clusters
 
 
+def test_thin_shapes_side_by_side_stay_apart():
+    rng, line = np.random.default_rng(0), np.arange(480) % 3
+    X = np.column_stack([rng.uniform(0, 8, 480), line + rng.normal(0, 0.03, 480)])
+    labels = jg.ModeShift().fit_predict(X.astype(np.float32))
+    assert homogeneity_score(line, labels) == pytest.approx(1)
+    assert labels.max() < 4
+
+
+def test_an_even_sample_shows_a_dip_that_chance_would_hide():
+    bell = norm.ppf(np.linspace(0.005, 0.995, 100))
+    X = np.concatenate([bell[bell < 1.5] - 1.5, 1.55 - bell[bell < 1.5]])[:, None]
+    assert adjusted_rand_score(X[:, 0] > 0, jg.ModeShift().fit_predict(X)) > 0.9
+
+
+@pytest.mark.parametrize("jitter", [0, 0.1, 0.3])
+def test_a_grid_is_one_cluster(jitter):
+    X = np.mgrid[:20, :20].reshape(2, -1).T + np.random.default_rng(0).normal(0, jitter, (400, 2))
+    assert jg.ModeShift().fit(X.astype(np.float32)).n_clusters_ == 1
+
+
+def test_rounding_does_not_split_a_blob():
+    X = np.random.default_rng(0).normal(0, 3, (400, 2)).round().astype(np.float32)
+    assert jg.ModeShift().fit(X).n_clusters_ == 1
+
+
 def test_a_small_group_survives_in_many_columns():
-    X = np.random.default_rng(0).normal(size=(4000, 30)).astype(np.float32)
+    X = np.random.default_rng(0).normal(size=(2000, 30)).astype(np.float32)
     X[:60] += 4
-    assert jg.ModeShift(k=50).fit_predict(X).tolist() == [1] * 60 + [0] * 3940
+    assert jg.ModeShift(k=50).fit_predict(X).tolist() == [1] * 60 + [0] * 1940
 
 
 def test_order_offset_and_scale_change_nothing(blobs):

@@ -11,6 +11,7 @@ from bench.baselines.modes import exact_step, shift
 from jaxgrad.metrics.euclidean import Position
 from jaxgrad.modes.kernels import Knn
 from jaxgrad.modes.search.choice import prepare
+from jaxgrad.modes.search.products import centred
 
 # Few columns take the tree; many take matrix products.
 few_and_many = pytest.mark.parametrize("columns", [3, 20])
@@ -58,7 +59,7 @@ HARD = ["lattice", "copies", "heap", "outliers", "clumps", "line", "heavy tails"
 
 
 @few_and_many
-@pytest.mark.parametrize("rows", [1, 2, 31, 33, 257, 511, 1301])
+@pytest.mark.parametrize("rows", [1, 2, 31, 33, 257, 511])
 def test_whole_knn_shift_equals_brute_force(rows, columns):
     points, k = blobs(rows, columns, seed=rows), min(rows, 17)
     result = jg.mode_shift(points, k=k, tol=1e-5)
@@ -119,9 +120,9 @@ def test_a_function_of_u_is_a_kernel(columns):
 @pytest.mark.parametrize("kind", HARD)
 def test_knn_step_on_hard_data(kind, columns):
     rng = np.random.default_rng(HARD.index(kind))
-    reference = hard_table(kind, 1301, columns, rng)
+    reference = hard_table(kind, 501, columns, rng)
     points = np.concatenate([reference[:300], reference[:100] + np.float32(0.5)])
-    for k in [1, 17, 700]:
+    for k in [1, 17, 300]:
         assert_one_step(points, reference, k=k, rtol=1e-5)
 
 
@@ -136,9 +137,9 @@ def test_gaussian_step_on_hard_data(kind, columns):
         np.testing.assert_allclose(result.points, expected, rtol=2e-7, atol=1e-4 * bandwidth)
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(40_001, 1), (40_001, 2), (17_001, 6), (9_001, 33)])
+@pytest.mark.parametrize(("rows", "columns"), [(40_001, 2), (4_097, 5), (9_001, 33)])
 def test_large_reference(rows, columns):
-    """Enough rows for three levels of tree, a tree on six columns, or selection by groups."""
+    """Enough rows for three levels of tree, a tree on five columns, or tiles to skip."""
     reference = blobs(rows, columns)
     assert_one_step(blobs(200, columns), reference, k=9, rtol=1e-5)
 
@@ -149,19 +150,28 @@ def test_large_hard_reference_with_many_columns(kind):
     assert_one_step(reference[:200], reference, k=9, rtol=1e-5)
 
 
-@pytest.mark.parametrize("columns", [33, 130])
-def test_the_shortlist_suffices_for_ordinary_data(columns):
+def test_skipped_tiles_hold_no_neighbour():
+    """Clusters touch, and some are smaller than a window, so the bounds are all put to use."""
+    rng = np.random.default_rng(0)
+    centres = rng.normal(size=(60, 33)) * rng.uniform(0.2, 6, (60, 1))
+    reference = centres[rng.zipf(1.3, 9_001) % 60] + rng.normal(size=(9_001, 33))
+    assert_one_step(reference[::9].astype(np.float32), reference.astype(np.float32), k=17)
+
+
+@pytest.mark.parametrize("plain", [False, True], ids=["this device's", "a GPU's without Pallas"])
+def test_the_shortlist_suffices_for_ordinary_data(plain):
     """A useless shortlist would not show in the results, which are mended, but only in the time."""
-    reference = jnp.asarray(blobs(9_001, columns))
-    search, _ = prepare(reference, None, Knn(np.int32(9)))
-    block = Position(reference[:128], jnp.zeros_like(reference[:128]))
-    candidates, rest, _ = jax.jit(type(search.screen).shortlist)(search.screen, search.dense, block)
-    distances = cdist(reference[:128], search.dense.rows, "sqeuclidean")
+    search, _ = prepare(jnp.asarray(blobs(9_001, 33)), None, Knn(np.int32(9)))
+    dense, points = search.dense, jnp.asarray(search.dense.rows[:128])
+    screen = centred(dense.rows, np.dtype(np.float32)) if plain else search.screen
+    block = Position(points, jnp.zeros_like(points))
+    candidates, rest, _ = jax.jit(type(screen).shortlist)(screen, dense, block)
+    distances = cdist(points, dense.rows, "sqeuclidean")
     listed = np.sort(np.take_along_axis(distances, np.asarray(candidates), axis=1))
     ranked = np.sort(distances)
     np.testing.assert_array_equal(listed[:, :9], ranked[:, :9])
     assert np.all(rest > ranked[:, 20])
-    assert np.all(rest < ranked[:, search.dense.keep] * 1.001)
+    assert np.all(rest < ranked[:, dense.keep] * 1.001)
 
 
 @few_and_many

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -13,7 +12,7 @@ from jaxgrad.data.tables import Table
 from jaxgrad.metrics.euclidean import FAR, Position
 from jaxgrad.modes.arrays import host_or_device, round_up
 from jaxgrad.modes.kernels import Custom, Flat, Kernel, Knn, OnSphere, Profile
-from jaxgrad.modes.search import tree
+from jaxgrad.modes.search import pivots, tree
 from jaxgrad.modes.search.dense import DenseSearch
 from jaxgrad.modes.search.products import ProductSearch, ShortlistSearch, centred
 from jaxgrad.modes.search.smallest import GROUP
@@ -46,11 +45,13 @@ def prepare(
     """Return a search of `reference`, and the rows' spatial order if the search gains from one."""
     tuning, walker = backend.shift_tuning(), _walker(reference, weights, kernel)
     if walker is None or not _suits_tree(reference):
-        return jax.device_put(_dense_search(reference, weights, kernel)), None
-    order = spatial_order(reference)
+        if walker is TreeSearch and isinstance(kernel, Knn):
+            return _pivot_search(np.asarray(reference), weights, kernel)
+        return _dense_search(reference, weights, kernel), None
+    order = spatial_order(reference, reference)
     strips = 1 if isinstance(kernel, Knn) else tuning.wide_strips
     built = tree.build(*_padded(reference, weights, len(order)), order, strips)
-    return jax.device_put(walker(built)), order
+    return walker(built), order
 
 
 def gains_from_float64(kernel: str | Profile, reference: Table) -> bool:
@@ -58,8 +59,10 @@ def gains_from_float64(kernel: str | Profile, reference: Table) -> bool:
     return kernel not in ("knn", "gaussian", "sigmoid") and not _suits_tree(reference)
 
 
-def spatial_order(rows: Table) -> Table:
-    """Return a permutation that puts near rows together. It ends with indices of padding."""
+def spatial_order(rows: Table, reference: Table) -> Table:
+    """Return a permutation that puts near rows together. It may end with indices of padding."""
+    if not _suits_tree(reference):
+        return pivots.cells(np.asarray(rows)).order
     return tree.spatial_order(_with_far_rows(rows, max(power_of_two(len(rows)), _FEWEST_ROWS)))
 
 
@@ -85,16 +88,14 @@ def _walker(
 
 def _dense_search(reference: Table, weights: np.ndarray | None, kernel: Kernel) -> Search:
     count, columns = reference.shape
-    unit = max(power_of_two(count) // (2 * _DENSE_SIZES), _FEWEST_ROWS)
-    rows, weights = _padded(reference, weights, round_up(count, unit))
+    rows, weights = _padded(reference, weights, _dense_size(count))
     plain = kernel.kernel if isinstance(kernel, OnSphere) else kernel
     if isinstance(plain, Flat | Custom) and rows.dtype == np.float32:
         # Rounded products would move rows across a sharp edge.
         return DenseSearch(rows, weights, 0)
     if not isinstance(kernel, Knn):
         return ProductSearch(DenseSearch(rows, weights, 0), centred(rows, rows.dtype))
-    # The spare candidates leave room for ties, and for the rounding of the products.
-    keep = min(round_up(int(kernel.k) + max(int(kernel.k) // 4, 12), GROUP), len(rows))
+    keep = min(_candidates(kernel), len(rows))
     dense = DenseSearch(rows, weights, keep)
     if _may_fuse(reference, weights, kernel):
         from jaxgrad.modes.search import tensor_screen
@@ -102,6 +103,27 @@ def _dense_search(reference: Table, weights: np.ndarray | None, kernel: Kernel) 
         if tensor_screen.suits(len(rows), columns, keep):
             return ShortlistSearch(dense, tensor_screen.halved(rows))
     return ShortlistSearch(dense, centred(rows, np.dtype(np.float32)))
+
+
+def _pivot_search(
+    reference: np.ndarray, weights: np.ndarray | None, kernel: Knn
+) -> tuple[Search, Table]:
+    cells, keep = pivots.cells(reference), _candidates(kernel) + pivots.SPARE
+    masses = None if weights is None else weights[cells.order]
+    # A shortlist ends in padding, so there must be some.
+    rows, masses = _padded(
+        reference[cells.order], masses, _dense_size(max(len(reference) + 1, keep))
+    )
+    return ShortlistSearch(DenseSearch(rows, masses, keep), pivots.screen(rows, cells)), cells.order
+
+
+def _dense_size(rows: int) -> int:
+    return round_up(rows, max(power_of_two(rows) // (2 * _DENSE_SIZES), pivots.TILE))
+
+
+def _candidates(kernel: Knn) -> int:
+    """Those beyond k leave room for ties, and for the rounding of the products."""
+    return round_up(int(kernel.k) + max(int(kernel.k) // 4, 12), GROUP)
 
 
 def _may_fuse(reference: Table, weights: np.ndarray | None, kernel: Kernel) -> bool:

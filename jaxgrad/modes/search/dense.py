@@ -127,7 +127,9 @@ def map_chosen(
 
     def do_block(index: Array, results: Any) -> Any:
         places = lax.dynamic_slice_in_dim(queue, index * size, size)
-        found = function(jax.tree.map(lambda part: part.at[places].get(mode="clip"), points))
+        # Spare places repeat the block's first point, so that they need no further rows.
+        sources = jnp.where(places < len(chosen), places, places[0])
+        found = function(jax.tree.map(lambda part: part[sources], points))
         return jax.tree.map(lambda old, new: old.at[places].set(new, mode="drop"), results, found)
 
     return lax.fori_loop(0, (chosen.sum() + size - 1) // size, do_block, results)

@@ -8,8 +8,10 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.experimental.xla_metadata import set_xla_metadata
+
+from jaxgrad.native import at
 
 WIDTH = 32
 
@@ -45,7 +47,7 @@ class Vectors:
         return jnp.full(WIDTH, value)
 
     def load(self, array: Array, index: Array) -> list[Array]:
-        entry = lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+        entry = at(array, index)
         return [entry[row] for row in range(len(entry))]
 
     def once(self, values: Array) -> Array:

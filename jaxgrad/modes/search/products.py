@@ -104,10 +104,7 @@ class ShortlistSearch:
         def attempt(block: Position) -> tuple[Array, Array, Array]:
             candidates, rest, lengths = self.screen.shortlist(self.dense, block)
             pull, edge = self.dense.among(kernel, block, candidates)
-            # The worst case for a row inside the window: a rounding for each term and then some.
-            single = jnp.finfo(jnp.float32)
-            error = (pull.shape[1] + 8) * (single.eps * _span(lengths, edge) + single.tiny)
-            return pull, edge, rest > edge + error
+            return pull, edge, rest > edge + product_error(lengths, edge, pull.shape[1])
 
         size = block_size(self.screen.scratch_bytes(self.dense.keep))
         start = jnp.zeros_like(points.value), radius, ~moving
@@ -145,6 +142,12 @@ class ProductSearch:
         size = block_size(self.screen.scratch_bytes(0))
         pull, radius, sure = map_chosen(attempt, points, moving, size, start)
         return self.dense.mend(kernel, points, ~sure, (pull, radius))
+
+
+def product_error(lengths: Array, distances: Array, columns: int) -> Array:
+    """Return float32's worst error in such `distances`: a rounding for each term and then some."""
+    single = jnp.finfo(jnp.float32)
+    return (columns + 8) * (single.eps * _span(lengths, distances) + single.tiny)
 
 
 def _span(lengths: Array, distances: Array) -> Array:
