@@ -69,7 +69,7 @@ def labelled_sets(folder: Path, names: list[str], metric: str) -> None:
     print_scores(["set", "ModeShift", PEERS[metric]], map(scores, names))
 
 
-def noisy_blobs(seeds: int = 5) -> None:
+def noisy_blobs(seeds: int = 3) -> None:
     """Score k-means and DBSCAN on six blobs in uniform noise, before and after a shift."""
 
     def trial(columns: int, noise: float, seed: int) -> list[float]:
