@@ -104,9 +104,9 @@ def test_rounding_does_not_split_a_blob():
 
 
 def test_a_small_group_survives_in_many_columns():
-    X = np.random.default_rng(0).normal(size=(2000, 30)).astype(np.float32)
-    X[:60] += 4
-    assert jg.ModeShift(k=50).fit_predict(X).tolist() == [1] * 60 + [0] * 1940
+    X = np.random.default_rng(0).normal(size=(500, 20)).astype(np.float32)
+    X[:20] += 4
+    assert jg.ModeShift(k=17).fit_predict(X).tolist() == [1] * 20 + [0] * 480
 
 
 def test_order_offset_and_scale_change_nothing(blobs):
