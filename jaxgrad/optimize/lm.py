@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgrad.optimize.descent import rounding
-from jaxgrad.optimize.linalg import back_substitute, dot, triangulate
+from jaxgrad.optimize.linalg import back_substitute, dot, largest, triangulate
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Evaluation, Point, is_finite, select
 
@@ -47,7 +47,7 @@ class LevenbergMarquardt(NamedTuple):
 
     def advance(self, state: Damped, here: Point, evaluation: Evaluation) -> Damped:
         first = jnp.isinf(here.evaluation.value)
-        ratio = _delivered(state.trial - here.x, here.evaluation, evaluation)
+        ratio = _delivered(state.trial - here.x, here.evaluation, evaluation, self.noise(here))
         old, new = (
             jnp.linalg.norm(each.curvature[0], axis=0) for each in (here.evaluation, evaluation)
         )
@@ -108,11 +108,13 @@ def _promised(step: Array, before: Evaluation) -> Array:
     return -dot(shift, 2 * target + shift)
 
 
-def _delivered(step: Array, before: Evaluation, after: Evaluation) -> Array:
+def _delivered(step: Array, before: Evaluation, after: Evaluation, noise: Array) -> Array:
     """Return the decrease over `step` as a share of what the linear model promised."""
     promised = _promised(step, before)
     decrease = before.value - after.value
-    # Where the values differ by rounding only, the slopes at both ends still tell.
-    blurred = jnp.abs(decrease) <= rounding(before.value)
+    # Where the values differ by rounding only, the slopes at both ends still tell. In a close
+    # fit that is mostly the residuals' own rounding, which is that of the far larger model.
+    blur = rounding(before.value) + jnp.sqrt(before.value) * largest(noise)
+    blurred = jnp.abs(decrease) <= blur
     decrease = jnp.where(blurred, -dot(step, before.grad + after.grad) / 2, decrease)
     return jnp.where(promised > 0, decrease / promised, 0)

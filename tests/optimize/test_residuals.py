@@ -249,3 +249,15 @@ def test_a_function_may_ask_which_lane_it_is_in():
         return jg.minimize(lambda x: (x - jax.lax.axis_index("lane")) ** 2, x0, tol=1e-3).x
 
     np.testing.assert_allclose(jax.vmap(solve, axis_name="lane")(np.ones(300)), range(300), 0, 1e-3)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_close_fit_is_not_stopped_by_the_rounding_of_its_model(x64, seed):
+    def decays(p, y):
+        return (p[:3] * jnp.exp(-p[3:] * 1.2 * T[:, None])).sum(axis=1) - y
+
+    truth = np.array([0.1, 0.9, 1.5, 1, 3, 5])
+    y = decays(truth, np.random.default_rng(seed).normal(0, 1e-6, len(T)))
+    result = jg.least_squares(decays, [0.5, 3, 4, 0.7, 4, 6], args=(y,))
+    assert result.converged
+    np.testing.assert_allclose(result.x, truth, rtol=0.02)
