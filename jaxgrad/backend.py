@@ -128,13 +128,14 @@ def tuning() -> Tuning:
     return _GPU if default_device().platform == "gpu" else _CPU
 
 
-def program_options(operand_bytes: int) -> dict[str, str | int]:
-    """Return the compiler's options for an outermost program with operands of this size."""
-    # JAX 0.10 still has an older code generator. It takes half the time, which is all that counts
-    # on so little data, and its scatters run at half the speed.
-    if tuning() is _CPU and jax.__version_info__ < (0, 11) and operand_bytes <= 32 << 10:
-        return {"xla_cpu_use_fusion_emitters": False}
-    return tuning().loop_options
+def quick_options() -> dict[str, str | int]:
+    """Return the options with which an outermost program compiles soonest.
+
+    JAX 0.10 still has an older code generator for CPUs. It takes half the time, and its code is as
+    fast, except that scatters run at half the speed.
+    """
+    is_there = default_device().platform == "cpu" and jax.__version_info__ < (0, 11)
+    return {"xla_cpu_use_fusion_emitters": False} if is_there else {}
 
 
 def resident_bytes() -> int:

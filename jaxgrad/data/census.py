@@ -8,8 +8,9 @@ import numpy as np
 from jaxgrad.data import frames
 from jaxgrad.data.checks import check_finite
 from jaxgrad.data.columns import MISSING, Text, open_frame
-from jaxgrad.data.levels import learn_levels
+from jaxgrad.data.levels import Levels, advise, learn_levels
 from jaxgrad.data.sparse import as_matrix, is_sparse
+from jaxgrad.data.totals import Ending, refuse_totals
 
 # A column with this many levels is checked before the end, lest an identifier fill the memory.
 _MANY_LEVELS = 1 << 19
@@ -17,31 +18,33 @@ _MANY_LEVELS = 1 << 19
 
 @dataclasses.dataclass
 class Tally:
-    """The values of a text column, each with its count and its first row."""
+    """The values of a text column, each with its count, its first row and its weight."""
 
-    values: dict[str, tuple[int, int]]
+    values: dict[str, tuple[int, int, float]]
     category: bool = False
-    ordered: bool = False  # Whether they have an order of their own, which is not alphabetical.
+    order: list[str] | None = None  # That of the categories, if every batch declares the same.
 
     @classmethod
-    def of(cls, text: Text) -> "Tally":
-        counts, firsts = text.tally()
-        values = dict(
-            zip(text.values, zip(counts.tolist(), firsts.tolist(), strict=True), strict=True)
-        )
-        plain = learn_levels(text._replace(ordered=False))
-        return cls(values, text.category, text.ordered and learn_levels(text) != plain)
+    def of(cls, text: Text, weights: np.ndarray | None) -> "Tally":
+        weighed = np.bincount(text.codes, weights, len(text.values))
+        entries = zip(*text.tally().tolist(), weighed.tolist(), strict=True)
+        return cls(dict(zip(text.values, entries, strict=True)), text.category, text.order())
 
     def add(self, other: "Tally", rows_before: int) -> None:
-        for value, (count, first) in other.values.items():
-            known, earliest = self.values.get(value, (0, rows_before + first))
-            self.values[value] = known + count, earliest
+        for value, (count, first, weight) in other.values.items():
+            known, earliest, weighed = self.values.get(value, (0, rows_before + first, 0))
+            self.values[value] = known + count, earliest, weighed + weight
         self.category |= other.category
-        self.ordered |= other.ordered
+        self.order = self.order if self.order == other.order else None
 
     def as_text(self) -> Text:
-        counted = np.array(list(self.values.values())).T
-        return Text(list(self.values), np.zeros(0, int), self.category, self.ordered, counted)
+        """Return a column with one row for each value, which speaks for all that hold it."""
+        counted = np.array([entry[:2] for entry in self.values.values()]).T
+        return Text([*self.values], np.arange(len(self.values)), self.category, self.order, counted)
+
+    def levels(self) -> Levels:
+        weights = np.array([weight for *_, weight in self.values.values()], float)
+        return learn_levels(self.as_text(), weights)
 
 
 @dataclasses.dataclass
@@ -54,9 +57,10 @@ class Census:
     nnz: int | None = None  # For a sparse matrix.
     labels: list[str] | None = None  # For a frame.
     texts: dict[str, Tally] = dataclasses.field(default_factory=dict)
+    endings: dict[str, Ending] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(cls, X: Any) -> "Census":
+    def of(cls, X: Any, weights: np.ndarray | None = None) -> "Census":
         """Count one batch, and refuse NaN among its numbers."""
         if not frames.is_frame(X):
             matrix = as_matrix(X)
@@ -64,17 +68,19 @@ class Census:
             rows, width = matrix.shape
             return cls(rows, width, matrix.dtype, matrix.nnz if is_sparse(matrix) else None)
         frame, labels = open_frame(X)
-        texts, numbers = {}, []
+        texts, numbers = {}, {}
         for label, column in zip(labels, frames.columns_to_fit(frame, labels), strict=True):
             if isinstance(column, Text):
-                texts[label] = Tally.of(column)
+                texts[label] = Tally.of(column, weights)
             elif np.isnan(column).all():
                 # A run of empty cells is read as numbers, whatever its column holds elsewhere.
-                texts[label] = Tally({MISSING: (len(column), 0)})
+                texts[label] = Tally({MISSING: (len(column), 0, len(column))})
             else:
                 check_finite("X", column[:, None], [label])
-                numbers.append(column)
-        return cls(len(frame), len(labels), frames.coded_type(numbers), None, labels, texts)
+                numbers[label] = column
+        endings = {label: Ending.of(column) for label, column in numbers.items()}
+        dtype = frames.coded_type(numbers.values())
+        return cls(len(frame), len(labels), dtype, None, labels, texts, endings)
 
     def add(self, other: "Census") -> None:
         """Count in the rows that follow these."""
@@ -83,15 +89,20 @@ class Census:
                 f"X is {other._form()}, but earlier rows are {self._form()}. Give all one form."
             )
         for label in self.texts.keys() ^ other.texts.keys():
+            where, text = ("here", other) if label in other.texts else ("earlier", self)
+            tally = text.texts[label]
+            if [*tally.values] == [MISSING]:
+                raise ValueError(f"X has NaN in column {label!r} {where}. Drop or impute them.")
             raise ValueError(
-                f"X has numbers in some rows of column {label!r}, and text or nothing in others. "
-                "Read it with one type throughout, and drop or impute missing numbers."
+                f"X has numbers in column {label!r}, but text {where}{advise(tally.as_text())} "
+                "If these are its levels, read it as text throughout."
             )
         for label, tally in self.texts.items():
             before = len(tally.values)
             tally.add(other.texts[label], self.rows)
             if before < _MANY_LEVELS <= len(tally.values):
                 frames.refuse_faults({label: tally.as_text()})
+        self.endings = {k: each.before(other.endings[k]) for k, each in self.endings.items()}
         self.rows += other.rows
         self.dtype = np.promote_types(self.dtype, other.dtype)
         self.nnz = None if self.nnz is None else self.nnz + (other.nnz or 0)
@@ -100,9 +111,9 @@ class Census:
         """Return how a frame with these columns becomes a matrix, or None if the rows are one."""
         if self.labels is None:
             return None
-        texts = {label: tally.as_text() for label, tally in self.texts.items()}
-        frames.refuse_faults(texts)
-        levels = {label: learn_levels(text) for label, text in texts.items()}
+        frames.refuse_faults({label: tally.as_text() for label, tally in self.texts.items()})
+        refuse_totals(self.endings.items(), self.rows)
+        levels = {label: tally.levels() for label, tally in self.texts.items()}
         return frames.Coding(labels=self.labels, levels=levels, baseline=baseline)
 
     def _form(self) -> str:

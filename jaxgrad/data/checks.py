@@ -45,12 +45,19 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
     return value
 
 
-def check_finite(name: str, table: Any, columns: Sequence[Any] | None = None) -> None:
+def check_finite(
+    name: str, table: Any, columns: Sequence[Any] | None = None, first_row: int = 0
+) -> None:
     """Refuse NaN and infinity in a 2-D `table`, naming each bad column and its first bad row."""
     if is_sparse(table):
         bad = np.unique(table.indices[~np.isfinite(table.data)])[:_MOST_NAMED].tolist()
         if bad:
-            check_finite(name, table[:, bad].toarray(), [columns[j] if columns else j for j in bad])
+            check_finite(
+                name,
+                table[:, bad].toarray(),
+                [columns[j] if columns else j for j in bad],
+                first_row,
+            )
         return
     xp = table.__array_namespace__()
     counts = np.zeros(table.shape[1], int)
@@ -63,7 +70,7 @@ def check_finite(name: str, table: Any, columns: Sequence[Any] | None = None) ->
             counts += bad.sum(axis=0)
     names = range(len(counts)) if columns is None else columns
     faults = [
-        f"column {names[j]!r} ({describe_rows(counts[j], firsts[j])})"
+        f"column {names[j]!r} ({describe_rows(counts[j], first_row + firsts[j])})"
         for j in np.flatnonzero(counts).tolist()
     ]
     if faults:

@@ -23,8 +23,12 @@ class Text(NamedTuple):
     values: list[str]  # Distinct, and each in some row.
     codes: np.ndarray
     category: bool = False  # Declared as categories by the user.
-    ordered: bool = False  # The values stand in the category's own order.
+    declared: Any = None  # All the categories, used or not, if they have an order of their own.
     counted: np.ndarray | None = None  # What `tally` returns, where the codes are not kept.
+
+    def order(self) -> list[str] | None:
+        """Return the declared categories, as the values spell them."""
+        return None if self.declared is None else [_spell(each) for each in self.declared]
 
     def tally(self) -> np.ndarray:
         """Return how many rows hold each value, and the first that does, shaped (2, values)."""
@@ -130,8 +134,8 @@ def _read_pandas(label: str, series: Any) -> Column:
     if dtype.kind in "biuf" and not (dtype.kind == "b" and series.hasnans):
         return np.asarray(series.to_numpy())
     if dtype.name == "category":
-        codes, used = series.factorize(sort=True)
-        return _text(used.tolist(), codes, category=True, ordered=True)
+        codes, used = series.factorize()
+        return _text(used.tolist(), codes, category=True, declared=dtype.categories)
     try:
         codes, distinct = series.factorize()
     except (TypeError, NotImplementedError):
@@ -163,13 +167,8 @@ def _read_narwhals(label: str, series: Any) -> Column:
             raise _unusable(label, next(cell for cell in cells if cell is not None)) from None
     if not category:
         return _classify(label, distinct, codes)
-    text = _text(distinct, codes, category=True)
-    if not isinstance(dtype, nw.Enum):
-        return text
-    ranks = {_spell(value): j for j, value in enumerate(dtype.categories)}
-    order = np.argsort([ranks.get(value, -1) for value in text.values])
-    values = [text.values[j] for j in order]
-    return Text(values, np.argsort(order)[text.codes], category=True, ordered=True)
+    declared = dtype.categories if isinstance(dtype, nw.Enum) else None
+    return _text(distinct, codes, category=True, declared=declared)
 
 
 def _factorise(cells: Sequence[Any]) -> tuple[list[Any], np.ndarray]:

@@ -28,6 +28,7 @@ from jaxgrad.data.levels import (
     name_level,
     parse_numbers,
 )
+from jaxgrad.data.totals import Ending, refuse_totals
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -37,8 +38,6 @@ _DENSE_WIDTH = 64
 _DENSE_WIDTH_PER_COLUMN = 10
 # Rows written at once, so that a column's scattered writes land in cache.
 _WRITE_ROWS = 4096
-# A last row may be the sum of fewer rows than this by chance.
-_TOTAL_TERMS = 10
 _LISTED_NAMES = 5
 
 Shape = tuple[int, int]
@@ -69,11 +68,13 @@ def learn_and_encode(
     frame, labels = open_frame(X)
     coding = Coding(labels=labels, levels={}, baseline=baseline)
     if (stored := _stored_matrix(frame)) is not None:
+        refuse_totals(zip(labels, map(Ending.of, stored.T), strict=True), len(frame))
         return stored, coding
     columns = columns_to_fit(frame, labels)
     texts = {k: c for k, c in zip(labels, columns, strict=True) if isinstance(c, Text)}
     refuse_faults(texts)
-    _refuse_totals({k: c for k, c in zip(labels, columns, strict=True) if not isinstance(c, Text)})
+    numbers = ((k, c) for k, c in zip(labels, columns, strict=True) if not isinstance(c, Text))
+    refuse_totals(((label, Ending.of(column)) for label, column in numbers), len(frame))
     weights = weigh(len(next(iter(texts.values())).codes)) if baseline and texts else None
     coding["levels"] = {label: learn_levels(column, weights) for label, column in texts.items()}
     return _assemble(columns, coding), coding
@@ -191,21 +192,6 @@ def _assemble(columns: list[Column], coding: Coding) -> np.ndarray | csr_array:
         names = [label for label in coding["labels"] if label not in coding["levels"]]
         check_finite("X", np.column_stack(list(numbers.values())), names)
     return matrix
-
-
-def _refuse_totals(numbers: dict[str, np.ndarray]) -> None:
-    def ends_in_total(values: np.ndarray) -> bool:
-        with np.errstate(all="ignore"):
-            total = values[:-1].sum(dtype=np.float64)
-        return bool(np.isfinite(total) and np.isclose(values[-1], total, atol=0))
-
-    if all(map(ends_in_total, numbers.values())):
-        for label, values in numbers.items():
-            if np.count_nonzero(values) > _TOTAL_TERMS and values[-1] > values[:-1].max():
-                raise ValueError(
-                    f"X ends in a row of totals: in row {len(values) - 1}, column {label!r} and "
-                    "all other numbers are the sums of the rows above. Drop it from X and y."
-                )
 
 
 def _refuse_empty_rows(columns: list[Column]) -> None:

@@ -98,7 +98,11 @@ def learn_levels(column: Text, weights: np.ndarray | None = None) -> Levels:
 
     Those whose rows all have `weights` of zero come after the rest.
     """
-    values = column.values if column.ordered else sorted(sorted(column.values), key=_fold)
+    if (order := column.order()) is None:
+        values = sorted(sorted(column.values), key=_fold)
+    else:
+        ranks = {value: j for j, value in enumerate(order)}
+        values = sorted(column.values, key=lambda value: ranks.get(value, len(ranks)))
     values = sorted(values, key=MISSING.__eq__)
     if weights is not None:
         totals = np.bincount(column.codes, weights, len(column.values))

@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import itertools
 import os
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -27,7 +26,6 @@ from jaxgrad.data.sparse import SparseChunk, is_sparse
 _LEAST_PART_BYTES = 2 << 20
 # Ctrl-C waits for a part to end.
 _MOST_PART_BYTES = 512 << 20
-_MARKED_ROWS = 256
 
 Part = Chunk | SparseChunk
 
@@ -142,16 +140,6 @@ def scattered(count: int, size: int) -> np.ndarray:
     """Return a random row from each of `size` equal runs of rows, the same ones every time."""
     edges = np.arange(size + 1) * count // max(size, 1)
     return edges[:-1] + (np.random.default_rng(0).random(size) * np.diff(edges)).astype(int)
-
-
-def fingerprint(tables: list[Any]) -> tuple[Any, ...]:
-    """Return a mark of a few rows of each table, which tells different data apart."""
-
-    def mark(table: Any) -> tuple[Any, int]:
-        rows = pick(table, scattered(table.shape[0], min(table.shape[0], _MARKED_ROWS)))
-        return table.shape, zlib.crc32(np.asarray(rows.data if is_sparse(rows) else rows).tobytes())
-
-    return tuple(mark(table) for table in tables if table is not None)
 
 
 def _slab_rows(table: Any) -> int | None:

@@ -15,10 +15,11 @@ from jax import Array, lax
 
 from jaxgrad import backend
 from jaxgrad.data import processes
+from jaxgrad.data.agreement import have_same_rows, refuse_differences
 from jaxgrad.data.blocks import accumulate, sum_blocks
 from jaxgrad.data.chunks import is_mapped, is_shareable
 from jaxgrad.data.meshes import by_rows, is_spread, rows_like
-from jaxgrad.data.rows import ahead, fingerprint
+from jaxgrad.data.rows import ahead
 
 Score = Callable[[Any, Array | None], Any]
 
@@ -34,6 +35,13 @@ class Resident:
     @property
     def count(self) -> int:
         return sum(self.counts)
+
+    @property
+    def is_joint(self) -> bool:
+        """Whether other processes hold some of the rows."""
+        return any(
+            is_spread(a) and not a.is_fully_addressable for a in jax.tree.leaves(self.arrays)
+        )
 
     @property
     def row(self) -> Any:
@@ -69,6 +77,8 @@ class Resident:
 @jax.tree_util.register_static
 class Hosted:
     """NumPy rows too large for the device. The loop calls back for a slab of them at a time."""
+
+    is_joint = False
 
     def __init__(self, arrays: Any) -> None:
         self.arrays, self.row = arrays, _row_of(arrays)
@@ -179,13 +189,10 @@ def _joined(arrays: Any) -> Resident | None:
     """Spread every process's rows over its devices, unless all have brought the same rows."""
     leaves, local = jax.tree.leaves(arrays), jax.local_device_count()
     count = len(leaves[0])
-    forms, counts, marks = zip(
-        *processes.together(lambda: (str(_row_of(arrays)), count, fingerprint(leaves))), strict=True
-    )
-    if len(set(forms)) > 1:
-        raise ValueError(f"data has rows of different forms on the processes: {set(forms)}.")
-    if len(set(marks)) == 1:
+    if have_same_rows(leaves):
         return None
+    refuse_differences({"the form of a row of data": str(_row_of(arrays))})
+    counts = processes.together(lambda: count)
     shares = tuple(len(range(at, each, local)) for each in counts for at in range(local))
     ends = np.cumsum(shares[jax.process_index() * local :][:local])
     devices = sorted(jax.devices(), key=lambda device: device.process_index)

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxgrad import backend
+from jaxgrad.data.meshes import on_host
 from jaxgrad.data.pieces import Pieces
 
 _FRESH = (
@@ -45,7 +46,7 @@ class Stream:
                     raise TypeError("Yield a tuple (X, y) or (X, y, sample_weight).")
                 if np.shape(batch[0])[:1] == (0,):
                     continue
-                taken = take(*(*batch, None)[:3])
+                taken = take(*map(on_host, (*batch, None)[:3]))
             yield taken
 
     def again(self, marks: list[Any], mark: Callable[[Any], Any], code: Any) -> Iterator[Any]:

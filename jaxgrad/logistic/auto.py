@@ -24,6 +24,7 @@ from jaxgrad.optimize.descent import Descent
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.status import RUNNING, Status
 from jaxgrad.optimize.stepper import Point, Stepper
+from jaxgrad.programs import outermost
 
 MAX_STEPS = 10_000
 
@@ -208,7 +209,7 @@ def _stepper(objective: Objective, model: Any, aim: Aim) -> Stepper:
     return Stepper(objective, method, aim)
 
 
-@jax.jit
+@outermost
 def _sample_step(model: DenseModel, hessian: Array, point: Point) -> Array:
     steepest = Region(l1=model.penalty.l1).steepest(point.x, point.evaluation.grad)
     return model.step(hessian + jnp.diag(model.penalty.l2), point.x, steepest)

@@ -1,5 +1,6 @@
 """Turn a stream of batches into a matrix that is read on each pass, with its labels and weights."""
 
+import copy
 import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -24,15 +25,18 @@ class Survey(NamedTuple):
     marks: list[Any]  # By which each batch is known again.
 
 
-def read(make_batches: Any, *, baseline: bool, at_random: bool) -> tuple[Any, Any, Any, Any]:
+def read(
+    make_batches: Any, *, baseline: bool, at_random: bool = False, coding: Any = None
+) -> tuple[Any, Any, Any, Any]:
     """Return the matrix, its coding, the labels and the weights.
 
-    Rows that are few, or are to be read `at_random`, are copied to where that is quick.
+    Rows that are few, or are to be read `at_random`, are copied to where that is quick. The
+    `coding` of frames is learned unless it is given.
     """
     stream = Stream(make_batches)
-    own, y, weights, marks = processes.agreed(lambda: _survey(stream))
+    own, y, weights, marks = processes.agreed(lambda: _survey(stream, baseline))
     whole = merged(processes.together(lambda: own))
-    coding = whole.coding(baseline=baseline)
+    coding = coding or whole.coding(baseline=baseline)
     code = as_matrix if coding is None else functools.partial(_encode, coding)
 
     def each() -> Iterator[Piece]:
@@ -51,14 +55,15 @@ def read(make_batches: Any, *, baseline: bool, at_random: bool) -> tuple[Any, An
     return matrix, coding, y, weights
 
 
-def _survey(stream: Stream) -> Survey:
+def _survey(stream: Stream, baseline: bool) -> Survey:
     censuses: list[Census] = []
 
     def take(X: Any, y: Any, weights: Any) -> tuple[Any, ...]:
-        census = Census.of(X)
-        found = labels.number_share(y, census.rows), labels.row_weights(weights, census.rows)
+        # The weights are copied, as the reader may fill their memory again.
+        weights = copy.copy(labels.row_weights(weights, np.shape(X)[0]))
+        census = Census.of(X, weights if baseline else None)
         censuses[:] = [merged([*censuses, census])]
-        return *found, _mark(X)
+        return labels.number_share(y, census.rows), weights, _mark(X)
 
     if not (batches := list(stream.read(take))):
         raise ValueError("make_batches gave no rows. Check how they are read or filtered.")

@@ -127,6 +127,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         """Check the labels and weights, and lay out the rows. `known` classes are all kept."""
         labels.warn_if_column(y, DataConversionWarning)
         setting = {name: getattr(self, name, None) for name in _SHARED_OPTIONS}
+        if getattr(self, "warm_start", False):
+            setting["the fit that warm_start goes on from"] = getattr(self, "coef_", None)
         matrix, y, sample_weight = shares.join(on_host_if_cpu(matrix), y, sample_weight, setting)
         classes, numbers = labels.number_labels(y, matrix.shape[0], known)
         weights = labels.weigh(classes, numbers, sample_weight, self.class_weight)
@@ -156,7 +158,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             "coef_": coef,
             "intercept_": intercept,
             "classes_": classes,
-            "coef_names_": np.array(inputs.column_names(coding, coef.shape[1]), object),
+            "coef_names_": np.array(inputs.coefficient_names(coding, coef.shape[1]), object),
             "n_features_in_": coef.shape[1] if coding is None else len(coding["labels"]),
             "n_iter_": len(outcome.losses) - 1,
             "converged_": ending is Ending.CONVERGED,

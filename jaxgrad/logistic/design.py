@@ -21,6 +21,7 @@ from jaxgrad.logistic.likelihood import (
     hessian_terms,
     product,
 )
+from jaxgrad.programs import outermost
 
 # (margins, labels, weights, parameters) -> Terms. It is a static argument: define it once.
 RowTerms = Callable[[Array, Array, Array, Any], Terms]
@@ -61,7 +62,7 @@ class Design(NamedTuple):
         return self._replace(center=np.asarray(self.center, np.float64))
 
 
-@functools.partial(jax.jit, static_argnames="row_terms")
+@functools.partial(outermost, static="row_terms")
 def _sweep_dense(
     chunk: Chunk, center: Array, constant: Array, row_terms: RowTerms, coefs: Array, parameters: Any
 ) -> Terms:
@@ -139,7 +140,7 @@ def _sweep_sparse(
     return _bordered(np, chunk.sum(score, size), constant)
 
 
-@functools.partial(jax.jit, static_argnames="row_terms")
+@functools.partial(outermost, static="row_terms")
 def _sparse_terms(
     row_terms: RowTerms, margins: Array, extras: Any, count: Array, parameters: Any
 ) -> Terms:

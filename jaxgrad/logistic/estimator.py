@@ -146,10 +146,10 @@ class LogisticRegression(Classifier):
         self._store(training, outcome, quiet=True, _history=history, _alpha=options.alpha)
         return self
 
-    def summary(self, X: Any, y: Any, sample_weight: Any = None) -> Summary:
+    def summary(self, X: Any, y: Any = None, sample_weight: Any = None) -> Summary:
         """Return the coefficients with their standard errors, given the rows that were fitted.
 
-        Weights count as numbers of rows.
+        Weights count as numbers of rows. In place of all three, pass a function that makes batches.
         """
         check_is_fitted(self)
         if self.class_weight is not None:
@@ -162,8 +162,11 @@ class LogisticRegression(Classifier):
                 f"alpha was {self._alpha:g}, and a penalised fit has no honest p-values. "
                 "Fit with alpha=0 for a summary."
             )
+        is_stream = callable(X)
+        if is_stream:
+            X, _, y, sample_weight = batches.read(X, baseline=False, coding=self._coding)
         with in_float64():
-            matrix = self._known_matrix(X)
+            matrix = X if is_stream and X.shape[1] == self.coef_.shape[1] else self._known_matrix(X)
             problem, classes, _ = self._read(matrix, self._coding, y, sample_weight)
             if not np.array_equal(classes, self.classes_):
                 raise ValueError(

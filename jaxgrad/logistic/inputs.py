@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from jaxgrad.data import frames, processes
 from jaxgrad.data.census import Census, merged
 from jaxgrad.data.checks import check_finite
-from jaxgrad.data.pieces import as_pieces
+from jaxgrad.data.pieces import Pieces, as_pieces
 from jaxgrad.data.sparse import as_matrix
 from jaxgrad.logistic.labels import row_weights
 
@@ -16,7 +16,10 @@ def learn_matrix(X: Any, sample_weight: Any = None, *, baseline: bool) -> tuple[
     if not frames.is_frame(X):
         return processes.agreed(lambda: as_matrix(X)), None
     if processes.are_joined():
-        coding: Any = merged(processes.together(lambda: Census.of(X))).coding(baseline=baseline)
+        censuses = processes.together(
+            lambda: Census.of(X, row_weights(sample_weight, len(X)) if baseline else None)
+        )
+        coding: Any = merged(censuses).coding(baseline=baseline)
         return as_matrix(frames.encode(X, coding)), coding
     weigh = functools.partial(row_weights, sample_weight)
     X, coding = frames.learn_and_encode(X, baseline=baseline, weigh=weigh)
@@ -32,7 +35,7 @@ def known_matrix(X: Any, coding: Any, width: int, owner: str) -> Any:
             f"X is not a data frame, but {owner} was fitted on one with text columns. "
             f"Pass a frame with the columns {frames.column_labels(coding)}."
         )
-    matrix = as_matrix(X)
+    matrix = X if isinstance(X, Pieces) else as_matrix(X)
     if matrix.shape[1] != width:
         raise ValueError(
             f"X has {matrix.shape[1]} features, but {owner} is expecting {width} features as "
@@ -41,7 +44,7 @@ def known_matrix(X: Any, coding: Any, width: int, owner: str) -> Any:
     return matrix
 
 
-def column_names(coding: Any, width: int) -> list[str]:
+def coefficient_names(coding: Any, width: int) -> list[str]:
     """Return the names of the matrix's columns."""
     return [f"x{j}" for j in range(width)] if coding is None else frames.coded_names(coding)
 
@@ -52,7 +55,7 @@ def refuse_not_finite(matrix: Any, coding: Any) -> NoReturn:
 
     def search() -> None:
         for start, piece in as_pieces(matrix).each():
-            check_finite(f"X, counting from row {start:,}," if start else "X", piece, names)
+            check_finite("X", piece, names, start)
 
     processes.agreed(search)
     raise ValueError(f"X has values too large to compute with in {matrix.dtype}. Rescale them.")

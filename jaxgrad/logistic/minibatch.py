@@ -15,6 +15,7 @@ from jaxgrad.logistic.scales import Scales
 from jaxgrad.optimize.gd import UpdateState
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Evaluation, Point, Run
+from jaxgrad.programs import outermost
 
 # The rate has fallen by √2 after this many steps.
 _WARM_STEPS = 32
@@ -117,7 +118,7 @@ class Batches:
         )
 
 
-@jax.jit
+@outermost
 def _standardise(
     penalty: Penalty, scales: tuple[Scales, Array], x: Array, slopes: Array
 ) -> tuple[Array, Array]:
@@ -125,7 +126,7 @@ def _standardise(
     return grad, scales[0].solve(scales[1], grad)
 
 
-@jax.jit
+@outermost
 def _relative(penalty: Penalty, bend: Array, grad: Array, direction: Array) -> Array:
     slope = (grad * direction).sum()
     return jnp.where(slope > 0, (bend + (penalty.l2 * direction**2).sum()) / slope, 0)

@@ -17,6 +17,7 @@ from jaxgrad.logistic.outcome import Report
 from jaxgrad.optimize.descent import NOISE_ULPS
 from jaxgrad.optimize.drivers import run_compiled, run_on_host
 from jaxgrad.optimize.stepper import Evaluation, Point, Run, Stepper
+from jaxgrad.programs import outermost
 
 
 class Penalty(NamedTuple):
@@ -83,7 +84,7 @@ class Objective:
 
 
 # Outside a compiled loop, on rows that are one chunk.
-_at = jax.jit(Objective.at)
+_at = outermost(Objective.at)
 
 
 def evaluate(objective: Objective, x: np.ndarray) -> Evaluation:

@@ -67,7 +67,9 @@ def labels_of(classes: np.ndarray, numbers: Any) -> Any:
     if isinstance(numbers, jax.Array) and classes.dtype.kind in "biuf":
         held = jax.numpy.asarray(classes)
         if np.array_equal(held, classes):
-            return held[numbers]
+            # Indexing would ask how its result is sharded.
+            chosen = numbers[:, None] == np.arange(len(held))
+            return jax.numpy.where(chosen, held, held.min()).max(axis=1)
     return classes[np.asarray(numbers)]
 
 

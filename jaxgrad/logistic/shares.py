@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from jaxgrad.data import processes
+from jaxgrad.data.agreement import have_same_rows, refuse_differences
 from jaxgrad.data.meshes import is_spread, on_host, shards_of
 from jaxgrad.data.pieces import Pieces, as_pieces
-from jaxgrad.data.rows import fingerprint
 from jaxgrad.logistic import labels
 
 
@@ -23,26 +23,20 @@ def join(matrix: Any, y: Any, weights: Any, setting: dict[str, Any]) -> tuple[An
         shards, is_global = shards_of(matrix), not matrix.is_fully_addressable
         matrix = Pieces(lambda: shards, matrix.shape, matrix.dtype, None, True, is_global)
         if is_global:
+            refuse_differences(setting | {"y": labels.number_share(y, matrix.shape[0]).numbers})
             return matrix, y, weights
     if not processes.are_joined():
         return matrix, y, weights
     own = as_pieces(matrix)
     count, width = own.shape
-
-    def describe() -> tuple[Any, ...]:
-        found = labels.number_share(y, count), labels.row_weights(weights, count)
-        form = {"the number of columns": width, "being sparse": own.holds_sparse, **setting}
-        return *found, form, own.dtype, own.nnz, fingerprint([matrix, found[0].numbers, found[1]])
-
-    ys, all_weights, forms, dtypes, nnzs, marks = zip(*processes.together(describe), strict=True)
-    for name in forms[0]:
-        if len(values := {repr(form[name]) for form in forms}) > 1:
-            raise ValueError(
-                f"The processes differ in {name} ({', '.join(sorted(values))}), but fit one model "
-                "together. Make them agree, or fit apart under `with jaxgrad.one_process():`."
-            )
-    if len(set(marks)) == 1:
-        return matrix, y, weights  # All have brought the same rows, which count once.
+    y, weights = processes.agreed(
+        lambda: (labels.number_share(y, count), labels.row_weights(weights, count))
+    )
+    if have_same_rows([own, y.classes.astype(str), y.numbers, *[weights] * (weights is not None)]):
+        return matrix, y, weights
+    refuse_differences({"the number of columns": width, "being sparse": own.holds_sparse} | setting)
+    found = processes.together(lambda: (y, weights, own.dtype, own.nnz))
+    ys, all_weights, dtypes, nnzs = zip(*found, strict=True)
     counts = [len(each.numbers) for each in ys]
     before = sum(counts[: jax.process_index()])
     whole = dataclasses.replace(

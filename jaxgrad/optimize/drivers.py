@@ -7,7 +7,6 @@ argument, so pass the same function every time. A run that used up its steps has
 `MAX_STEPS`.
 """
 
-import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,7 +16,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgrad import backend
 from jaxgrad.data import processes
 from jaxgrad.optimize import packing
 from jaxgrad.optimize.stepper import (
@@ -30,6 +28,7 @@ from jaxgrad.optimize.stepper import (
     start_like,
     turn,
 )
+from jaxgrad.programs import outermost
 
 Record = Callable[[Point], Any]
 Report = Callable[[Run], None]
@@ -43,9 +42,9 @@ _MOST_TURNS = 1 << 24
 _TRACE_ROWS = 1024
 _TRACE_BYTES = 16 << 20
 
-_start = jax.jit(start)
-_start_like = jax.jit(start_like)
-_absorb = jax.jit(absorb)
+_start = outermost(start)
+_start_like = outermost(start_like)
+_absorb = outermost(absorb)
 
 
 def run_compiled(
@@ -54,16 +53,17 @@ def run_compiled(
     max_steps: int,
     record: Record | None = None,
     report: Report | None = None,
-    first_turns: int = _QUICK_TURNS,
+    is_foreign: bool = False,
 ) -> tuple[Run, Any]:
     """Run in a compiled loop, calling `report(run)` a few times a second.
 
-    The loop is entered once a chunk, so large arrays in `stepper` should be on the device.
+    The loop is entered once a chunk, so large arrays in `stepper` should be on the device. An
+    evaluator `is_foreign` if it calls a user's function, which may do anything and take any time.
     """
     run = origin if isinstance(origin, Run) else _start(stepper, origin)
-    chunk = jit_loop(_chunk, "record")
+    chunk = outermost(_chunk, "record", is_foreign=is_foreign)
     pieces = []
-    for turns in chunk_lengths(first_turns):
+    for turns in chunk_lengths(1 if is_foreign else _QUICK_TURNS):
         run, rows, counts = chunk(stepper, run, np.array([max_steps, turns], np.int32), record)
         running, filled = np.asarray(counts).tolist()
         pieces.append(jax.tree.map(lambda leaf, filled=filled: np.asarray(leaf)[:filled], rows))
@@ -88,18 +88,6 @@ def chunk_lengths(turns: int) -> Iterator[int]:
 def join_rows(pieces: list[Any]) -> Any:
     """Return traces end to end."""
     return jax.tree.map(lambda *parts: np.concatenate(parts), *pieces)
-
-
-def jit_loop(function: Callable[..., Any], *static: str) -> Callable[..., Any]:
-    """Return `function` jitted as an outermost program on the current device."""
-
-    def call(*args: Any) -> Any:
-        options = backend.program_options(
-            sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(args))
-        )
-        return _jit_loop(function, static, tuple(options.items()))(*args)
-
-    return call
 
 
 def run_on_host(
@@ -203,8 +191,3 @@ def _is_running_on_host(run: Run, max_steps: int) -> bool:
 @jax.jit
 def _init(method: Any, x0: Array) -> Any:
     return method.init(x0)
-
-
-@functools.cache
-def _jit_loop(function: Any, static: tuple[str, ...], options: Any) -> Callable[..., Any]:
-    return jax.jit(function, static_argnames=static, compiler_options=dict(options) or None)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxgrad.data.agreement import refuse_differences
 from jaxgrad.data.checks import check_count
 from jaxgrad.optimize import options
 from jaxgrad.optimize.function import make_objective
@@ -98,6 +99,15 @@ def prepare(
     plan = Plan(name, batch_size, seeks_root, bool(covariance))
     is_given = max_steps is not None or epochs is not None
     schedule = Schedule(limit, is_given, is_planned, trace, bool(progress), resume)
+    if data is not None and objective.data.is_joint:
+        refuse_differences(
+            {
+                "x0": x0,
+                "args, or the values that fun uses": (objective.args, objective.function),
+                "resume": resume and resume.x,
+                "their options": (str(plan), region, tolerances, rate, optax, seed, limit, trace),
+            }
+        )
     return Problem(plan, objective, region, tolerances, rate, optax, seed), x0, schedule
 
 

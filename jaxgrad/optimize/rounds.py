@@ -16,6 +16,7 @@ from jaxgrad.optimize.drivers import Record, Report
 from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.status import RESTING, RUNNING
 from jaxgrad.optimize.stepper import Run, is_running, select
+from jaxgrad.programs import outermost
 
 
 def run_eagerly(
@@ -24,16 +25,18 @@ def run_eagerly(
     """Run outside any trace, in chunks. The test is compiled only if it is needed."""
     pieces = []
     while True:
-        run, rows = drivers.run_compiled(problem, run, max_steps, record, report, first_turns=1)
+        run, rows = drivers.run_compiled(problem, run, max_steps, record, report, is_foreign=True)
         pieces.append(rows)
         if int(run.status) != RESTING:
             break
-        test, steps = drivers.jit_loop(confirm.begin)(problem, run), int(run.steps)
+        test, steps = outermost(confirm.begin)(problem, run), int(run.steps)
         for turns in drivers.chunk_lengths(1):
-            test = drivers.jit_loop(confirm.probe)(problem, run.point, test, np.int32(turns))
+            test = outermost(confirm.probe, is_foreign=True)(
+                problem, run.point, test, np.int32(turns)
+            )
             if test._replace(phase=np.asarray(test.phase)).ended:  # type: ignore[arg-type]
                 break
-        run = drivers.jit_loop(confirm.conclude)(problem, run, test)
+        run = outermost(confirm.conclude)(problem, run, test)
         if record and int(run.steps) > steps:
             pieces.append(jax.tree.map(lambda leaf: np.asarray(leaf)[None], record(run.point)))
         if int(run.status) != RUNNING:

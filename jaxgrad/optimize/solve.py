@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from jaxgrad.optimize import drivers, rounds
+from jaxgrad.optimize import rounds
 from jaxgrad.optimize.history import RECORDS, make_trace
 from jaxgrad.optimize.layout import is_traced
 from jaxgrad.optimize.outset import begin
@@ -18,6 +18,7 @@ from jaxgrad.optimize.resume import restore, saved
 from jaxgrad.optimize.status import Status
 from jaxgrad.optimize.stepper import Run
 from jaxgrad.optimize.verdict import finish
+from jaxgrad.programs import outermost
 from jaxgrad.reporting import progress_bar, warn_unconverged
 
 
@@ -49,7 +50,7 @@ def solve(problem: Problem, x0: Any, schedule: Schedule) -> Result:
         with progress_bar(schedule.progress, total, "step") as show:
             report = functools.partial(_report, show, problem) if schedule.progress else None
             run, rows = rounds.run_eagerly(problem, run, schedule.max_steps, record, report)
-        result = drivers.jit_loop(finish)(problem, fresh.point.x, run)
+        result = outermost(finish, is_foreign=True)(problem, fresh.point.x, run)
 
     result = dataclasses.replace(
         result,

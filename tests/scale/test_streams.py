@@ -153,6 +153,47 @@ def test_a_bad_stream_is_named_and_leaves_the_model_whole(make_batches, message)
     assert all(value is before[name] for name, value in vars(model).items())
 
 
+def test_weights_in_a_reused_buffer_are_each_batchs_own():
+    weights = np.random.default_rng(0).integers(1, 9, len(X)) * (1.0 + 5 * Y)
+
+    def reusing():
+        buffer = np.empty(1000)
+        for at in range(0, len(X), len(buffer)):
+            buffer[:] = weights[at : at + len(buffer)]
+            yield X[at : at + len(buffer)], Y[at : at + len(buffer)], buffer
+
+    model, whole = jg.LogisticRegression().fit_batches(reusing), jg.LogisticRegression()
+    np.testing.assert_array_equal(model.coef_, whole.fit(X, Y, weights).coef_)
+
+
+def test_a_stream_has_the_baseline_and_the_summary_of_the_whole_frame():
+    order = ["none", "low", "mid", "high"]
+    doses = pd.Categorical(np.repeat(["high", "none", "low", "mid"], 750), order, ordered=True)
+    table, y = frame()[0].assign(town=doses), np.random.default_rng(0).permutation(Y)
+    weights = (doses != "none") * 1.0
+    model = jg.LogisticRegression(alpha=0).fit_batches(batches(table, y, weights))
+    whole = jg.LogisticRegression(alpha=0).fit(table, y, weights)
+    assert [*model.coef_names_[3:5]] == ["town[mid]", "town[high]"]
+    with pytest.warns(UserWarning, match=r"town\[none\]"):
+        found = model.summary(batches(table, y, weights)), whole.summary(table, y, weights)
+    np.testing.assert_allclose(found[0].std_err, found[1].std_err, rtol=1e-6)
+
+
+def test_a_row_of_totals_is_refused_in_a_stream_and_in_a_frame_of_floats():
+    table = pd.DataFrame(np.abs(X[:, :3]).astype(float))
+    table = pd.DataFrame(np.vstack([table[1:], table[1:].sum()]))
+    for fit in (lambda m: m.fit(table, Y), lambda m: m.fit_batches(batches(table, Y))):
+        with pytest.raises(ValueError, match="row of totals: in row 2999"):
+            fit(jg.LogisticRegression())
+
+
+def test_a_stray_text_in_one_batch_is_quoted():
+    clean = pd.DataFrame({"age": [1.0, 2.0]})
+    stream = [(clean, [0, 1]), (pd.DataFrame({"age": ["3", "?"]}), [0, 1])]
+    with pytest.raises(ValueError, match=r"batch 1 .* 'age', but text here.* '\?' \(row 1\)"):
+        jg.LogisticRegression().fit_batches(stream)
+
+
 def test_spellings_that_differ_between_batches_are_refused():
     table, y = frame()
     table.loc[2400:, "town"] = "ayr"

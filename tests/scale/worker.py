@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import jaxgrad as jg
 from bench import tables
 from bench.baselines import logistic as baseline
+from jaxgrad.data.agreement import have_same_rows
 
 X, Y = tables.dense(48_000, 40, "raw")
 X, Y = X[np.argsort(Y, kind="stable")], np.sort(Y)
@@ -43,6 +44,7 @@ def on_four_devices():
         chances = model.predict_proba(sharded)
         assert len(chances.sharding.device_set) == 4
         np.testing.assert_allclose(chances, model.predict_proba(X), atol=1e-4)
+        assert (np.asarray(model.predict(sharded)) == model.predict(X)).mean() > 0.9999
         check_mean(by_rows(POINTS, explicit))
 
 
@@ -62,6 +64,12 @@ def on_two_processes(rank):
         jg.LogisticRegression().fit(X[own], Y[own] * (np.nan if rank else 1))
     with pytest.raises(ValueError, match="differ in alpha"):
         jg.LogisticRegression(alpha=rank + 1).fit(X[own], Y[own])
+    with pytest.raises(ValueError, match="differ in x0"):
+        jg.minimize(lambda x, row: (x - row) ** 2, rank, data=np.arange(rank + 2.0))
+    almost = np.zeros((5_000_000, 1))
+    assert have_same_rows([almost])
+    almost[-1] = rank
+    assert not have_same_rows([almost])
     if rank == 0:
         with jg.one_process():
             check_optimum(jg.LogisticRegression().fit(X, Y))

@@ -1,0 +1,37 @@
+"""Compile a function with the options that suit an outermost program on the current device."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxgrad import backend
+
+# On so little data, the time to compile is all that counts.
+_SMALL_BYTES = 32 << 10
+
+
+def outermost(
+    function: Callable[..., Any], static: str | None = None, *, is_foreign: bool = False
+) -> Any:
+    """Return `function` jitted. Inside another trace, which refuses options, it has none.
+
+    A function `is_foreign` if it calls the user's code, which the quickest compiler may not suit.
+    """
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        leaves, options = jax.tree.leaves(args), {}
+        if not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            options = backend.tuning().loop_options
+            if not is_foreign or sum(getattr(each, "nbytes", 0) for each in leaves) <= _SMALL_BYTES:
+                options = options | backend.quick_options()
+        return _jitted(function, static, tuple(options.items()))(*args)
+
+    return call
+
+
+@functools.cache
+def _jitted(function: Any, static: str | None, options: Any) -> Callable[..., Any]:
+    return jax.jit(function, static_argnames=static, compiler_options=dict(options) or None)
