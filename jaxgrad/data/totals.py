@@ -22,7 +22,7 @@ class Ending(NamedTuple):
         above = values[:-1]
         with np.errstate(all="ignore"):
             total = above.sum(dtype=np.float64)
-        return cls(float(values[-1]), total, above.max(initial=0), np.count_nonzero(above))
+        return cls(float(values[-1]), total, above.max(initial=0), int(np.count_nonzero(above)))
 
     def before(self, other: "Ending") -> "Ending":
         """Return the ending of this column with `other` below it."""
