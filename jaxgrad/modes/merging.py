@@ -15,6 +15,8 @@ _DEPTH = 2.5
 # In data that has several clusters, a dip also counts at this share of that depth, if it is this
 # many times deeper than the next. Dips that chance digs come in crowds.
 _LEAST_SHARE, _STANDS_OUT = 0.6, 2.0
+# Shallower dips count as this deep when joining to a count, so that nearness decides among them.
+_LEAST_DIP = 1e-3
 
 
 class _Split(NamedTuple):
@@ -59,17 +61,17 @@ def merge(land: Landscape, index: Index, k: int, count: int | None) -> np.ndarra
     groups = _Groups(land)
     dips = land.heights - [groups.join(*pair) for pair in land.passes.tolist()]
     outer, islands = _splits(land, dips, k), len(land.modes) - len(dips)
-    cut = _real(outer, dips, land.texture, k, islands)
-    if count is not None and islands + len(cut) < count:
-        # The next deepest dips, and those that part small groups only if they are needed.
-        ranks = np.zeros(len(dips))
-        ranks[[split.place for split in _all(outer)]], ranks[cut] = 1, 2
-        cut = np.lexsort((dips, ranks))[::-1][: count - islands].tolist()
+    if count is None:
+        cut = _real(outer, dips, land.texture, k, islands)
+    else:
+        # Every split, and the deepest dips that part smaller groups only if they are needed.
+        large = np.isin(np.arange(len(dips)), [split.place for split in _all(outer)])
+        cut = np.lexsort((dips, large))[::-1][: max(count - islands, large.sum())].tolist()
     groups = _Groups(land)
     for pair in np.delete(land.passes, cut, axis=0).tolist():
         groups.join(*pair)
     if count is not None and islands + len(cut) > count:
-        _join_cheapest(land, index, groups, land.passes[cut], dips[cut], count)
+        _join_cheapest(land, index, groups, land.passes[cut], dips[cut].clip(_LEAST_DIP), count)
     return groups.leaders()
 
 
@@ -134,7 +136,7 @@ def _noise_depth(texture: Texture, rows: int, k: int) -> float:
 def _join_cheapest(
     land: Landscape, index: Index, groups: _Groups, passes: np.ndarray, dips: np.ndarray, count: int
 ) -> None:
-    """Join real clusters down to `count`, by Ward's cost between their deepest modes.
+    """Join groups down to `count`, by Ward's cost between their deepest modes.
 
     First across passes, with that cost times the dip; then wherever it is least.
     """
