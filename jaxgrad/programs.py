@@ -1,6 +1,7 @@
 """Compile a function with the options that suit an outermost program on the current device."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax
 from jaxgrad import backend
 
 # On so little data, the time to compile is all that counts.
-_SMALL_BYTES = 32 << 10
+_FEW_CELLS = 8192
 
 
 def outermost(
@@ -25,7 +26,8 @@ def outermost(
         leaves, options = jax.tree.leaves(args), {}
         if not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
             options = backend.tuning().loop_options
-            if not is_foreign or sum(getattr(each, "nbytes", 0) for each in leaves) <= _SMALL_BYTES:
+            cells = (math.prod(getattr(each, "shape", ())) for each in leaves)
+            if not is_foreign or sum(cells) <= _FEW_CELLS:
                 options = options | backend.quick_options()
         return _jitted(function, static, tuple(options.items()))(*args)
 
