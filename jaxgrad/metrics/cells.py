@@ -33,9 +33,10 @@ class Sheet(NamedTuple):
         """Return the distinct cells of a column, a row that holds each, and which each row has."""
         column = self.columns[j]
         if not isinstance(column, Text):
-            self.amounts(j)  # Refuses NaN.
+            if not is_frame(self.given):
+                self.amounts(j)  # Refuses NaN, which only in a frame stands for a missing level.
             distinct, firsts, codes = np.unique(column, return_index=True, return_inverse=True)
-            return distinct.tolist(), firsts, codes
+            return [None if cell != cell else cell for cell in distinct.tolist()], firsts, codes
         firsts = np.unique(column.codes, return_index=True)[1]
         found = (self.source.iloc if is_pandas(self.source) else self.source)[firsts, j]
         cells = found.tolist() if isinstance(found, np.ndarray) else found.to_list()
@@ -61,6 +62,11 @@ def open_sheet(name: str, given: Any) -> Sheet:
             return Sheet(name, given, frame, labels, list(read_columns(frame, labels)))
     # NumPy would turn the numbers of a list into text, if there is any text beside them.
     table = np.array(given, object) if isinstance(given, list | tuple) else np.asarray(given)
+    if table.ndim == 1 and table.size and isinstance(table[0], str):
+        raise ValueError(
+            f"{name} is one text for each row, and columns are needed. To compare letters, pass "
+            f"[list(text) for text in {name}]."
+        )
     if table.ndim != 2 or not table.size or table.dtype.kind in "cmM" or np.ma.is_masked(given):
         check_finite(name, as_table(name, given))  # Refuses each of these by its cause.
     columns = [_from_cells(cells) if cells.dtype.kind in "OSUT" else cells for cells in table.T]
@@ -114,7 +120,7 @@ def encode(sheet: Sheet, coding: Coding) -> Data:
         if len(keys) < len(coding):
             return table.astype(floats)
         # The reference may have levels that the type of the points cannot hold.
-        natural = np.array(table.tolist())
+        natural = np.array(table.tolist(), float if None in table else None)
         return natural.astype(own) if own and (natural.astype(own) == natural).all() else natural
 
     def as_given(ends: np.ndarray) -> Any:

@@ -58,7 +58,16 @@ class Arrays(NamedTuple):
         if self.metric.average or whole is None or whole.dtype.kind not in "biu":
             return data._replace(rows=np.asarray(data.rows).reshape(-1, *data.shape))
         # A medoid of integers is one, and the distance may index or mask with them.
-        return data._replace(rows=whole, as_given=partial(like, given), as_array=np.asarray)
+        # Unsigned and narrow ones are widened, or their differences and squares would wrap around.
+        rows = whole if whole.dtype == bool else whole.astype(np.int64)
+
+        def as_array(ends: np.ndarray) -> np.ndarray:
+            narrow = ends.astype(whole.dtype)
+            return narrow if (narrow == ends).all() else ends
+
+        return data._replace(
+            rows=rows, as_given=lambda ends: like(given, as_array(ends)), as_array=as_array
+        )
 
     def geometry(self, reference: np.ndarray) -> Geometry:
         x64 = reference.dtype.itemsize == 8

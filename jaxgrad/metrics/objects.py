@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxgrad.data.frames import is_frame
 from jaxgrad.metrics.custom import Arrays, Metric, checked, not_one_number
 from jaxgrad.metrics.medoid import medoids
 from jaxgrad.metrics.space import Data, Geometry, check_size
@@ -25,6 +26,11 @@ class Objects(NamedTuple):
         ordered = isinstance(given, Sequence) or len(getattr(given, "shape", ())) > 0
         if isinstance(given, str | bytes) or not ordered:
             raise TypeError(f"{name} is a {type(given).__name__}. Pass a list of objects.")
+        if is_frame(given):
+            raise TypeError(
+                f"{name} is a data frame, but the reference is a list of objects. "
+                "Pass a list of the same kind, such as one column's tolist()."
+            )
         if not len(given):
             raise ValueError(f"{name} is empty. Check how it was loaded or filtered.")
 
@@ -80,7 +86,9 @@ class RowObjects(NamedTuple):
         )
 
     def geometry(self, reference: np.ndarray) -> Geometry:
-        return Objects(self.metric).geometry(reference)
+        distance, average = self.metric.distance, self.metric.average
+        stacked = average and (lambda rows, weights: average(np.array(rows), weights))
+        return Objects(Metric(distance, stacked)).geometry(reference)
 
 
 def boxed(entries: list[Any]) -> np.ndarray:

@@ -27,7 +27,8 @@ _REACH = 20
 _SMOOTHING = 0.7
 # Whether the data is thin is judged around this many rows, out to this many windows.
 _PROBES, _WIDE = 200, 4
-# Of two passes equally high, the shorter is lower by this share of the logs of their lengths.
+# Of two passes equally high, the shorter is lower by this share of the logs of their lengths;
+# on a grid, the one that leads farther down.
 _TIE_BREAK = 1e-9
 # What stands in for a distance of 0, and a bound that only its log lies under.
 _TINY, _LOG_OF_ZERO = 1e-300, -690
@@ -81,13 +82,22 @@ def landscape(index: Index, ends: np.ndarray, k: int, bandwidth: float | None) -
     # cluster, and only that mode's neighbours show that no dip surrounds it.
     around_modes = _survey(index, modes, k)
     places = _Survey(*map(np.concatenate, zip(around_rows, around_modes, strict=True)))
+    texture, links, crowds = _texture(index, around_rows.logs, k), places, np.ones(1)
+    firsts, copies = distinct(index.rows)
+    counts = np.bincount(copies)[copies]
+    if len(firsts) > _REACH and 2 * counts.max() > k:
+        # On a grid, it is copies that tell of density, and they must not hide the next rows.
+        links, narrowest = _grid_links(index, firsts, np.concatenate([index.rows, modes]))
+        crowds = 2 / k * counts[places.neighbours[:, 0]] * (places.logs[:, 0] < _LOG_OF_ZERO)
+        texture = texture._replace(roughness=1)
     raw = np.log(np.maximum(places.spreads, narrowest))
+    raw -= np.log(np.maximum(crowds, 1)) / texture.dimension
     heights = raw + _SMOOTHING * (sum(raw[each] for each in places.neighbours.T[:k]) / k - raw)
     owners = np.concatenate([basins, np.arange(len(modes))])
     floors = np.full(len(modes), np.inf)
     np.minimum.at(floors, owners, heights)
-    passes, levels = _lowest_passes(places, owners, heights)
-    return Landscape(modes, basins, floors, passes, levels, _texture(index, around_rows.logs, k))
+    passes, levels = _lowest_passes(links, owners, heights)
+    return Landscape(modes, basins, floors, passes, levels, texture)
 
 
 def nearest_mode(modes: Index, ends: np.ndarray) -> np.ndarray:
@@ -107,6 +117,14 @@ def _survey(index: Index, places: np.ndarray, k: int) -> _Survey:
         parts.append((neighbours.astype(np.int32), logs, spreads))
     source = np.argsort(order)[copies]
     return _Survey(*(np.concatenate(each)[source] for each in zip(*parts, strict=True)))
+
+
+def _grid_links(index: Index, firsts: np.ndarray, places: np.ndarray) -> tuple[_Survey, float]:
+    """Survey only the rows that differ, and return the step between them, which is no gap."""
+    links = _survey(index.over(index.rows[firsts]), places, _REACH)
+    step = links.logs[firsts].min(where=links.logs[firsts] > _LOG_OF_ZERO, initial=np.inf)
+    logs = np.where(links.logs < step + _SAME_KNN, _LOG_OF_ZERO, links.logs)
+    return links._replace(neighbours=firsts[links.neighbours], logs=logs), math.exp(step)
 
 
 def _narrowest(survey: _Survey) -> float:
@@ -163,7 +181,8 @@ def _lowest_passes(
         crossings = np.maximum(np.maximum(heights[here], heights[there]), logs)
         crossed, which = np.unique(owners[here] * count + owners[there], return_inverse=True)
         lowest = np.full(len(crossed), np.inf)
-        np.minimum.at(lowest, which, crossings * (1 - _TIE_BREAK) + logs * _TIE_BREAK)
+        feet = logs + np.minimum(heights[here], heights[there]) * (logs == _LOG_OF_ZERO)
+        np.minimum.at(lowest, which, crossings * (1 - _TIE_BREAK) + feet * _TIE_BREAK)
         pairs, levels = np.concatenate([pairs, crossed]), np.concatenate([levels, lowest])
     order = np.argsort(levels, kind="stable")
     # Ranks stand in for heights, since SciPy reads a weight of 0 as no edge.

@@ -76,7 +76,8 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
     def predict(self, X: Any) -> np.ndarray:
         """Return the cluster that each row of `X` climbs into."""
         _, density, ends = self._shift(X)
-        return self._mode_labels[nearest_mode(index_of(density, self._modes), ends)]
+        modes = self._modes.astype(density.reference.dtype, copy=False)
+        return self._mode_labels[nearest_mode(index_of(density, modes), ends)]
 
     def _shift(self, X: Any) -> tuple[Data, Density, np.ndarray]:
         check_is_fitted(self)

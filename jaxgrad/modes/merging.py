@@ -15,6 +15,8 @@ _DEPTH = 2.5
 # In data that has several clusters, a dip also counts at this share of that depth, if it is this
 # many times deeper than the next. Dips that chance digs come in crowds.
 _LEAST_SHARE, _STANDS_OUT = 0.6, 2.0
+# Basins of fewer rows, on average, are no clusters. A real dip is this many times theirs.
+_FEW_ROWS, _UNUSUAL = 4, 1.25
 # Shallower dips count as this deep when joining to a count, so that nearness decides among them.
 _LEAST_DIP = 1e-3
 
@@ -62,7 +64,9 @@ def merge(land: Landscape, index: Index, k: int, count: int | None) -> np.ndarra
     dips = land.heights - [groups.join(*pair) for pair in land.passes.tolist()]
     outer, islands = _splits(land, dips, k), len(land.modes) - len(dips)
     if count is None:
-        cut = _real(outer, dips, land.texture, k, islands)
+        cut = _real(
+            outer, dips * (dips > _UNUSUAL * _usual_dip(land, dips)), land.texture, k, islands
+        )
     else:
         # Every split, and the deepest dips that part smaller groups only if they are needed.
         large = np.isin(np.arange(len(dips)), [split.place for split in _all(outer)])
@@ -121,6 +125,14 @@ def _real(
         if dips[split.place] > _STANDS_OUT * rest[rest.searchsorted(dips[split.place]) - 1]:
             return cut + [each.place for each in doubtful[: rank + 1]]
     return cut
+
+
+def _usual_dip(land: Landscape, dips: np.ndarray) -> float:
+    """Return the depth that every mode has, where basins hold only a few rows each.
+
+    That is so in many dimensions, where a mean of rows lies nearer to them than any row does.
+    """
+    return max(np.median(dips), 0) if len(dips) * _FEW_ROWS > len(land.basins) else 0
 
 
 def _noise_depth(texture: Texture, rows: int, k: int) -> float:

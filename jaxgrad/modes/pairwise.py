@@ -97,7 +97,8 @@ def _keys(points: np.ndarray) -> np.ndarray:
     """Return one sortable value for each point: its bytes, or an object's identity."""
     if points.dtype == object:
         return np.fromiter(map(id, points), np.uint64, len(points))
-    flat = np.ascontiguousarray(points).reshape(len(points), -1)
+    # Rounding leaves both 0.0 and -0.0, which adding zero makes the same.
+    flat = np.ascontiguousarray(points + points.dtype.type(0)).reshape(len(points), -1)
     return flat.view(np.dtype((np.void, flat[0].nbytes)))[:, 0]
 
 

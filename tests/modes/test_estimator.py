@@ -3,6 +3,7 @@
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.stats import norm
 from sklearn.cluster import KMeans
@@ -149,3 +150,35 @@ def test_a_refused_fit_leaves_the_model_whole(options, blobs):
     with pytest.raises(ValueError, match=next(iter(options))):
         model.set_params(**options).fit(X[:, :1])
     np.testing.assert_array_equal(model.predict(X), model.labels_)
+
+
+@pytest.mark.parametrize("rows", [300, 3000])
+def test_noisy_copies_of_two_binary_patterns_make_two_clusters(rows):
+    rng = np.random.default_rng(1)
+    y = rng.integers(2, size=rows)
+    X = np.array([[0] * 10, [1] * 4 + [0] * 6], bool)[y] ^ (rng.random((rows, 10)) < 0.08)
+    model = jg.ModeShift(metric="hamming").fit(X)
+    assert model.n_clusters_ == 2
+    assert max(np.mean(model.labels_ == y), np.mean(model.labels_ != y)) > 0.95
+
+
+def test_a_uniform_square_of_whole_numbers_is_one_cluster():
+    X = np.random.default_rng(0).integers(6, size=(2000, 2))
+    assert jg.ModeShift().fit(X).n_clusters_ == 1
+
+
+def test_a_users_distance_sees_bytes_as_numbers_and_predicts_for_floats():
+    rng = np.random.default_rng(0)
+    X = (rng.integers(20, size=(120, 3)) + np.repeat([20, 148], 60)[:, None]).astype(np.uint8)
+    model = jg.ModeShift(metric=lambda a, b: abs(a - b).sum(), k=20).fit(X)
+    assert model.transform(X).dtype == np.uint8
+    assert np.bincount(model.labels_).tolist() == [60, 60]
+    np.testing.assert_array_equal(model.predict(X + 0.25), model.labels_)
+
+
+def test_a_missing_category_is_a_level_however_it_is_typed():
+    votes = pd.DataFrame(np.repeat([[1, 1, np.nan], [0, 0, 0]], 10, axis=0))
+    model = jg.ModeShift(metric="hamming").fit(votes)
+    assert model.n_clusters_ == 2
+    np.testing.assert_array_equal(model.transform(votes), votes)
+    assert model.predict(votes[:1].astype(object).replace(np.nan, None)) == model.labels_[0]
