@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Test workers share one GPU, if there is one.
@@ -7,6 +8,9 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import jax
 import pytest
+
+# Tracing makes many short-lived objects, and each collection walks all the programs kept so far.
+gc.set_threshold(100_000)
 
 
 @pytest.fixture
