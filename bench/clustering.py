@@ -118,7 +118,11 @@ def main() -> None:
     jobs = parser.add_subparsers(required=True)
     sets = jobs.add_parser("sets", description=labelled_sets.__doc__)
     sets.add_argument("folder", type=Path)
-    sets.add_argument("names", nargs="*", help="files to score, without .npz (default: all, which must suit the metric)")
+    sets.add_argument(
+        "names",
+        nargs="*",
+        help="files to score, without .npz (default: all, which must suit the metric)",
+    )
     sets.add_argument("--metric", choices=PEERS, default="euclidean")
     sets.set_defaults(job=labelled_sets)
     jobs.add_parser("noise", description=noisy_blobs.__doc__).set_defaults(job=noisy_blobs)

@@ -21,7 +21,7 @@ from sklearn import cluster, linear_model
 
 import jaxgrad as jg
 from bench import modes, optimize, tables
-from bench.timing import clock
+from bench.timing import clock, duration
 
 Call = Callable[[], Any]
 # From a size to jaxgrad's call and the peer's, if it has one.
@@ -200,7 +200,7 @@ def main() -> None:
             ours, peer = entry(size)
             first = clock(ours)[0]
             later = _later(ours, first)
-            cells.append(f"{first:.1f} s, {later * 1e3:.3g} ms".replace("e+03 ms", " s"))
+            cells.append(f"{first:.1f} s, {duration(later)}")
             if peer and theirs < _SLOW_SECONDS:
                 theirs = clock(peer)[0]
                 theirs = _later(peer, theirs) if theirs < 2 * _SLOW_SECONDS else theirs

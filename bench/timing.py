@@ -70,8 +70,8 @@ def race(case: Case, first_call: float | None = None) -> None:
         verdict = "met" if warm / ours >= (each.target or 0) else "MISSED"
         target = f"{each.target:.3g}×, {verdict}" if each.target else ""
         error = f"{each.error(answer):.2g}" if each.error else ""
-        print(f"| {name} | {_duration(warm)} | {_figure(warm / ours)}× | {target} | {error} |")
-    print(f"\njaxgrad's first call: {_duration(first_call or firsts[0])}.", flush=True)
+        print(f"| {name} | {duration(warm)} | {_figure(warm / ours)}× | {target} | {error} |")
+    print(f"\njaxgrad's first call: {duration(first_call or firsts[0])}.", flush=True)
 
 
 def _turn(run: Callable[[], Any]) -> list[float]:
@@ -82,7 +82,7 @@ def _turn(run: Callable[[], Any]) -> list[float]:
     return seconds
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     return f"{_figure(seconds)} s" if seconds >= 1 else f"{_figure(seconds * 1e3)} ms"
 
 
