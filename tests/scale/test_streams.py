@@ -2,6 +2,7 @@
 
 import _thread
 import itertools
+import signal
 import threading
 import time
 
@@ -220,7 +221,11 @@ def test_minimize_streams_a_file_that_it_cannot_share(tmp_path, monkeypatch, opt
         np.testing.assert_allclose(result.x, whole.x, rtol=1e-5)
 
 
-def test_ctrl_c_ends_a_run_that_would_go_on_for_hours():
+def test_ctrl_c_ends_a_run_that_would_go_on_for_minutes(request):
+    # A process that was started in the background ignores the signal.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def crawl(steps):
         return jg.minimize(
             jnp.square, 1.0, method="gd", learning_rate=1e-12, tol=0, max_steps=steps
