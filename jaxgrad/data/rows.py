@@ -96,15 +96,12 @@ def _lay_out_pieces(table: Pieces, extras: tuple[Any, ...]) -> Parts:
             count = piece.shape[0]
             if table.is_held:
                 laid = lay_out(piece, own(start, count))
-                yield from (laid if isinstance(laid, Parts) else _held([laid])).loaders()
+                yield from laid.loaders() if isinstance(laid, Parts) else [_ready(laid)]
             # The rest are copied before the next is read, which may reuse their memory.
             elif table.holds_sparse:
-                yield from _held(
-                    [SparseChunk.of(piece.copy(), own(start, count), 0, count)]
-                ).loaders()
+                yield _ready(SparseChunk.of(piece.copy(), own(start, count), 0, count))
             else:
-                for load in _copiers(piece, own(start, count)):
-                    yield from _held([load()]).loaders()
+                yield from (_ready(load()) for load in _copiers(piece, own(start, count)))
         if not count:
             # A process with none of the rows still brings zeros to the sum.
             yield lambda: chunks.copied(np.zeros((0, table.shape[1]), table.dtype), own(0, 0), 1)
@@ -158,7 +155,11 @@ def _split(count: int, nbytes: int) -> list[tuple[int, int]]:
 
 
 def _held(parts: list[Any]) -> Parts:
-    return Parts(lambda: ((lambda part=part: part) for part in parts))  # type: ignore[misc]
+    return Parts(lambda: map(_ready, parts))
+
+
+def _ready(part: Part) -> Callable[[], Part]:
+    return lambda: part
 
 
 @functools.cache
