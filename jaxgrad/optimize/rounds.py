@@ -18,6 +18,10 @@ from jaxgrad.optimize.status import RESTING, RUNNING
 from jaxgrad.optimize.stepper import Run, is_running, select
 from jaxgrad.programs import outermost
 
+_begin = outermost(confirm.begin)
+_probe = outermost(confirm.probe, is_foreign=True)
+_conclude = outermost(confirm.conclude)
+
 
 def run_eagerly(
     problem: Problem, run: Run, max_steps: int, record: Record | None, report: Report | None
@@ -29,14 +33,12 @@ def run_eagerly(
         pieces.append(rows)
         if int(run.status) != RESTING:
             break
-        test, steps = outermost(confirm.begin)(problem, run), int(run.steps)
+        test, steps = _begin(problem, run), int(run.steps)
         for turns in drivers.chunk_lengths(1):
-            test = outermost(confirm.probe, is_foreign=True)(
-                problem, run.point, test, np.int32(turns)
-            )
+            test = _probe(problem, run.point, test, np.int32(turns))
             if test._replace(phase=np.asarray(test.phase)).ended:  # type: ignore[arg-type]
                 break
-        run = outermost(confirm.conclude)(problem, run, test)
+        run = _conclude(problem, run, test)
         if record and int(run.steps) > steps:
             pieces.append(jax.tree.map(lambda leaf: np.asarray(leaf)[None], record(run.point)))
         if int(run.status) != RUNNING:

@@ -21,6 +21,8 @@ from jaxgrad.optimize.verdict import finish
 from jaxgrad.programs import outermost
 from jaxgrad.reporting import progress_bar, warn_unconverged
 
+_finish = outermost(finish, is_foreign=True)
+
 
 class Schedule(NamedTuple):
     """How long to run, and what to show of it."""
@@ -50,7 +52,7 @@ def solve(problem: Problem, x0: Any, schedule: Schedule) -> Result:
         with progress_bar(schedule.progress, total, "step") as show:
             report = functools.partial(_report, show, problem) if schedule.progress else None
             run, rows = rounds.run_eagerly(problem, run, schedule.max_steps, record, report)
-        result = outermost(finish, is_foreign=True)(problem, fresh.point.x, run)
+        result = _finish(problem, fresh.point.x, run)
 
     result = dataclasses.replace(
         result,
