@@ -12,7 +12,7 @@ from scipy.spatial import cKDTree
 import jaxgrad as jg
 from bench.baselines.modes import Step, alignment, gaussian_step, knn_step, shift
 from bench.timing import Case, Contender
-from jaxgrad.modes.shift import density_of
+from jaxgrad.modes.ascent import density_of
 
 K = 64
 # Every contender stops a KNN shift at this move, and a smooth one at this share of the bandwidth.
@@ -145,9 +145,7 @@ def warping(scale: float) -> Case:
     density = density_of(jg.metrics.DTW(), series, series.dtype, jax.devices()[:1])
 
     def ours() -> np.ndarray:
-        return density.in_blocks(
-            lambda block: (density.geometry.distances(block, series),), series
-        )[0]
+        return density.index_of(series).each(lambda _, distances: (distances,), series)[0]
 
     def error(distances: np.ndarray) -> float:
         return float(np.abs(distances[0, :2] - truth).max())

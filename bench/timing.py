@@ -11,7 +11,7 @@ import jax
 _SECONDS_EACH = 2.0
 # It gets that time in short turns, each after a pause: the idle threads of a BLAS spin for a while
 # after its last call, and would take the cores from the next contender.
-_ROUNDS, _TURN_SECONDS, _PAUSE_SECONDS = 4, 0.15, 0.15
+_ROUNDS, _TURN_SECONDS, PAUSE_SECONDS = 4, 0.15, 0.15
 # A first call this slow is mostly work, not warm-up, so a peer's is kept as its time.
 _SLOW_SECONDS = 10.0
 
@@ -75,7 +75,7 @@ def race(case: Case, first_call: float | None = None) -> None:
 
 
 def _turn(run: Callable[[], Any]) -> list[float]:
-    time.sleep(_PAUSE_SECONDS)
+    time.sleep(PAUSE_SECONDS)
     end, seconds = time.perf_counter() + _TURN_SECONDS, []
     while time.perf_counter() < end:
         seconds.append(clock(run)[0])

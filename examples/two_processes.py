@@ -35,11 +35,10 @@ def launch() -> None:
         [sys.executable, __file__, "work", address, str(rank)] for rank in range(len(SHARES))
     ]
     workers = [subprocess.Popen(each, stdout=subprocess.PIPE, text=True) for each in commands]
-    for worker in workers:
-        output = worker.communicate()[0]
-        if worker.returncode:
-            sys.exit("A process failed.")
-        print(output.splitlines()[-1])
+    outputs = [worker.communicate()[0] for worker in workers]
+    if any(worker.returncode for worker in workers):
+        sys.exit("A process failed.")
+    print(*(output.splitlines()[-1] for output in outputs), sep="\n")
 
 
 if __name__ == "__main__":

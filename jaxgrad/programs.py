@@ -29,9 +29,16 @@ def outermost(
             cells = (math.prod(getattr(each, "shape", ())) for each in leaves)
             if not is_foreign or sum(cells) <= _FEW_CELLS:
                 options = options | backend.quick_options()
-        return _jitted(function, static, tuple(options.items()))(*args)
+        return jitted(function, options, static)(*args)
 
     return call
+
+
+def jitted(
+    function: Callable[..., Any], options: dict[str, Any], static: str | None = None
+) -> Callable[..., Any]:
+    """Return `function` jitted with these compiler `options`, the same object every time."""
+    return _jitted(function, static, tuple(options.items()))
 
 
 @functools.cache

@@ -19,6 +19,8 @@ from sklearn.linear_model import LogisticRegression
 import jaxgrad as jg
 from jaxgrad.optimize.result import Trace
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 AWKWARD = ["$5 - $10", "_a", "<b>", r"$\nonsense$"]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxgrad import backend
 from jaxgrad.data import processes
 from jaxgrad.data.pieces import as_pieces
-from jaxgrad.data.sparse import is_sparse
+from jaxgrad.data.tables import is_sparse
 
 
 def have_same_rows(tables: list[Any]) -> bool:

@@ -1,7 +1,6 @@
 """Sum a function over rows one block at a time, so that temporaries stay small and in cache."""
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -21,15 +20,13 @@ def block_rows(row_bytes: int) -> int:
     return 1 << max(backend.tuning().block_bytes // max(row_bytes, 1), _LEAST_ROWS).bit_length() - 1
 
 
-def sum_blocks(score: Callable[[Any], Any], rows: Any, size: int | None = None) -> Any:
+def sum_blocks(score: Callable[[Any], Any], rows: Any, size: int) -> Any:
     """Add up `score(block)` over consecutive blocks of `rows`. Traceable and differentiable.
 
     `rows` is a pytree of arrays with equal row counts, and `score` returns a pytree. Rows that
     fill no block form a shorter one, so `score` sees every row once and never sees padding.
     """
-    leaves = jax.tree.leaves(rows)
-    size = size or block_rows(sum(leaf.itemsize * math.prod(leaf.shape[1:]) for leaf in leaves))
-    whole, left = divmod(len(leaves[0]), size)
+    whole, left = divmod(len(jax.tree.leaves(rows)[0]), size)
     if whole < 2:
         return score(rows)
 

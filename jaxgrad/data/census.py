@@ -7,10 +7,10 @@ import numpy as np
 
 from jaxgrad.data import frames
 from jaxgrad.data.checks import check_finite
-from jaxgrad.data.columns import MISSING, Text, open_frame
-from jaxgrad.data.levels import Levels, advise, learn_levels
-from jaxgrad.data.sparse import as_matrix, is_sparse
-from jaxgrad.data.totals import Ending, refuse_totals
+from jaxgrad.data.columns import MISSING, Text, is_frame, open_frame
+from jaxgrad.data.levels import advise
+from jaxgrad.data.tables import as_matrix, is_sparse
+from jaxgrad.data.totals import Ending
 
 # A column with this many levels is checked before the end, lest an identifier fill the memory.
 _MANY_LEVELS = 1 << 19
@@ -42,9 +42,9 @@ class Tally:
         counted = np.array([entry[:2] for entry in self.values.values()]).T
         return Text([*self.values], np.arange(len(self.values)), self.category, self.order, counted)
 
-    def levels(self) -> Levels:
-        weights = np.array([weight for *_, weight in self.values.values()], float)
-        return learn_levels(self.as_text(), weights)
+    def weights(self) -> np.ndarray:
+        """Return those of the rows of `as_text`."""
+        return np.array([weight for *_, weight in self.values.values()], float)
 
 
 @dataclasses.dataclass
@@ -62,7 +62,7 @@ class Census:
     @classmethod
     def of(cls, X: Any, weights: np.ndarray | None = None) -> "Census":
         """Count one batch, and refuse NaN among its numbers."""
-        if not frames.is_frame(X):
+        if not is_frame(X):
             matrix = as_matrix(X)
             check_finite("X", matrix)
             rows, width = matrix.shape
@@ -111,10 +111,10 @@ class Census:
         """Return how a frame with these columns becomes a matrix, or None if the rows are one."""
         if self.labels is None:
             return None
-        frames.refuse_faults({label: tally.as_text() for label, tally in self.texts.items()})
-        refuse_totals(self.endings.items(), self.rows)
-        levels = {label: tally.levels() for label, tally in self.texts.items()}
-        return frames.Coding(labels=self.labels, levels=levels, baseline=baseline)
+        texts = {label: (tally.as_text(), tally.weights()) for label, tally in self.texts.items()}
+        return frames.learn_coding(
+            self.labels, texts, self.endings.items(), self.rows, baseline=baseline
+        )
 
     def _form(self) -> str:
         if self.labels is not None:

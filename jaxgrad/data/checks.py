@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgrad.data.sparse import is_sparse
+from jaxgrad.data.tables import is_sparse
 
 # Rows searched at once for NaN, so that the search needs little memory beside the data.
 _SEARCH_ROWS = 65_536

@@ -6,7 +6,6 @@ serves many row counts.
 
 import dataclasses
 import functools
-import math
 import mmap
 from collections.abc import Callable
 from typing import Any, Literal
@@ -18,9 +17,8 @@ from jax import Array, lax
 
 from jaxgrad import backend
 from jaxgrad.data.blocks import accumulate
+from jaxgrad.data.padding import ALIGNMENT, padded, power_of_two, round_up
 
-# JAX shares a NumPy buffer, and does not copy it, if it starts at a multiple of this many bytes.
-_ALIGNMENT = 64
 # A window must be shorter than its table to have a length that other tables share. A column-major
 # one needs this many for that.
 _COLUMN_GROUPS = 4
@@ -110,9 +108,11 @@ def uploaded(table: np.ndarray, extras: tuple[Any, ...]) -> Chunk:
     """Copy `table` to the device, a slab at a time so that the host never holds a second copy."""
     slab = power_of_two(backend.tuning().slab_bytes // table[0].nbytes)
     if len(table) <= slab:
-        return _put(copied(table, extras, max(power_of_two(len(table)), _LEAST_CAPACITY)))
+        chunk = copied(table, extras, max(power_of_two(len(table)), _LEAST_CAPACITY))
+        # A CPU reads that copy where it is.
+        return chunk if backend.default_device().platform == "cpu" else jax.device_put(chunk)
     # Eight sizes between powers of two: few compilations, and little memory lost.
-    capacity = -(-len(table) // (step := max(power_of_two(len(table)) // 16, 1))) * step
+    capacity = round_up(len(table), max(power_of_two(len(table)) // 16, 1))
     cells = jnp.zeros((capacity, table.shape[1]), table.dtype)
     for start in (*range(0, len(table) - slab, slab), len(table) - slab):
         cells = _write(cells, table[start : start + slab], start)
@@ -127,7 +127,7 @@ def is_mapped(array: Any) -> bool:
 def is_shareable(array: np.ndarray) -> bool:
     """Whether JAX on a CPU takes `array` as it is, without a copy."""
     is_native = array.dtype == jax.dtypes.canonicalize_dtype(array.dtype)
-    return is_native and array.flags.c_contiguous and not array.ctypes.data % _ALIGNMENT
+    return is_native and array.flags.c_contiguous and not array.ctypes.data % ALIGNMENT
 
 
 def shared_order(table: np.ndarray) -> Order | None:
@@ -145,15 +145,15 @@ def shared(
     order = shared_order(table)
     assert order is not None
     down, across = (stride // table.itemsize for stride in table.strides)
-    line = _ALIGNMENT // table.itemsize
+    line = ALIGNMENT // table.itemsize
 
     def span(rows: int, columns: int) -> int:
         return (rows - 1) * down + (columns - 1) * across + 1
 
     # The view starts and ends on a cache line. One never crosses a page, so the few cells that lie
     # outside the table are mapped; none of them is used.
-    lead = table.ctypes.data % _ALIGNMENT // table.itemsize
-    total = -(-(lead + span(*table.shape)) // line) * line
+    lead = table.ctypes.data % ALIGNMENT // table.itemsize
+    total = round_up(lead + span(*table.shape), line)
     strides = (-lead * table.itemsize, table.itemsize)
     memory = np.lib.stride_tricks.as_strided(table, (2, total), strides, writeable=False)[1]
 
@@ -173,35 +173,6 @@ def shared(
 def _column_groups(width: int) -> list[range]:
     size = -(-width // _COLUMN_GROUPS)
     return [range(start, min(start + size, width)) for start in range(0, width, size)]
-
-
-def pick(array: Any, indices: np.ndarray) -> Any:
-    """Return `array[indices]`, for a JAX array as one compiled step."""
-    return _pick(array, indices) if isinstance(array, jax.Array) else array[indices]
-
-
-@jax.jit
-def _pick(array: jax.Array, indices: jax.Array) -> jax.Array:
-    return array[indices]
-
-
-def power_of_two(rows: int) -> int:
-    """Return the power of two that holds `rows`."""
-    return 1 << max(rows - 1, 0).bit_length()
-
-
-def padded(array: Any, rows: int) -> np.ndarray:
-    """Return a copy of `array` with zeros after it, up to this many rows. JAX can share it."""
-    size = rows * math.prod(array.shape[1:]) * array.dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    longer = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(array.dtype)
-    longer = longer.reshape(rows, *array.shape[1:])
-    longer[: len(array)], longer[len(array) :] = array, 0
-    return longer
-
-
-# For a small table this is several times faster than `jax.device_put`.
-_put = jax.jit(lambda chunk: chunk)
 
 
 @functools.partial(jax.jit, donate_argnums=0)

@@ -154,7 +154,8 @@ def _read_narwhals(label: str, series: Any) -> Column:
     # Arrow's categories need not be text, and its cast would spell them in its own way.
     strings = dtype == nw.String or (category and series.implementation.is_polars())
     if strings and len(series) > _FEW_ROWS:
-        text = series.cast(nw.String).fill_null(MISSING)
+        text = series.cast(nw.String) if category else series
+        text = text.fill_null(MISSING) if text.null_count() else text
         distinct = text.unique(maintain_order=True).to_list()
         codes = text.replace_strict(
             distinct, list(range(len(distinct))), return_dtype=nw.Int32
@@ -215,3 +216,16 @@ def _unusable(label: str, value: Any) -> TypeError:
         f"X has values that are neither real numbers nor text in column {label!r}, such as "
         f"{value!r}. Convert the column to numbers or categories, or drop it."
     )
+
+
+def is_frame(X: Any) -> bool:
+    """Tell whether `X` is a data frame."""
+    # Asked of the type, because a lazy frame works out its columns when they are read.
+    return hasattr(type(X), "columns")
+
+
+def spell_ends(X: Any) -> str:
+    """Return the first and the last row of a frame as text."""
+    frame, _ = open_frame(X)
+    ends = [0, len(frame) - 1]
+    return repr(frame.iloc[ends].to_numpy().tolist() if is_pandas(frame) else frame[ends].rows())

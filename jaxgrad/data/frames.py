@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, TypedDict
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 import numpy as np
 
@@ -41,6 +42,7 @@ _WRITE_ROWS = 4096
 _LISTED_NAMES = 5
 
 Shape = tuple[int, int]
+Order = Literal["C", "F"]
 
 
 class Coding(TypedDict):
@@ -49,12 +51,6 @@ class Coding(TypedDict):
     labels: list[str]
     levels: dict[str, Levels]  # Of the text and category columns, by label.
     baseline: bool  # Each column's first level gets no column of the matrix.
-
-
-def is_frame(X: Any) -> bool:
-    """Tell whether `X` is a data frame."""
-    # Asked of the type, because a lazy frame works out its columns when they are read.
-    return hasattr(type(X), "columns")
 
 
 def learn_and_encode(
@@ -66,18 +62,29 @@ def learn_and_encode(
     `weigh(count)` gives the rows' weights, if any: a level that has none cannot be a baseline.
     """
     frame, labels = open_frame(X)
-    coding = Coding(labels=labels, levels={}, baseline=baseline)
-    if (stored := _stored_matrix(frame)) is not None:
-        refuse_totals(zip(labels, map(Ending.of, stored.T), strict=True), len(frame))
-        return stored, coding
-    columns = columns_to_fit(frame, labels)
-    texts = {k: c for k, c in zip(labels, columns, strict=True) if isinstance(c, Text)}
-    refuse_faults(texts)
-    numbers = ((k, c) for k, c in zip(labels, columns, strict=True) if not isinstance(c, Text))
-    refuse_totals(((label, Ending.of(column)) for label, column in numbers), len(frame))
-    weights = weigh(len(next(iter(texts.values())).codes)) if baseline and texts else None
-    coding["levels"] = {label: learn_levels(column, weights) for label, column in texts.items()}
-    return _assemble(columns, coding), coding
+    stored = _stored_matrix(frame)
+    columns = columns_to_fit(frame, labels) if stored is None else list(stored.T)
+    named = list(zip(labels, columns, strict=True))
+    weights = weigh(len(frame)) if baseline and stored is None else None
+    texts = {label: (column, weights) for label, column in named if isinstance(column, Text)}
+    endings = ((label, Ending.of(each)) for label, each in named if not isinstance(each, Text))
+    coding = learn_coding(labels, texts, endings, len(frame), baseline=baseline)
+    return _assemble(columns, coding, "C") if stored is None else stored, coding
+
+
+def learn_coding(
+    labels: list[str],
+    texts: Mapping[str, tuple[Text, np.ndarray | None]],
+    endings: Iterable[tuple[str, Ending]],
+    rows: int,
+    *,
+    baseline: bool,
+) -> Coding:
+    """Return the coding of text columns with their rows' weights, beside numbers that end so."""
+    refuse_faults({label: column for label, (column, _) in texts.items()})
+    refuse_totals(endings, rows)
+    levels = {label: learn_levels(*weighed) for label, weighed in texts.items()}
+    return Coding(labels=labels, levels=levels, baseline=baseline)
 
 
 def columns_to_fit(frame: Any, labels: list[str]) -> list[Column]:
@@ -105,25 +112,14 @@ def is_wide(width: int, columns: int) -> bool:
     return width > max(_DENSE_WIDTH, _DENSE_WIDTH_PER_COLUMN * columns)
 
 
-def spell_ends(X: Any) -> str:
-    """Return the first and the last row of a frame as text."""
-    frame, _ = open_frame(X)
-    ends = [0, len(frame) - 1]
-    return repr(frame.iloc[ends].to_numpy().tolist() if is_pandas(frame) else frame[ends].rows())
-
-
 def encode(X: Any, coding: Coding) -> np.ndarray | csr_array:
     """Return the matrix of a frame with the columns that `coding` was learned from."""
     frame, labels = open_frame(X)
     _check_labels(labels, coding["labels"])
     if not coding["levels"] and (stored := _stored_matrix(frame)) is not None:
         return stored
-    return _assemble(list(read_values(frame, labels)), coding)
-
-
-def column_labels(coding: Coding) -> list[str]:
-    """Return the names of the frame's columns."""
-    return list(coding["labels"])
+    # Columns are quickest to write whole, and a prediction reads them only once.
+    return _assemble(list(read_values(frame, labels)), coding, "F")
 
 
 def coded_names(coding: Coding) -> list[str]:
@@ -165,7 +161,7 @@ def _stored_matrix(frame: Any) -> np.ndarray | None:
     return frame.to_numpy() if np.may_share_memory(row.to_numpy(), row.to_numpy()) else None
 
 
-def _assemble(columns: list[Column], coding: Coding) -> np.ndarray | csr_array:
+def _assemble(columns: list[Column], coding: Coding, order: Order) -> np.ndarray | csr_array:
     # Both by the matrix column at which they start. A place below 0 puts a 1 nowhere.
     numbers: dict[int, np.ndarray] = {}
     places: dict[int, np.ndarray] = {}
@@ -183,7 +179,7 @@ def _assemble(columns: list[Column], coding: Coding) -> np.ndarray | csr_array:
         raise ValueError("X has a single level in every column. Add a column that varies.")
     wide = is_wide(width, len(columns))
     rows = len(next(iter((numbers | places).values())))
-    build = _build_sparse if wide else _build_dense
+    build = _build_sparse if wide else functools.partial(_build_dense, order=order)
     matrix = build(numbers, places, (rows, width), coded_type(numbers.values()).type)
     with np.errstate(all="ignore"):
         suspect = not np.isfinite(np.sum(matrix.data if wide else matrix))
@@ -211,9 +207,13 @@ def _as_numbers(label: str, column: Column) -> np.ndarray:
 
 
 def _build_dense(
-    numbers: dict[int, np.ndarray], places: dict[int, np.ndarray], shape: Shape, dtype: type
+    numbers: dict[int, np.ndarray],
+    places: dict[int, np.ndarray],
+    shape: Shape,
+    dtype: type,
+    order: Order = "C",
 ) -> np.ndarray:
-    matrix: np.ndarray = np.zeros(shape, dtype)
+    matrix: np.ndarray = np.zeros(shape, dtype, order)
     for first in range(0, shape[0], _WRITE_ROWS):
         rows = slice(first, first + _WRITE_ROWS)
         block = matrix[rows]

@@ -3,7 +3,8 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +25,12 @@ _PLAIN_NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
 # As people and spreadsheets write them: 1,5  1 200  $4.50  (12)  35%  '19  19 €.
 _NUMBER = re.compile(r"[-+−–(\s'$€£¥₹]*[.,]?\d[\d.,'’\s]*([eE][-+]?\d+)?[-%)\s$€£¥₹]*")
 _AMOUNT = re.compile(r"\s*(?:[-+]?\d[\d.,\s]*([^\d.,\s]\D*)|([A-Z]{3}) [-+]?\d[\d.,\s]*)")
-_INVISIBLE = re.compile("[\0\u00ad\u200b-\u200f\u2060\ufeff]")
+# Characters with no width, a terminal's colour codes, and the tags that format text in HTML.
+_INVISIBLE = re.compile(
+    "[\0\u00ad\u200b-\u200f\u2060\ufeff]|\x1b\\[[\\d;]*m|&nbsp;"
+    r"|(?i:</?([abipu]|br|div|em|font|span|strong)(\s[^<>]*)?/?>)"
+)
+_EMPHASIS = re.compile(r"^\s*(\*\*?|__?|`)([^*_`].*?)\1\s*$")  # As in Markdown.
 _DATE = re.compile(
     r"\s*(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/.])(\d\d?|[A-Za-z]{3})\3(\d\d){1,2})([T\s].*)?"
 )
@@ -71,12 +77,10 @@ def find_fault(label: str, column: Text) -> str | None:
             f"in {rows:,} rows), such as {_quote(column, filled)}. Drop it if it is a name or an "
             f"ID; if it holds whole lines, read the file with its separator. {_AS_CATEGORY}"
         )
-    spellings = {_fold(column.values[j]): j for j in filled}
-    twins = [(j, twin) for j in filled if (twin := spellings[_fold(column.values[j])]) != j]
-    if twins:
+    if twins := [*map(column.values.index, next(find_twins(column.values), ()))]:
         return (
             f"X has levels that differ only by letter case, spaces or stray marks in column "
-            f"{label!r}, such as {_quote(column, twins[0])}. Spell each one way. {_AS_CATEGORY}"
+            f"{label!r}, such as {_quote(column, twins)}. Spell each one way. {_AS_CATEGORY}"
         )
     return None
 
@@ -116,7 +120,12 @@ def match_levels(label: str, column: Column, levels: Levels, *, baseline: bool) 
     places = [levels.get(value, -1) for value in text.values]
     unseen = [j for j, place in enumerate(places) if place < 0]
     if unseen:
-        _refuse_misspelled(label, text, unseen, levels)
+        if pair := find_misspelled((text.values[j] for j in unseen), levels):
+            raise ValueError(
+                f"X has {_quote(text, [text.values.index(pair[0])])} in column {label!r}, which "
+                "differs only by letter case, spaces or stray marks from the level "
+                f"{pair[1]!r} of the fit. Spell it so."
+            )
         found = f"column {label!r}, such as {_quote(text, unseen)}"
         numeric = text is not column and any(text.values[j] != MISSING for j in unseen)
         if numeric and not any(map(_PLAIN_NUMBER.fullmatch, levels)):
@@ -139,21 +148,25 @@ def name_level(level: str) -> str:
     return "<missing>" if level == MISSING else level
 
 
-def _refuse_misspelled(label: str, column: Text, unseen: list[int], levels: Levels) -> None:
-    spellings = {_fold(level): level for level in levels}
+def find_misspelled(cells: Iterable[Any], levels: Collection[Any]) -> tuple[Any, Any] | None:
+    """Return one of the unseen `cells` that is a level spelled another way, and that level."""
+    spellings = {_fold(str(level)): level for level in levels}
     if len(spellings) < len(levels):
-        return  # Case or spaces told levels apart in fit, so a new spelling is a new level.
-    for j in unseen:
-        if known := spellings.get(_fold(column.values[j])):
-            raise ValueError(
-                f"X has {_quote(column, [j])} in column {label!r}, which differs only by letter "
-                f"case, spaces or stray marks from the level {known!r} of the fit. Spell it so."
-            )
+        return None  # Case or spaces tell the levels apart, so a new spelling is a new level.
+    return next(
+        ((cell, spellings[key]) for cell in cells if (key := _fold(str(cell))) in spellings), None
+    )
+
+
+def find_twins(values: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Yield pairs of distinct `values` that differ only by letter case, spaces or stray marks."""
+    spellings = {_fold(value): value for value in values}
+    return ((value, twin) for value in values if (twin := spellings[_fold(value)]) != value)
 
 
 def _fold(value: str) -> str:
-    """Return what is left of a level without its letter case and stray spaces or marks."""
-    visible = _INVISIBLE.sub("", unicodedata.normalize("NFKC", value))
+    """Return what is left of a level without its letter case, markup, and stray spaces or marks."""
+    visible = _EMPHASIS.sub(r"\2", _INVISIBLE.sub("", unicodedata.normalize("NFKC", value)))
     return " ".join(visible.casefold().split()).strip(" .,;'\"") or value
 
 

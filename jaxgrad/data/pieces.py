@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from jaxgrad.data import processes
-from jaxgrad.data.chunks import padded, pick, power_of_two
+from jaxgrad.data.padding import padded, power_of_two
+from jaxgrad.data.picking import pick
 
 # The number of its first row, and a NumPy, JAX or CSR matrix.
 Piece = tuple[int, Any]

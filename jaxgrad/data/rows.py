@@ -3,13 +3,9 @@
 A `Chunk` can be summed inside a compiled loop. `Parts` are summed from the host.
 """
 
-import collections
 import dataclasses
 import functools
-import itertools
-import os
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -18,9 +14,13 @@ import numpy as np
 from jaxgrad import backend
 from jaxgrad.data import chunks, processes
 from jaxgrad.data.blocks import add_up
-from jaxgrad.data.chunks import Chunk, pick
+from jaxgrad.data.chunks import Chunk
+from jaxgrad.data.padding import padded, power_of_two
+from jaxgrad.data.picking import pick
 from jaxgrad.data.pieces import Pieces, as_pieces
-from jaxgrad.data.sparse import SparseChunk, is_sparse
+from jaxgrad.data.sparse import SparseChunk
+from jaxgrad.data.tables import is_sparse
+from jaxgrad.threads import ahead
 
 # A part smaller than this costs more to dispatch than a second thread saves.
 _LEAST_PART_BYTES = 2 << 20
@@ -42,21 +42,6 @@ class Parts(NamedTuple):
         return processes.all_sum(add_up(terms)) if self.is_joint else add_up(terms)
 
 
-def ahead(work: Callable[[Any], Any], items: Iterable[Any], depth: int) -> Iterator[Any]:
-    """Yield `work(item)` in order, from threads up to `depth` items ahead, with x64 enabled."""
-    device = backend.default_device()
-
-    def run(item: Any) -> Any:
-        with jax.enable_x64(True), jax.default_device(device):
-            return work(item)
-
-    futures = (_threads(os.getpid()).submit(run, item) for item in items)
-    pending = collections.deque(itertools.islice(futures, depth))
-    while pending:
-        pending.extend(itertools.islice(futures, 1))
-        yield pending.popleft().result()
-
-
 def lay_out(table: Any, extras: tuple[Any, ...]) -> Chunk | Parts:
     """Return the rows of `table` with their `extras`, copying no more than a small table."""
     if isinstance(table, Pieces):
@@ -70,18 +55,18 @@ def lay_out(table: Any, extras: tuple[Any, ...]) -> Chunk | Parts:
         return chunks.uploaded(table, extras)
     if backend.default_device().platform == "cpu" and chunks.shared_order(table):
         spans = _split(len(table), table.nbytes)
-        capacity = min(chunks.power_of_two(spans[0][1]), len(table))
+        capacity = min(power_of_two(spans[0][1]), len(table))
         return _held([chunks.shared(table, extras, *span, capacity) for span in spans])
     return Parts(lambda: _copiers(table, extras))
 
 
 def _copiers(table: np.ndarray, extras: tuple[Any, ...]) -> Iterator[Callable[[], Chunk]]:
     """Yield functions that each copy a slab of rows."""
-    slab = -(-len(table) // -(-len(table) // chunks.power_of_two(_slab_rows(table) or 1)))
+    slab = -(-len(table) // -(-len(table) // power_of_two(_slab_rows(table) or 1)))
 
     def load(start: int) -> Chunk:
         cells, columns = jax.tree.map(lambda a: a[start : start + slab], (table, extras))
-        return chunks.copied(cells, columns, chunks.power_of_two(slab))
+        return chunks.copied(cells, columns, power_of_two(slab))
 
     return (functools.partial(load, at) for at in range(0, len(table), slab))
 
@@ -116,7 +101,7 @@ def with_extras(rows: Chunk | Parts, table: Any, extras: tuple[Any, ...]) -> Chu
     """Return the `rows` of `table` with other extras. What is on the device stays there."""
     if isinstance(rows, Parts):
         return lay_out(table, extras)
-    extras = jax.tree.map(lambda a: chunks.padded(a, rows.capacity), extras)
+    extras = jax.tree.map(lambda a: padded(a, rows.capacity), extras)
     return dataclasses.replace(rows, extras=jax.device_put(extras))
 
 
@@ -127,16 +112,9 @@ def take(table: Any, extras: tuple[Any, ...], indices: np.ndarray) -> Chunk | Pa
         if subset.nbytes > backend.KEPT_BYTES:
             return lay_out(subset, extras)
         return lay_out(subset.held() if subset.is_joint else table[indices], extras)
-    capacity = chunks.power_of_two(len(indices))
-    wanted, extras = jax.tree.map(lambda a: chunks.padded(a, capacity), (indices, extras))
+    capacity = power_of_two(len(indices))
+    wanted, extras = jax.tree.map(lambda a: padded(a, capacity), (indices, extras))
     return chunks.on_device(pick(table, wanted), extras, len(indices))
-
-
-@functools.lru_cache(maxsize=16)
-def scattered(count: int, size: int) -> np.ndarray:
-    """Return a random row from each of `size` equal runs of rows, the same ones every time."""
-    edges = np.arange(size + 1) * count // max(size, 1)
-    return edges[:-1] + (np.random.default_rng(0).random(size) * np.diff(edges)).astype(int)
 
 
 def _slab_rows(table: Any) -> int | None:
@@ -160,9 +138,3 @@ def _held(parts: list[Any]) -> Parts:
 
 def _ready(part: Part) -> Callable[[], Part]:
     return lambda: part
-
-
-@functools.cache
-def _threads(process: int) -> ThreadPoolExecutor:
-    """One pool for each process: a forked child inherits no threads."""
-    return ThreadPoolExecutor(backend.cores(), thread_name_prefix="jaxgrad")

@@ -8,10 +8,13 @@ import numpy as np
 
 from jaxgrad import backend
 from jaxgrad.data import chunks
-from jaxgrad.data.chunks import pick
 from jaxgrad.data.minibatches import batch_at, steps_per_epoch
-from jaxgrad.data.rows import Part, ahead
-from jaxgrad.data.sparse import SparseChunk, is_sparse
+from jaxgrad.data.padding import padded, power_of_two
+from jaxgrad.data.picking import pick
+from jaxgrad.data.rows import Part
+from jaxgrad.data.sparse import SparseChunk
+from jaxgrad.data.tables import is_sparse
+from jaxgrad.threads import ahead
 
 # A slab of a file is made of this many runs of neighbouring rows. A single row costs a seek too.
 _RUNS = 256
@@ -29,7 +32,7 @@ def shuffled_slabs(
     count = table.shape[0]
     row_bytes = max((table.data if is_sparse(table) else table).nbytes // count, 1)
     batches = min(backend.tuning().slab_bytes // row_bytes, count) // batch_size + 1
-    size = chunks.power_of_two(batches) * batch_size
+    size = power_of_two(batches) * batch_size
     is_file = chunks.is_mapped(table.data if is_sparse(table) else table) and not size % _RUNS
     slabs = steps_per_epoch(count, size)
 
@@ -58,4 +61,4 @@ def _runs_at(step: int, seed: int, count: int, size: int) -> tuple[np.ndarray, i
     starts = (np.arange(_RUNS) * slabs + (turns + step) % slabs) * run
     indices = (starts[:, None] + np.arange(run)).ravel()
     indices = np.random.default_rng([seed, 0, step]).permutation(indices[indices < count])
-    return chunks.padded(indices, size), len(indices)
+    return padded(indices, size), len(indices)

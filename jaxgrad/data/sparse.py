@@ -5,37 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from jaxgrad.data.blocks import add_up
-from jaxgrad.data.chunks import padded, power_of_two
-from jaxgrad.data.tables import as_table
-
-
-def is_sparse(table: Any) -> bool:
-    """Whether `table` is a SciPy sparse matrix or array, or is made of them. Imports nothing."""
-    return hasattr(table, "tocsr") or getattr(table, "holds_sparse", False)
-
-
-def as_matrix(X: Any) -> Any:
-    """Return `X` as a checked CSR matrix if it is sparse, and otherwise as a dense table."""
-    if is_sparse(X) and X.ndim == 2 and 0 not in X.shape and X.dtype.kind != "c":
-        return as_csr(X)
-    # Any other sparse matrix is refused, in the words used for a dense one of its shape and type.
-    dense = np.broadcast_to(X.dtype.type(0), X.shape) if is_sparse(X) else X
-    return as_table("X", dense)
-
-
-def as_csr(matrix: Any) -> Any:
-    """Return `matrix` as float64 CSR with one entry a cell, leaving the caller's untouched."""
-    from scipy import sparse
-
-    csr = sparse.csr_array(matrix, dtype=np.float64)
-    if not csr.has_canonical_format:
-        csr = csr.copy()
-        csr.sum_duplicates()
-    return csr
+from jaxgrad.data.padding import padded, power_of_two
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,7 +19,7 @@ from jaxgrad.data.agreement import have_same_rows, refuse_differences
 from jaxgrad.data.blocks import accumulate, sum_blocks
 from jaxgrad.data.chunks import is_mapped, is_shareable
 from jaxgrad.data.meshes import by_rows, is_spread, rows_like
-from jaxgrad.data.rows import ahead
+from jaxgrad.threads import ahead
 
 Score = Callable[[Any, Array | None], Any]
 

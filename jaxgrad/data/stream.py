@@ -2,16 +2,15 @@
 
 import contextlib
 import itertools
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxgrad import backend
+from jaxgrad.data.columns import is_frame
 from jaxgrad.data.meshes import on_host
-from jaxgrad.data.pieces import Pieces
+from jaxgrad.data.tables import as_matrix
 
 _FRESH = (
     "The fit reads the batches several times. Pass a function that returns a new iterator over "
@@ -33,7 +32,7 @@ class Stream:
         self._x64 = bool(jax.enable_x64.value)
 
     def read(self, take: Callable[[Any, Any, Any], Any]) -> Iterator[Any]:
-        """Yield `take(X, y, sample_weight)` for each batch that has rows."""
+        """Yield `take(X, y, sample_weight)` for each batch that has rows: a frame, or a matrix."""
         with jax.enable_x64(self._x64):
             batches = iter(self._open())
         for number in itertools.count():
@@ -46,7 +45,8 @@ class Stream:
                     raise TypeError("Yield a tuple (X, y) or (X, y, sample_weight).")
                 if np.shape(batch[0])[:1] == (0,):
                     continue
-                taken = take(*map(on_host, (*batch, None)[:3]))
+                X, y, weights = map(on_host, (*batch, None)[:3])
+                taken = take(X if is_frame(X) else as_matrix(X), y, weights)
             yield taken
 
     def again(self, marks: list[Any], mark: Callable[[Any], Any], code: Any) -> Iterator[Any]:
@@ -64,34 +64,6 @@ class Stream:
                 f"make_batches gave {len(marks):,} batches at first, and then "
                 f"{len(marks) - missing:,}. {_FRESH}"
             )
-
-
-def collected(table: Pieces) -> Any:
-    """Return one process's pieces as one matrix: in memory, or if large in a temporary file."""
-    count, width = table.shape
-    if table.nnz is None:
-        cells = _room((count, width), table.dtype)
-        for start, piece in table.each():
-            cells[start : start + len(piece)] = piece
-        return cells
-    from scipy.sparse import csr_array
-
-    index = np.dtype(np.int32 if max(table.nnz, width) < 2**31 else np.int64)
-    data, columns = _room((table.nnz,), table.dtype), _room((table.nnz,), index)
-    ends = np.zeros(count + 1, index)
-    for start, piece in table.each():
-        low = ends[start]
-        data[low : low + piece.nnz], columns[low : low + piece.nnz] = piece.data, piece.indices
-        ends[start : start + len(piece.indptr)] = low + piece.indptr
-    return csr_array((data[: ends[-1]], columns[: ends[-1]], ends), table.shape)
-
-
-def _room(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    if np.prod(shape) * dtype.itemsize <= backend.KEPT_BYTES:
-        return np.empty(shape, dtype)
-    # The file has no name, and is gone when the map is.
-    with tempfile.TemporaryFile() as file:
-        return np.memmap(file, dtype, "w+", shape=shape)
 
 
 @contextlib.contextmanager

@@ -76,3 +76,28 @@ def _parse(name: str, cells: np.ndarray, columns: list[Any] | None) -> np.ndarra
                 "convert dates to numbers, and drop or impute missing values."
             ) from None
     return table
+
+
+def is_sparse(table: Any) -> bool:
+    """Whether `table` is a SciPy sparse matrix or array, or is made of them. Imports nothing."""
+    return hasattr(table, "tocsr") or getattr(table, "holds_sparse", False)
+
+
+def as_matrix(X: Any) -> Any:
+    """Return `X` as a float64 CSR matrix if it is sparse, and otherwise as a dense table."""
+    if is_sparse(X) and X.ndim == 2 and 0 not in X.shape and X.dtype.kind != "c":
+        from scipy.sparse import csr_array
+
+        return csr_array(X, dtype=np.float64)
+    # Any other sparse matrix is refused, in the words used for a dense one of its shape and type.
+    dense = np.broadcast_to(X.dtype.type(0), X.shape) if is_sparse(X) else X
+    return as_table("X", dense)
+
+
+def tidied(matrix: Any) -> Any:
+    """Return a CSR `matrix` with one entry a cell, and any other as it is. It is not changed."""
+    if getattr(matrix, "has_canonical_format", True):
+        return matrix
+    matrix = matrix.copy()
+    matrix.sum_duplicates()
+    return matrix

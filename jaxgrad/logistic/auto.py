@@ -3,14 +3,13 @@
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgrad.data.sparse import is_sparse
+from jaxgrad.data.tables import is_sparse
 from jaxgrad.logistic import flattening, light_proof, wild_cells
 from jaxgrad.logistic.certificate import Certificate, certify
-from jaxgrad.logistic.dense_model import DenseModel
+from jaxgrad.logistic.dense_model import DenseModel, newton_step
 from jaxgrad.logistic.goal import Aim, Goal, Pause
 from jaxgrad.logistic.light_model import LightModel
 from jaxgrad.logistic.likelihood import diagonal_terms, gradient_terms, hessian_terms
@@ -18,13 +17,13 @@ from jaxgrad.logistic.objective import Moments, Objective, Penalty, drive, evalu
 from jaxgrad.logistic.outcome import Ending, Outcome, Report
 from jaxgrad.logistic.plans import Plan, plans
 from jaxgrad.logistic.problem import Problem
+from jaxgrad.logistic.rough_fit import rough_fit
 from jaxgrad.logistic.sample import Sample, draw, is_whole, usual_size
 from jaxgrad.logistic.scales import MOST_DECORRELATED, Scales, measure
 from jaxgrad.optimize.descent import Descent
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.status import RUNNING, Status
 from jaxgrad.optimize.stepper import Point, Stepper
-from jaxgrad.programs import outermost
 
 MAX_STEPS = 10_000
 
@@ -151,9 +150,7 @@ class Solver:
         objective = Objective(sample.design, penalty.l2, hessian_terms)
         model = DenseModel(None, penalty, self.goal.floor, self.outputs)
         # The sample's own optimum misses by about half a sampled nat for each coefficient.
-        aim = Aim(np.array([boost * self.size / 4, 0, 0]))
-        run, _ = drive(_stepper(objective, model, aim), x, steps)
-        x, hessian = jax.device_get((run.point.x, run.point.evaluation.curvature))
+        x, hessian = rough_fit(objective, model, x, steps, boost * self.size / 4)
         return x, hessian, hessian + np.diag(ridge)
 
     def _descend(self, attempt: Attempt, max_steps: int, report: Report) -> Outcome:
@@ -195,7 +192,7 @@ class Solver:
         if hessian is None:
             anchor, step, hessian = point.x, direction, curvature
         else:
-            step = _sample_step(model, hessian, point)
+            step, _ = newton_step(model, hessian, point.x, point.evaluation.grad)
         least = self.goal.least_curvature(np.diagonal(hessian))
         return certify(sample, anchor, point, step, model.penalty, least)
 
@@ -207,9 +204,3 @@ def _moments(sample: Sample, x: Any) -> Moments:
 def _stepper(objective: Objective, model: Any, aim: Aim) -> Stepper:
     method = Descent(model, Region(l1=model.penalty.l1), noise(objective.design))
     return Stepper(objective, method, aim)
-
-
-@outermost
-def _sample_step(model: DenseModel, hessian: Array, point: Point) -> Array:
-    steepest = Region(l1=model.penalty.l1).steepest(point.x, point.evaluation.grad)
-    return model.step(hessian + jnp.diag(model.penalty.l2), point.x, steepest)

@@ -10,10 +10,13 @@ import numpy as np
 from jaxgrad import backend
 from jaxgrad.data import frames, processes
 from jaxgrad.data.census import Census, merged
+from jaxgrad.data.columns import is_frame, spell_ends
 from jaxgrad.data.pieces import Piece, Pieces
-from jaxgrad.data.sparse import as_matrix, is_sparse
-from jaxgrad.data.stream import Stream, collected
-from jaxgrad.logistic import labels
+from jaxgrad.data.spool import collected
+from jaxgrad.data.stream import Stream
+from jaxgrad.data.tables import is_sparse, tidied
+from jaxgrad.logistic import inputs, labels
+from jaxgrad.logistic.weighting import row_weights
 
 
 class Survey(NamedTuple):
@@ -37,12 +40,11 @@ def read(
     own, y, weights, marks = processes.agreed(lambda: _survey(stream, baseline))
     whole = merged(processes.together(lambda: own))
     coding = coding or whole.coding(baseline=baseline)
-    code = as_matrix if coding is None else functools.partial(_encode, coding)
 
     def each() -> Iterator[Piece]:
         start = 0
-        for piece in stream.again(marks, _mark, code):
-            yield start, piece if is_sparse(piece) else np.asarray(piece, whole.dtype)
+        for piece in stream.again(marks, _mark, lambda X: inputs.coded(X, coding)):
+            yield start, tidied(piece) if is_sparse(piece) else np.asarray(piece, whole.dtype)
             start += piece.shape[0]
 
     count, width, nnz = len(y.numbers), whole.width, own.nnz
@@ -60,7 +62,7 @@ def _survey(stream: Stream, baseline: bool) -> Survey:
 
     def take(X: Any, y: Any, weights: Any) -> tuple[Any, ...]:
         # The weights are copied, as the reader may fill their memory again.
-        weights = copy.copy(labels.row_weights(weights, np.shape(X)[0]))
+        weights = copy.copy(row_weights(weights, np.shape(X)[0]))
         census = Census.of(X, weights if baseline else None)
         censuses[:] = [merged([*censuses, census])]
         return labels.number_share(y, census.rows), weights, _mark(X)
@@ -71,14 +73,10 @@ def _survey(stream: Stream, baseline: bool) -> Survey:
     return Survey(censuses[0], *labels.joined(ys, weights), list(marks))
 
 
-def _encode(coding: Any, X: Any) -> Any:
-    return as_matrix(frames.encode(X, coding))
-
-
 def _mark(X: Any) -> tuple[Any, ...]:
     """Return the shape and the ends of a batch, which a shuffle or a new file would change."""
-    if frames.is_frame(X):
-        return np.shape(X), hash(frames.spell_ends(X))
-    ends = as_matrix(X)[np.array([0, -1])]
+    if is_frame(X):
+        return np.shape(X), hash(spell_ends(X))
+    ends = X[np.array([0, -1])]
     cells = (ends.indices, ends.data) if is_sparse(ends) else (np.asarray(ends),)
     return np.shape(X), hash(tuple(each.tobytes() for each in cells))

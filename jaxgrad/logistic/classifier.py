@@ -1,5 +1,6 @@
 """What the logistic estimators share: reading the data to fit, storing a fit, and predicting."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,12 +9,12 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.validation import check_is_fitted
 
-from jaxgrad.data import frames
 from jaxgrad.data.checks import check_count, check_number
-from jaxgrad.data.tables import on_host_if_cpu
+from jaxgrad.data.tables import on_host_if_cpu, tidied
 from jaxgrad.logistic import inputs, labels, prediction, shares
 from jaxgrad.logistic.outcome import Ending, Outcome
 from jaxgrad.logistic.problem import Problem, prepare
+from jaxgrad.logistic.weighting import weigh
 from jaxgrad.reporting import warn_unconverged
 
 _ADVICE = {
@@ -60,16 +61,15 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     def decision_function(self, X: Any) -> Any:
         """Return the log-odds of the second class, or with more classes a margin for each."""
-        margins = self._margins(X)
-        return margins[:, 0] if margins.shape[1] == 1 else margins
+        return self._predict(X, lambda margins: margins[:, 0] if margins.shape[1] == 1 else margins)
 
     def predict_proba(self, X: Any) -> Any:
         """Return the probability of each of `classes_`, shaped (rows, classes)."""
-        return prediction.probabilities(self._margins(X))
+        return self._predict(X, lambda margins: prediction.probabilities(margins, False))
 
     def predict_log_proba(self, X: Any) -> Any:
         """Return the logarithms of those, which stay finite where a probability rounds to 0."""
-        return prediction.probabilities(self._margins(X), log=True)
+        return self._predict(X, lambda margins: prediction.probabilities(margins, True))
 
     def predict(self, X: Any, threshold: float | None = None) -> Any:
         """Return the likeliest label, or the second of two wherever it is `threshold` likely."""
@@ -81,7 +81,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
                     f"threshold needs two classes, but the model has {len(self.classes_)}. "
                     "Leave it out, or compare a column of predict_proba yourself."
                 )
-        numbers = prediction.choices(self._margins(X), threshold)
+        numbers = self._predict(X, lambda margins: prediction.choices(margins, threshold))
         return prediction.labels_of(self.classes_, numbers)
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -92,12 +92,14 @@ class Classifier(ClassifierMixin, BaseEstimator):
         tags.input_tags.sparse = True
         return tags
 
-    def _margins(self, X: Any) -> Any:
+    def _predict(self, X: Any, from_margins: Callable[[Any], Any]) -> Any:
         matrix = self._known_matrix(X)
-        margins = prediction.margins(matrix, self.coef_, self.intercept_, self._sizes)
-        if not prediction.all_finite(margins):
-            inputs.refuse_not_finite(matrix, self._coding)
-        return margins
+        with prediction.arithmetic(matrix):
+            margins = prediction.margins(matrix, self.coef_, self.intercept_, self._sizes)
+            answer = from_margins(margins)
+            if not prediction.all_finite(margins):
+                inputs.refuse_not_finite(matrix, self._coding)
+        return answer
 
     def _known_matrix(self, X: Any) -> Any:
         if not self.__sklearn_is_fitted__():
@@ -129,9 +131,10 @@ class Classifier(ClassifierMixin, BaseEstimator):
         setting = {name: getattr(self, name, None) for name in _SHARED_OPTIONS}
         if getattr(self, "warm_start", False):
             setting["the fit that warm_start goes on from"] = getattr(self, "coef_", None)
-        matrix, y, sample_weight = shares.join(on_host_if_cpu(matrix), y, sample_weight, setting)
+        matrix = tidied(on_host_if_cpu(matrix))
+        matrix, y, sample_weight = shares.join(matrix, y, sample_weight, setting)
         classes, numbers = labels.number_labels(y, matrix.shape[0], known)
-        weights = labels.weigh(classes, numbers, sample_weight, self.class_weight)
+        weights = weigh(classes, numbers, sample_weight, self.class_weight)
         classes, numbers = labels.present_classes(
             classes, numbers, weights if known is None else None
         )
@@ -168,7 +171,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         }
         self.__dict__.pop("feature_names_in_", None)
         if coding is not None:
-            fitted["feature_names_in_"] = np.array(frames.column_labels(coding), object)
+            fitted["feature_names_in_"] = np.array(coding["labels"], object)
         self.__dict__.update(fitted, **more)
 
 

@@ -1,6 +1,7 @@
 """Directions from a whole matrix of curvature: Newton's if each pass brings one, else BFGS."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,8 @@ from jax import Array, lax
 
 from jaxgrad.logistic.objective import Penalty, level
 from jaxgrad.optimize.descent import Move
+from jaxgrad.optimize.region import Region
+from jaxgrad.programs import outermost
 
 # With an L1 penalty, each round of a step's search costs one factorisation and no pass.
 _MOST_ROUNDS = 64
@@ -43,6 +46,19 @@ class DenseModel:
         else:
             step = _orthant_step(matrix, x, steepest, l1 > 0, self.floor)
         return level(step, self.outputs, l1)
+
+
+def newton_step(model: DenseModel, hessian: Any, x: Any, grad: Any) -> tuple[np.ndarray, float]:
+    """Return the step under the loss's `hessian`, and the decrease that its slope promises."""
+    found = np.asarray(_newton_step(dataclasses.replace(model, hessian=hessian), x, grad))
+    return found[:-1], found[-1]
+
+
+@outermost
+def _newton_step(model: DenseModel, x: Array, grad: Array) -> Array:
+    steepest = Region(l1=model.penalty.l1).steepest(x, grad)
+    step = model.step(model.init(x), x, steepest)  # type: ignore[arg-type]
+    return jnp.append(step, -steepest @ step)
 
 
 def _bfgs(matrix: Array, step: Array, change: Array) -> Array:

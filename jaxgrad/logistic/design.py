@@ -11,7 +11,8 @@ from jax import Array
 
 from jaxgrad import backend
 from jaxgrad.data.blocks import block_rows
-from jaxgrad.data.chunks import Chunk, padded
+from jaxgrad.data.chunks import Chunk
+from jaxgrad.data.padding import padded
 from jaxgrad.data.rows import Part, Parts
 from jaxgrad.data.sparse import SparseChunk
 from jaxgrad.logistic.likelihood import (

@@ -6,21 +6,22 @@ from typing import Any, NoReturn
 from jaxgrad.data import frames, processes
 from jaxgrad.data.census import Census, merged
 from jaxgrad.data.checks import check_finite
+from jaxgrad.data.columns import is_frame
 from jaxgrad.data.pieces import Pieces, as_pieces
-from jaxgrad.data.sparse import as_matrix
-from jaxgrad.logistic.labels import row_weights
+from jaxgrad.data.tables import as_matrix
+from jaxgrad.logistic.weighting import row_weights
 
 
 def learn_matrix(X: Any, sample_weight: Any = None, *, baseline: bool) -> tuple[Any, Any]:
     """Return the matrix to fit, and the coding of its columns if `X` is a frame."""
-    if not frames.is_frame(X):
+    if not is_frame(X):
         return processes.agreed(lambda: as_matrix(X)), None
     if processes.are_joined():
         censuses = processes.together(
             lambda: Census.of(X, row_weights(sample_weight, len(X)) if baseline else None)
         )
         coding: Any = merged(censuses).coding(baseline=baseline)
-        return as_matrix(frames.encode(X, coding)), coding
+        return coded(X, coding), coding
     weigh = functools.partial(row_weights, sample_weight)
     X, coding = frames.learn_and_encode(X, baseline=baseline, weigh=weigh)
     return as_matrix(X), coding
@@ -28,12 +29,12 @@ def learn_matrix(X: Any, sample_weight: Any = None, *, baseline: bool) -> tuple[
 
 def known_matrix(X: Any, coding: Any, width: int, owner: str) -> Any:
     """Return `X` as a matrix with the `width` columns that `owner` was fitted on."""
-    if frames.is_frame(X) and coding is not None:
-        return as_matrix(frames.encode(X, coding))
+    if is_frame(X) and coding is not None:
+        return coded(X, coding)
     if coding is not None and coding["levels"]:
         raise TypeError(
             f"X is not a data frame, but {owner} was fitted on one with text columns. "
-            f"Pass a frame with the columns {frames.column_labels(coding)}."
+            f"Pass a frame with the columns {coding['labels']}."
         )
     matrix = X if isinstance(X, Pieces) else as_matrix(X)
     if matrix.shape[1] != width:
@@ -42,6 +43,11 @@ def known_matrix(X: Any, coding: Any, width: int, owner: str) -> Any:
             "input. Pass the columns that it was fitted on."
         )
     return matrix
+
+
+def coded(X: Any, coding: Any) -> Any:
+    """Return the matrix of `X`, which is a frame if there is a `coding`."""
+    return as_matrix(X if coding is None else frames.encode(X, coding))
 
 
 def coefficient_names(coding: Any, width: int) -> list[str]:

@@ -39,7 +39,7 @@ def prove(
         slopes = (table - means * table[:, -1:]) * moments.is_slope()
         return np.nansum(free * slopes.ravel() ** 2 / (2 * np.maximum(l2, least)))
 
-    if (value := value + (0 if l1 is None else l1 @ np.abs(x))) <= tolerance:
+    if (value := value + penalty.lasso(x)) <= tolerance:
         return Certificate(value, False, np.zeros_like(x))  # No objective is under zero.
     step, direction, gain, before = np.zeros_like(x), np.zeros_like(x), 0.0, np.inf
     with np.errstate(all="ignore"):

@@ -31,6 +31,10 @@ class Penalty(NamedTuple):
         """Whether there is any, so that the optimum is finite whatever the rows."""
         return self.l1 is not None or bool(self.l2[0] > 0)
 
+    def lasso(self, x: np.ndarray) -> float:
+        """Return the L1 term at `x`, which no evaluation includes."""
+        return 0.0 if self.l1 is None else float(self.l1 @ np.abs(x))
+
 
 class Moments(NamedTuple):
     """The part of the loss's Hessian that costs no more than a gradient."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgrad import backend
-from jaxgrad.data.sparse import is_sparse
+from jaxgrad.data.tables import is_sparse
 from jaxgrad.logistic.objective import Penalty
 from jaxgrad.logistic.problem import Problem
 from jaxgrad.logistic.sample import is_whole, usual_size
@@ -20,6 +20,9 @@ MOST_DENSE = 8192
 
 # A Hessian of all the rows that takes so few operations is worth having at every step.
 _SMALL_FLOPS = 1e8
+# But a start from a sample is quicker once the rows would fill this many. Without a penalty the
+# time is spent all the same, as every digit of such a fit is printed and compared.
+_SMALL_SAMPLES = 3
 # Any pass costs as much as reading this many bytes more.
 _PASS_OVERHEAD = 4e6
 # A stored cell of a sparse matrix costs as much as this many dense bytes in a pass, or dense cells
@@ -70,10 +73,11 @@ def _by_cost(problem: Problem, penalty: Penalty) -> Iterator[Plan]:
         rows = count if is_whole(problem, rows) else rows
         return rows * outputs * (outputs + 1) * filled**2 + size**3
 
-    if flops(count) <= _SMALL_FLOPS:
+    rows = usual_size(problem, size)
+    is_small = count <= _SMALL_SAMPLES * rows or not penalty.bounds_the_fit
+    if is_small and flops(count) <= _SMALL_FLOPS:
         yield Plan(True, count, np.inf, precise=True, renewed=True, polish=True)
         return
-    rows = usual_size(problem, size)
     setup = flops(rows) * _HESSIANS / (1 if is_whole(problem, rows) else 2) / one_pass
     worth = _DIAGONAL_PASSES if penalty.l2[0] else _LASSO_PASSES
     if size > MOST_DENSE or (penalty.bounds_the_fit and setup > worth):

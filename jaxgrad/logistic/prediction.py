@@ -8,24 +8,38 @@ import jax
 import numpy as np
 
 from jaxgrad.data.blocks import block_rows
-from jaxgrad.data.sparse import is_sparse
+from jaxgrad.data.tables import is_sparse
+from jaxgrad.placement import host_or_device
 
 # A margin is summed in float32 only if its terms are this small, so that it is good to about 1e-5.
 _MOST_FLOAT32_TERMS = 64
 
 
+@contextlib.contextmanager
+def arithmetic(X: Any) -> Iterator[None]:
+    """Set the library of `X` up for the functions here: every digit, and no warnings."""
+    if isinstance(X, jax.Array):
+        with jax.enable_x64(True), jax.default_matmul_precision("highest"):
+            yield
+    else:
+        with np.errstate(invalid="ignore", over="ignore"):
+            yield
+
+
 def margins(X: Any, coef: np.ndarray, intercept: np.ndarray, sizes: np.ndarray) -> Any:
     """Return (rows, outputs) in the type of `X`. `sizes` are its columns' usual magnitudes."""
-    if is_sparse(X):
-        return X @ coef.T + intercept
-    with _namespace(X) as xp, np.errstate(invalid="ignore", over="ignore"):
-        if X.dtype == np.float64 or (np.abs(coef) @ sizes).max() < _MOST_FLOAT32_TERMS:
-            return X @ coef.T.astype(X.dtype) + intercept.astype(X.dtype)
-        if isinstance(X, jax.Array):
-            return _precise_margins(X, coef, intercept)
-        size = block_rows(2 * X.shape[1])
-        blocks = (X[at : at + size].astype(np.float64) for at in range(0, len(X), size))
-        return xp.concatenate([(block @ coef.T + intercept).astype(X.dtype) for block in blocks])
+    if is_sparse(X) or X.dtype == np.float64 or (np.abs(coef) @ sizes).max() < _MOST_FLOAT32_TERMS:
+        return _product(X, coef.astype(X.dtype), intercept.astype(X.dtype))
+    if isinstance(X, jax.Array):
+        return _precise_margins(X, coef, intercept)
+    size = block_rows(2 * X.shape[1])
+    blocks = (X[at : at + size].astype(np.float64) for at in range(0, len(X), size))
+    return np.concatenate([_product(block, coef, intercept).astype(X.dtype) for block in blocks])
+
+
+@host_or_device()
+def _product(X: Any, coef: Any, intercept: Any) -> Any:
+    return X @ coef.T + intercept
 
 
 @jax.jit
@@ -34,49 +48,49 @@ def _precise_margins(X: jax.Array, coef: jax.Array, intercept: jax.Array) -> jax
     return ((X[:, None, :] * coef).sum(axis=2) + intercept).astype(X.dtype)
 
 
-def all_finite(margins: Any) -> bool:
+@host_or_device()
+def all_finite(margins: Any) -> Any:
     """Whether every margin is finite, as it is not for a row with NaN or infinity."""
-    with _namespace(margins) as xp:
-        return bool(xp.isfinite(margins).all())
+    return margins.__array_namespace__().isfinite(margins).all()
 
 
-def probabilities(margins: Any, *, log: bool = False) -> Any:
+@host_or_device("log")
+def probabilities(margins: Any, log: bool) -> Any:
     """Return each class's probability or its logarithm, shaped (rows, classes)."""
-    with _namespace(margins) as xp, np.errstate(over="ignore"):
-        if margins.shape[1] == 1:
-            against = xp.concatenate([margins, -margins], axis=1)
-            return -xp.logaddexp(0, against) if log else 1 / (1 + xp.exp(against))
-        shifted = margins - margins.max(axis=1, keepdims=True)
-        odds = xp.exp(shifted)
-        total = odds.sum(axis=1, keepdims=True)
-        return shifted - xp.log(total) if log else odds / total
+    xp = margins.__array_namespace__()
+    if margins.shape[1] == 1:
+        # Class by class, since NumPy is slow along an axis of two.
+        against = xp.stack([margins[:, 0], -margins[:, 0]])
+        if log:
+            return (xp.minimum(-against, 0) - xp.log1p(xp.exp(-abs(margins[:, 0])))).T
+        return (1 / (1 + xp.exp(against))).T
+    shifted = margins - margins.max(axis=1, keepdims=True)
+    odds = xp.exp(shifted)
+    total = odds.sum(axis=1, keepdims=True)
+    return shifted - xp.log(total) if log else odds / total
 
 
+@host_or_device()
 def choices(margins: Any, threshold: float | None) -> Any:
     """Return each row's class number: the likeliest, or 1 from a probability of `threshold` up."""
-    with _namespace(margins):
-        if margins.shape[1] > 1:
-            return margins.argmax(axis=1)
-        if threshold is None:
-            return (margins[:, 0] > 0).astype(np.int8)
-        return (probabilities(margins)[:, 1] >= threshold).astype(np.int8)
+    if margins.shape[1] > 1:
+        return margins.argmax(axis=1)
+    if threshold is None:
+        return (margins[:, 0] > 0).astype(np.int8)
+    return (probabilities(margins, False)[:, 1] >= threshold).astype(np.int8)
 
 
 def labels_of(classes: np.ndarray, numbers: Any) -> Any:
     """Return the labels for class `numbers`, on their device if JAX can hold such labels."""
     if isinstance(numbers, jax.Array) and classes.dtype.kind in "biuf":
-        held = jax.numpy.asarray(classes)
+        held = classes.astype(jax.dtypes.canonicalize_dtype(classes.dtype))
         if np.array_equal(held, classes):
-            # Indexing would ask how its result is sharded.
-            chosen = numbers[:, None] == np.arange(len(held))
-            return jax.numpy.where(chosen, held, held.min()).max(axis=1)
+            return _labels_on_device(held, numbers)
     return classes[np.asarray(numbers)]
 
 
-@contextlib.contextmanager
-def _namespace(array: Any) -> Iterator[Any]:
-    if isinstance(array, jax.Array):
-        with jax.enable_x64(True), jax.default_matmul_precision("highest"):
-            yield jax.numpy
-    else:
-        yield np
+@jax.jit
+def _labels_on_device(classes: jax.Array, numbers: jax.Array) -> jax.Array:
+    # Indexing would ask how its result is sharded.
+    chosen = numbers[:, None] == np.arange(len(classes))
+    return jax.numpy.where(chosen, classes, classes.min()).max(axis=1)

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxgrad.data.chunks import pick
+from jaxgrad.data.picking import pick, scattered
 from jaxgrad.data.pieces import Pieces
-from jaxgrad.data.rows import lay_out, scattered, with_extras
-from jaxgrad.data.sparse import is_sparse
+from jaxgrad.data.rows import lay_out, with_extras
+from jaxgrad.data.tables import is_sparse
 from jaxgrad.logistic.design import Design
 from jaxgrad.logistic.objective import Penalty
 
@@ -17,6 +17,10 @@ from jaxgrad.logistic.objective import Penalty
 _PROBE_ROWS, _LEAST_PROBE_ROWS, _PROBE_CELLS = 31, 5, 1 << 18
 # Centring fills a sparse column, so only one that lies this far from zero is centred.
 _FAR_SPREADS = 100
+# A sparse table of so few cells is made dense, and its whole fit is then one compiled loop.
+_DENSE_CELLS = 1 << 20
+# A table of so few is laid out in one way whatever its type and weights, to share its programs.
+_TINY_CELLS = 1 << 15
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +74,8 @@ def prepare(
 ) -> Problem:
     """Lay out the rows. They are centred, unless no intercept could make up for that."""
     count = X.shape[0]
+    if hasattr(X, "toarray") and count * X.shape[1] <= _DENSE_CELLS:
+        X = X.toarray()
     total = count if weights is None else weights.sum()
     size = min(_PROBE_ROWS, max(_PROBE_CELLS // X.shape[1], _LEAST_PROBE_ROWS))
     probed = scattered(count, min(count, size))
@@ -83,7 +89,11 @@ def prepare(
             X, center = _centre_sparse(X, probe)
         else:
             center = np.sort(probe, axis=0)[len(probe) // 2]
-    design = Design(lay_out(X, (labels, weights)), center, np.float64(intercept))
+    if isinstance(X, np.ndarray) and X.size <= _TINY_CELLS:
+        rows = lay_out(X.astype(float), (labels, np.ones(count) if weights is None else weights))
+    else:
+        rows = lay_out(X, (labels, weights))
+    design = Design(rows, center, np.float64(intercept))
     return Problem(X, labels, weights, classes, float(total), design, probe)
 
 

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxgrad.data.chunks import pick
-from jaxgrad.data.rows import scattered, take
+from jaxgrad.data.picking import pick, scattered
+from jaxgrad.data.rows import take
 from jaxgrad.logistic.design import Design
 from jaxgrad.logistic.problem import Problem
 

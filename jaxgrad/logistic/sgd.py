@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxgrad.data.chunks import power_of_two
 from jaxgrad.data.minibatches import steps_per_epoch
+from jaxgrad.data.padding import power_of_two
 from jaxgrad.data.rows import Part
 from jaxgrad.data.shuffling import shuffled_slabs
+from jaxgrad.data.tables import is_sparse
 from jaxgrad.logistic.minibatch import Averaging, Batches, Landmark, Unending, Walk
 from jaxgrad.logistic.objective import Objective, Penalty, evaluate
 from jaxgrad.logistic.outcome import Ending, Outcome, Report
@@ -90,7 +91,7 @@ def descend(
             walk = walk._replace(x=x, average=x, averaged=np.float64(0))
         walk = _epoch(course, walk, landmark, trust)
         found = evaluate(objective, walk.average)
-        reached = float(region.penalised(walk.average, found.value))
+        reached = found.value + penalty.lasso(walk.average)
         if landmark.known and not reached <= least:
             walk, trust = walk._replace(x=x, average=x), trust / _RETREAT
         else:
@@ -125,6 +126,10 @@ def _default_batch(count: int) -> int:
 def _course(
     problem: Problem, penalty: Penalty, history: dict[str, Any], schedule: Schedule
 ) -> Course:
+    size = min(schedule.batch_size or _default_batch(problem.count), problem.count)
+    extras, seen = (problem.labels, problem.weights), problem.total_weight + history.get("seen", 0)
+    # First, so that another thread shuffles while the columns are measured.
+    slabs = shuffled_slabs(problem.X, extras, size, schedule.seed, schedule.epochs)
     sample = _sample_with_tails(problem)
     earlier = Spread(*history["spread"]) if "spread" in history else None
 
@@ -132,9 +137,6 @@ def _course(
         spread = measure(sample, None if schedule.rate else x)
         return earlier.merged(spread) if earlier else spread
 
-    size = min(schedule.batch_size or _default_batch(problem.count), problem.count)
-    extras, seen = (problem.labels, problem.weights), problem.total_weight + history.get("seen", 0)
-    slabs = shuffled_slabs(problem.X, extras, size, schedule.seed, schedule.epochs)
     return Course(problem, penalty, seen, schedule.rate, size, spread_at, slabs)
 
 
@@ -153,7 +155,9 @@ def _epoch(course: Course, walk: Walk, landmark: Landmark, trust: float) -> Walk
     problem, penalty, seen, rate, size, spread_at, slabs = course
     shared = jax.tree.map(lambda each: each / seen, penalty)
     weight = np.float64(size * problem.total_weight / problem.count)
-    shared, weight, landmark = jax.device_put((shared, weight, landmark))
+    # A loop on the host hands these to a program at every step.
+    keep = jax.device_put if is_sparse(problem.X) else lambda tree: tree
+    shared, weight, landmark = keep((shared, weight, landmark))
     due, ends_epoch = 0, False
     while not ends_epoch:
         rows, count, ends_epoch = next(slabs)
@@ -166,7 +170,7 @@ def _epoch(course: Course, walk: Walk, landmark: Landmark, trust: float) -> Walk
                 spread = spread_at(np.asarray(walk.average))
                 ridge = penalty.l2 / spread.weight
                 decorrelation = None if rate else spread.decorrelation(design, ridge)
-                scales = jax.device_put((Scales(spread.moments(design), decorrelation), ridge))
+                scales = keep((Scales(spread.moments(design), decorrelation), ridge))
                 due = int(walk.steps) + _FIRST_RENEWAL
             steps = min(left, due)
             taken, left, due = taken + steps, left - steps, due - steps

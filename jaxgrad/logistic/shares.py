@@ -14,6 +14,7 @@ from jaxgrad.data.agreement import have_same_rows, refuse_differences
 from jaxgrad.data.meshes import is_spread, on_host, shards_of
 from jaxgrad.data.pieces import Pieces, as_pieces
 from jaxgrad.logistic import labels
+from jaxgrad.logistic.weighting import row_weights
 
 
 def join(matrix: Any, y: Any, weights: Any, setting: dict[str, Any]) -> tuple[Any, Any, Any]:
@@ -30,7 +31,7 @@ def join(matrix: Any, y: Any, weights: Any, setting: dict[str, Any]) -> tuple[An
     own = as_pieces(matrix)
     count, width = own.shape
     y, weights = processes.agreed(
-        lambda: (labels.number_share(y, count), labels.row_weights(weights, count))
+        lambda: (labels.number_share(y, count), row_weights(weights, count))
     )
     if have_same_rows([own, y.classes.astype(str), y.numbers, *[weights] * (weights is not None)]):
         return matrix, y, weights

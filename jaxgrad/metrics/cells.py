@@ -9,9 +9,16 @@ import jax
 import numpy as np
 
 from jaxgrad.data.checks import check_finite
-from jaxgrad.data.columns import MISSING, Column, Text, is_pandas, open_frame, read_columns
-from jaxgrad.data.frames import is_frame
-from jaxgrad.data.levels import advise, parse_numbers
+from jaxgrad.data.columns import (
+    MISSING,
+    Column,
+    Text,
+    is_frame,
+    is_pandas,
+    open_frame,
+    read_columns,
+)
+from jaxgrad.data.levels import advise, find_misspelled, parse_numbers
 from jaxgrad.data.tables import as_table
 from jaxgrad.metrics.containers import Taken, float_type, frame_like, like, precision_of
 from jaxgrad.metrics.space import Data, check_shape
@@ -158,16 +165,9 @@ def _from_cells(column: np.ndarray) -> Column:
 
 
 def _refuse_misspelled(sheet: Sheet, j: int, cells: list[Any], levels: list[Any]) -> None:
-    def plain(cell: Any) -> str:
-        return str(cell).strip().casefold()
-
-    spellings = {plain(level): level for level in levels if level is not None}
-    if len(spellings) < len(levels) - (None in levels):
-        return  # Case or spaces tell the reference's levels apart, so a new spelling is a new one.
-    for cell in sorted(set(cells) - {None, *levels}, key=repr):
-        if plain(cell) in spellings:
-            raise ValueError(
-                f"{sheet.name} has {cell!r} in column {sheet.labels[j]!r}, which differs only by "
-                f"letter case, spaces or type from the reference's {spellings[plain(cell)]!r}. "
-                "Write it the same way."
-            )
+    unseen = sorted(set(cells) - {None, *levels}, key=repr)
+    if unseen and (pair := find_misspelled(unseen, set(levels) - {None})):
+        raise ValueError(
+            f"{sheet.name} has {pair[0]!r} in column {sheet.labels[j]!r}, which differs only by "
+            f"letter case, spaces or type from the reference's {pair[1]!r}. Write it the same way."
+        )

@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgrad.data.frames import is_frame
-from jaxgrad.metrics.custom import Arrays, Metric
+from jaxgrad.data.columns import is_frame
+from jaxgrad.metrics.arrays import Arrays
+from jaxgrad.metrics.custom import Metric
 from jaxgrad.metrics.dtw import DTW
 from jaxgrad.metrics.euclidean import Euclidean
 from jaxgrad.metrics.hamming import Hamming

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad.data.checks import check_finite
-from jaxgrad.data.columns import is_pandas
-from jaxgrad.data.frames import is_frame
+from jaxgrad.data.columns import is_frame, is_pandas
 from jaxgrad.data.tables import as_table, column_names
 from jaxgrad.metrics.space import Data
 

@@ -10,10 +10,11 @@ import numpy as np
 
 from jaxgrad import backend
 from jaxgrad.data.checks import check_count
-from jaxgrad.data.chunks import power_of_two
+from jaxgrad.data.padding import power_of_two, round_up
 from jaxgrad.metrics import warping
 from jaxgrad.metrics.series import lengths, read_series
 from jaxgrad.metrics.space import MOST_BYTES, Data, Geometry, check_size
+from jaxgrad.programs import jitted
 
 # Lengths are padded to a multiple of this, so that similar ones share their programs.
 _TIME_UNIT = 32
@@ -84,7 +85,7 @@ class DTW:
 
     def _band(self, first: np.ndarray, second: np.ndarray) -> tuple[int, int]:
         """Return a padded length and a band's width that serve all pairs of these lengths."""
-        time = -(-int(max(first.max(), second.max())) // _TIME_UNIT) * _TIME_UNIT
+        time = round_up(int(max(first.max(), second.max())), _TIME_UNIT)
         if self.window is None:
             return time, time
         spread = max(first.max() - second.min(), 0) + max(second.max() - first.min(), 0)
@@ -116,7 +117,7 @@ class DTW:
         shape = (min(max(tuning.series_steps // time, 1), _MOST_GROUPS), lanes)
         series = [_scaled(each, scale, time) for each in (points, rows)]
         window = None if self.window is None else np.int32(min(self.window, time))
-        run = warping.compiled(function, backend.default_device().platform)
+        run = jitted(warping.in_groups, tuning.options, "job")
         for first in range(0, len(i), math.prod(shape)):
             places = first + np.arange(math.prod(shape)).reshape(shape)
             chosen = i.take(places, mode="clip"), j.take(places, mode="clip")
@@ -128,7 +129,7 @@ class DTW:
                 ),
             )
             with jax.enable_x64(points.dtype == np.float64):
-                found = jax.device_get(run(pairs, window, width))
+                found = jax.device_get(run(pairs, window, (function, width)))
             yield first, found
 
 

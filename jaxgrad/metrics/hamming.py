@@ -2,9 +2,7 @@
 
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.tree_util import Partial
 
 from jaxgrad.data.columns import Text
@@ -47,7 +45,7 @@ class Hamming(NamedTuple):
         tiled, columns = Tiled(Partial(_mismatches)), reference.shape[1]
         return Geometry(
             lambda points, rows: tiled.distances(points, rows) / columns,
-            lambda first, second: tiled.paired(first, second) / columns,
+            lambda first, second: _mismatches(first, second) / columns,
             average,
             columns,
         )
@@ -63,5 +61,5 @@ def majority(own: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> np.ndar
     return np.where(leading.sum(axis=1) > 1, own, leading.argmax(axis=1)).astype(own.dtype)
 
 
-def _mismatches(first: Array, second: Array) -> Array:
-    return (first != second).sum(dtype=jnp.int32)
+def _mismatches(first: Any, second: Any) -> Any:
+    return (first != second).sum(axis=-1, dtype=np.int32)

@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.tree_util import Partial
 
 from jaxgrad.metrics.containers import read_numbers
-from jaxgrad.metrics.space import TIED, Data, Geometry
+from jaxgrad.metrics.space import CHART_COLUMNS, TIED, Chart, Data, Geometry
 from jaxgrad.metrics.tiles import Tiled
 
 
@@ -24,8 +22,9 @@ class Manhattan:
         def average(points: np.ndarray, members: np.ndarray, weights: np.ndarray) -> np.ndarray:
             return np.column_stack([median(column[members], weights) for column in reference.T])
 
-        tiled = Tiled(Partial(_distance))
-        return Geometry(tiled.distances, tiled.paired, average, reference.shape[1])
+        tiled, columns = Tiled(Partial(_distance)), reference.shape[1]
+        chart = Chart(np.asarray, 1) if columns <= CHART_COLUMNS else None
+        return Geometry(tiled.distances, _distance, average, columns, chart=chart)
 
 
 def median(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -36,5 +35,5 @@ def median(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return np.take_along_axis(values, np.take_along_axis(order, middle, axis=1), axis=1).mean(1)
 
 
-def _distance(first: Array, second: Array) -> Array:
-    return jnp.abs(first - second).sum()
+def _distance(first: Any, second: Any) -> Any:
+    return abs(first - second).sum(axis=-1)

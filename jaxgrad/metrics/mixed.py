@@ -3,17 +3,14 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.tree_util import Partial
 
-from jaxgrad.data.columns import Column, Text
-from jaxgrad.data.frames import is_frame
+from jaxgrad.data.columns import Column, Text, is_frame
 from jaxgrad.data.levels import find_fault, is_padded, parse_numbers
 from jaxgrad.metrics.cells import Coding, Sheet, encode, learn_coding, open_sheet, speaking_of
 from jaxgrad.metrics.hamming import majority
-from jaxgrad.metrics.space import Data, Geometry
+from jaxgrad.metrics.space import CHART_COLUMNS, Chart, Data, Geometry
 from jaxgrad.metrics.tiles import Tiled
 
 # Two levels lie this many ranges apart, about one standard deviation of a normal column. With more,
@@ -64,13 +61,32 @@ class MixedSpace(NamedTuple):
                 ]
             )
 
-        tiled = Tiled(Partial(_distance, categorical, 1 / self.ranges))
-        return Geometry(tiled.distances, tiled.paired, average, 2 * len(categorical))
+        distance = Partial(_distance, categorical, 1 / self.ranges)
+        cost, chart = 2 * len(categorical), self._chart(reference)
+        return Geometry(Tiled(distance).distances, distance, average, cost, chart=chart)
+
+    def _chart(self, reference: np.ndarray) -> Chart | None:
+        """Give each level an axis, and one more to the levels that the reference lacks."""
+        widths = [1 if levels is None else len(levels) + 1 for levels in self.coding]
+        if sum(widths) > CHART_COLUMNS:
+            return None
+        centre = np.median(reference, axis=0)
+
+        def place(rows: np.ndarray) -> np.ndarray:
+            parts = list(((rows - centre) / self.ranges).T)
+            for j, levels in enumerate(self.coding):
+                if levels is not None:
+                    corners = np.eye(widths[j]) * _MISMATCH / 2**0.5
+                    parts[j] = corners.take(rows[:, j].astype(int), axis=0, mode="clip")
+            return np.column_stack(parts)
+
+        return Chart(place, 2)
 
 
-def _distance(categorical: Array, scales: Array, first: Array, second: Array) -> Array:
-    gaps = jnp.where(categorical, _MISMATCH * (first != second), (first - second) * scales)
-    return jnp.sqrt(jnp.square(gaps).sum())
+def _distance(categorical: Any, scales: Any, first: Any, second: Any) -> Any:
+    xp = first.__array_namespace__()
+    gaps = xp.where(categorical, _MISMATCH * (first != second), (first - second) * scales)
+    return xp.sqrt(xp.square(gaps).sum(axis=-1))
 
 
 def _mean(own: np.ndarray, values: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxgrad.data.frames import is_frame
-from jaxgrad.metrics.custom import Arrays, Metric, checked, not_one_number
+from jaxgrad.data.columns import is_frame
+from jaxgrad.metrics.arrays import Arrays
+from jaxgrad.metrics.custom import Metric, checked, not_one_number
 from jaxgrad.metrics.medoid import medoids
 from jaxgrad.metrics.space import Data, Geometry, check_size
 

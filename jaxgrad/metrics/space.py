@@ -9,6 +9,8 @@ from jaxgrad.data.tables import Table
 
 # No one table that a shift builds may be larger. It is fixed, so a call that works is portable.
 MOST_BYTES = 4 << 30
+# A chart of more columns than this is no quicker than measuring every pair.
+CHART_COLUMNS = 24
 # Shares of a window's weight that differ by less than this are equal but for rounding.
 TIED = 1e-12
 
@@ -24,6 +26,13 @@ class Data(NamedTuple):
     as_given: Callable[[Any], Any]
     # None unless the points are numbers of one shape.
     as_array: Callable[[Any], Any] | None
+
+
+class Chart(NamedTuple):
+    """Coordinates in which a metric is Minkowski's of this `power`, so a tree can search it."""
+
+    place: Callable[[np.ndarray], np.ndarray]
+    power: int
 
 
 class Geometry(NamedTuple):
@@ -42,6 +51,8 @@ class Geometry(NamedTuple):
     threads: int | None = None
     # The least default tolerance, as a share of the window's radius, for an average that creeps.
     tolerance: float = 0.0
+    # With a chart, `paired` must broadcast.
+    chart: Chart | None = None
 
 
 class Space(Protocol):

@@ -1,6 +1,5 @@
 """Apply a JAX function of two rows to many pairs, in tiles of a few shapes that compile once."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +8,8 @@ import numpy as np
 from jax import Array
 
 from jaxgrad import backend
-from jaxgrad.data.chunks import power_of_two
+from jaxgrad.data.padding import filled, power_of_two
+from jaxgrad.programs import jitted
 
 # A tile's side is the least of these, times a power of the second.
 _LEAST_SIDE, _GROWTH = 64, 8
@@ -31,7 +31,7 @@ class Tiled(NamedTuple):
         fitting = power_of_two(tuning.distance_bytes // (width * rows[0].nbytes) + 1)
         height = 1 if len(points) == 1 else min(_side(len(points), tuning.block_points), fitting)
         found = np.empty((len(points), len(rows)))
-        measure = _compiled(_all_pairs, backend.default_device().platform)
+        measure = jitted(_all_pairs, tuning.tile_options)
         with jax.enable_x64(self.x64):
             for left in range(0, len(rows), width):
                 columns = filled(rows[left : left + width], width)
@@ -51,7 +51,7 @@ class Tiled(NamedTuple):
 
 def map_rows(function: Callable[..., Array], size: int, *arrays: np.ndarray) -> np.ndarray:
     """Return `function`, a pytree, of each row of the `arrays`, taking `size` rows at a time."""
-    count, each = len(arrays[0]), _compiled(_each, backend.default_device().platform)
+    count, each = len(arrays[0]), jitted(_each, backend.shift_tuning().tile_options)
     parts = [
         each(function, *(filled(array[first : first + size], size) for array in arrays))
         for first in range(0, count, size)
@@ -59,21 +59,11 @@ def map_rows(function: Callable[..., Array], size: int, *arrays: np.ndarray) -> 
     return np.concatenate(parts)[:count]
 
 
-def filled(rows: np.ndarray, count: int) -> np.ndarray:
-    """Return `rows` and copies of the last, `count` in all: values that any function accepts."""
-    return rows if len(rows) == count else rows.take(np.arange(count), axis=0, mode="clip")
-
-
 def _side(count: int, most: int) -> int:
     side = _LEAST_SIDE
     while side * _GROWTH <= min(2 * count, most):
         side *= _GROWTH
     return side
-
-
-@functools.cache
-def _compiled(function: Callable[..., Array], platform: str) -> Callable[..., Array]:
-    return jax.jit(function, compiler_options=backend.shift_tuning().tile_options)
 
 
 def _all_pairs(distance: Callable[[Array, Array], Array], points: Array, rows: Array) -> Array:

@@ -8,7 +8,6 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -48,19 +47,20 @@ def paths(pairs: Pairs, window: Array | None, width: int) -> tuple[Array, Array]
     return lax.scan(back, last, length=2 * time - 1)[1]
 
 
-@functools.cache
-def compiled(function: Callable[..., Any], platform: str) -> Callable[..., Any]:
-    """Return `costs` or `paths` for groups of pairs, with series shaped (group, lane, time, ·)."""
+def in_groups(groups: Pairs, window: Array | None, job: tuple[Callable[..., Any], int]) -> Any:
+    """Return `costs` or `paths` for groups of pairs, with series shaped (group, lane, time, ·).
 
-    def run(groups: Pairs, window: Array | None, width: int) -> Any:
-        def each(groups: Pairs, window: Array | None) -> Any:
-            return lax.map(lambda pairs: function(pairs, window, width), groups)
+    The `job` is that function and its width.
+    """
+    function, width = job
 
-        first, second = (jnp.moveaxis(series, 1, -1) for series in groups[:2])
-        groups = groups._replace(first=first, second=second)
-        return call_natively(each, groups, window) if platform == "cpu" else each(groups, window)
+    def each(groups: Pairs, window: Array | None) -> Any:
+        return lax.map(lambda pairs: function(pairs, window, width), groups)
 
-    return jax.jit(run, static_argnums=2, compiler_options=backend.shift_tuning().options)
+    first, second = (jnp.moveaxis(series, 1, -1) for series in groups[:2])
+    groups = groups._replace(first=first, second=second)
+    is_cpu = backend.default_device().platform == "cpu"
+    return call_natively(each, groups, window) if is_cpu else each(groups, window)
 
 
 def _band_start(pairs: Pairs, window: Array | None, width: int) -> Callable[[Array], Array]:

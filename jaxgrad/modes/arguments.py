@@ -92,18 +92,21 @@ def check_options(
                 'bandwidth does not apply to kernel="knn", whose window holds k rows. '
                 'Pass k, or a kernel such as "gaussian".'
             )
-    if k is not None:
-        k = check_count("k", k)
-        if bandwidth is not None:
-            raise ValueError("k and bandwidth both set the size of the window. Pass only one.")
-        if k > rows:
-            raise ValueError(
-                f"k is {k:,}, but there are only {rows:,} reference rows. "
-                "Pass a smaller k, or leave it out."
-            )
+    if k is not None and bandwidth is not None:
+        raise ValueError("k and bandwidth both set the size of the window. Pass only one.")
     tol = None if tol is None else check_number("tol", tol)
     steps = _DEFAULT_STEPS if max_steps is None else check_count("max_steps", max_steps)
-    return Options(kernel, k, bandwidth, tol, min(steps, np.iinfo(np.int32).max))
+    return Options(kernel, check_k(k, rows), bandwidth, tol, min(steps, np.iinfo(np.int32).max))
+
+
+def check_k(k: Any, rows: int) -> int | None:
+    """Return `k`, if it is given, as a count of some of the reference's `rows`."""
+    if k is not None and (k := check_count("k", k)) > rows:
+        raise ValueError(
+            f"k is {k:,}, but there are only {rows:,} reference rows. "
+            "Pass a smaller k, or leave it out."
+        )
+    return k
 
 
 def _check_function(function: Callable[..., Any]) -> Profile:

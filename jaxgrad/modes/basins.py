@@ -14,8 +14,8 @@ from scipy.sparse.csgraph import minimum_spanning_tree
 from scipy.special import digamma, polygamma
 
 from jaxgrad.metrics.space import check_size
+from jaxgrad.modes.blockwise import distinct
 from jaxgrad.modes.indexes import Index
-from jaxgrad.modes.pairwise import distinct
 
 # Neighbours held at once in float64 and int64.
 _CELLS = 1 << 21
@@ -156,11 +156,11 @@ def _texture(index: Index, logs: np.ndarray, k: int) -> Texture:
 
 def _spaced(ends: Index, radius: float) -> np.ndarray:
     """Return some of the rows of `ends`, so that each of the rest lies within `radius` of one."""
-    covered, chosen = np.zeros(len(ends.rows), bool), []
-    for row in range(len(covered)):
+    chosen = ends.nearest(ends.rows, min(len(ends.rows), 2))[0][:, -1] > radius
+    covered = chosen.copy()
+    for row in np.flatnonzero(~chosen).tolist():
         if not covered[row]:
-            covered[ends.around(row, radius)] = True
-            chosen.append(row)
+            covered[ends.around(row, radius)] = chosen[row] = True
     return ends.rows[chosen]
 
 

@@ -1,28 +1,29 @@
 """Run the loop on chunks of points. Points never interact, so each chunk runs alone to its end."""
 
-import functools
+import itertools
 import threading
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxgrad import backend
-from jaxgrad.data.chunks import power_of_two
-from jaxgrad.data.rows import ahead
+from jaxgrad.data.padding import power_of_two, round_up
 from jaxgrad.data.tables import Table
 from jaxgrad.metrics.euclidean import Position
 from jaxgrad.modes import loop
-from jaxgrad.modes.arrays import host_or_device, round_up
 from jaxgrad.modes.kernels import Kernel
+from jaxgrad.pacing import paced
+from jaxgrad.placement import host_or_device
+from jaxgrad.programs import jitted
 from jaxgrad.reporting import progress_bar
+from jaxgrad.threads import ahead
 
-# A chunk returns to Python about this often, so that it ends on Ctrl-C and the bar moves.
-_SLICE_SECONDS = 0.1
 # Chunks have few sizes, which share their compiled programs. This is the least.
 _FEWEST_POINTS = 1024
+# Fewer points than this are not worth a thread.
+_FEWEST_REAL = 128
 
 
 class Plan(NamedTuple):
@@ -43,9 +44,10 @@ def climb_all(
     xp, home = points.__array_namespace__(), backend.default_device()
     share = power_of_two(-(-len(points) // len(plan.devices)))
     size = min(max(share, _FEWEST_POINTS), backend.shift_tuning().chunk_points)
-    starts, count, source = _distinct(points, order, round_up(len(points), size))
-    count, advance = int(count), _compiled(home.platform)
-    firsts = range(0, count, size)
+    starts, count, source = _distinct(points, order, round_up(len(points), size) + size)
+    count, advance = int(count), jitted(loop.advance, backend.shift_tuning().options)
+    each = _even_share(count, size, backend.cores() if xp is np else 1)
+    firsts = range(0, count, each)
     movers = [jax.device_put(mover, device) for device in plan.devices[: len(firsts)]]
     settled, abandoned = dict.fromkeys(firsts, 0), threading.Event()
 
@@ -53,13 +55,14 @@ def climb_all(
         return jax.device_get(arrays) if xp is np else jax.device_put(arrays, home)
 
     def climb_chunk(first: int) -> tuple[loop.Climb, list[Table]]:
-        turn, real = first // size % len(movers), min(count - first, size)
+        turn, real = first // each % len(movers), min(count - first, each)
         with jax.enable_x64(points.dtype == np.float64):
             climb = _start(starts[first : first + size], real)
-            path, left, sweeps = [climb.position.value], plan.max_steps, 1
+            path, left = [climb.position.value], plan.max_steps
+            lengths = itertools.repeat(1) if plan.trace else paced(1)
             climb = jax.device_put(climb, plan.devices[turn])
             while left and settled[first] < real and not abandoned.is_set():
-                began = time.perf_counter()
+                sweeps = min(next(lengths), left)
                 climb, moving = advance(
                     climb, movers[turn], kernel, plan.tolerance, np.int32(sweeps)
                 )
@@ -67,9 +70,6 @@ def climb_all(
                 report(sum(settled.values()))
                 if plan.trace:
                     path.append(fetched(climb.position.value))
-                else:
-                    affordable = sweeps * _SLICE_SECONDS / (time.perf_counter() - began)
-                    sweeps = min(max(int(affordable), 1), left)
             return fetched(climb._replace(position=climb.position.value)), path
 
     with progress_bar(plan.progress, count, "point") as report:
@@ -78,6 +78,7 @@ def climb_all(
         finally:
             abandoned.set()
         report(sum(settled.values()))
+    source = source + source // each * (size - each) if each < size else source
     if not plan.trace:
         return _gathered(source, climbs), None
     steps = range(max(map(len, paths)))
@@ -85,9 +86,11 @@ def climb_all(
     return _gathered(source, climbs), xp.stack(frames)
 
 
-@functools.cache
-def _compiled(platform: str) -> Callable[..., Any]:
-    return jax.jit(loop.advance, compiler_options=backend.shift_tuning().options)
+def _even_share(count: int, size: int, threads: int) -> int:
+    """Return how many points to put in each chunk of `size`, so that no thread is left idle."""
+    if threads == 1:
+        return size
+    return max(-(-count // round_up(-(-count // size), threads)), _FEWEST_REAL)
 
 
 @host_or_device()

@@ -11,13 +11,17 @@ from jaxgrad.data.tables import Table
 from jaxgrad.metrics.euclidean import scale_exponent
 from jaxgrad.modes import kernels
 from jaxgrad.modes.arguments import Options
-from jaxgrad.modes.arrays import host_or_device
+from jaxgrad.modes.indexes import Index
 from jaxgrad.modes.loop import Climb, Tolerance
+from jaxgrad.placement import host_or_device
 
 # The automatic k grows as the root of the row count: more smooths noise, less keeps thin shapes.
 _K_PER_ROOT, _LEAST_K = 0.6, 3
 # It stops here, so that a group of a few dozen rows keeps its mode in large data.
 _LARGEST_K = 50
+# The k-th distance in default bandwidths. There a smooth kernel has fallen to about 1%, and moves
+# points as far as a sharp one does. Under a wider one they creep for more steps the more they are.
+_BANDWIDTHS = {"gaussian": 3, "sigmoid": 5}
 # Default tolerances, as shares of the window's radius. Under a sharp window a point arrives
 # exactly, and the tolerance only has to exceed rounding; under a smooth one it creeps for ever.
 _SHARP_TOL, _SMOOTH_TOL = 1e-5, 1e-3
@@ -40,6 +44,9 @@ class Density(Protocol):
         self, points: Any, weights: np.ndarray | None, options: Options
     ) -> tuple[Climb, Table | None]:
         """Return where `points` end, with radii no longer squared; and their trace, if wanted."""
+
+    def index_of(self, rows: np.ndarray) -> Index:
+        """Return an index of `rows` under the same metric. On a sphere it measures chords."""
 
     def radii(self, k: int) -> np.ndarray:
         """Return the distance from each reference row to its k-th nearest."""
@@ -95,7 +102,7 @@ def make_kernel(
     k = min(options.k or default_k(rows), rows)
     if options.kernel == "knn":
         return kernels.Knn(np.int32(k))  # type: ignore
-    length = units.length(options.bandwidth or typical_radius(density, k))
+    length = units.length(options.bandwidth or default_bandwidth(options.kernel, density, k))
     bandwidth = units.dtype.type(max(length, 4 * math.sqrt(np.finfo(units.dtype).tiny)))
     if callable(options.kernel):
         profile, _ = capture(options.kernel, jax.ShapeDtypeStruct((), units.dtype))
@@ -121,7 +128,12 @@ def make_tolerance(options: Options, units: Units, least: float = 0) -> Toleranc
     return Tolerance(units.length(options.tol or 0), units.dtype.type(relative))
 
 
-def typical_radius(density: Density, k: int) -> float:
+def default_bandwidth(kernel: Any, density: Density, k: int) -> float:
+    """Return the bandwidth at which a window of `kernel` usually ends at the k-th nearest row."""
+    return _typical_radius(density, k) / (1 if callable(kernel) else _BANDWIDTHS.get(kernel, 1))
+
+
+def _typical_radius(density: Density, k: int) -> float:
     """Return the median distance from a reference row to its k-th nearest, if that is not zero."""
     if radius := float(np.median(density.radii(k))):
         return radius

@@ -13,12 +13,11 @@ from jaxgrad.metrics.choice import MetricLike, open_space
 from jaxgrad.metrics.dtw import DTW
 from jaxgrad.metrics.space import Data, check_shape
 from jaxgrad.metrics.sphere import Sphere
-from jaxgrad.modes.arguments import check_concrete, check_options
+from jaxgrad.modes.arguments import check_concrete, check_k, check_options
+from jaxgrad.modes.ascent import climbed, density_of, devices_for
 from jaxgrad.modes.basins import check_survey, landscape, nearest_mode
-from jaxgrad.modes.density import Density, default_k, typical_radius
-from jaxgrad.modes.indexes import index_of
+from jaxgrad.modes.density import Density, default_bandwidth, default_k
 from jaxgrad.modes.merging import merge
-from jaxgrad.modes.shift import climbed, density_of, devices_for
 from jaxgrad.reporting import warn
 
 
@@ -77,7 +76,7 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
         """Return the cluster that each row of `X` climbs into."""
         _, density, ends = self._shift(X)
         modes = self._modes.astype(density.reference.dtype, copy=False)
-        return self._mode_labels[nearest_mode(index_of(density, modes), ends)]
+        return self._mode_labels[nearest_mode(density.index_of(modes), ends)]
 
     def _shift(self, X: Any) -> tuple[Data, Density, np.ndarray]:
         check_is_fitted(self)
@@ -96,26 +95,26 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
         data = space.read("X", X)
         rows = np.asarray(data.rows)
         count = None if self.n_clusters is None else check_count("n_clusters", self.n_clusters)
-        k = check_options(self.kernel, self.k, None, None, None, len(rows)).k or default_k(
-            len(rows)
-        )
         options = check_options(
             self.kernel, None, self.bandwidth, self.tol, self.max_steps, len(rows)
-        )._replace(k=k, progress=bool(self.progress))
+        )
+        k = check_k(self.k, len(rows)) or default_k(len(rows))
+        options = options._replace(k=k, progress=bool(self.progress))
         check_survey(len(rows), k)
+        # On a blank model, so that this one stays whole if anything fails.
+        named = ModeShift()
+        if len(data.shape) == 1 and not isinstance(space, DTW):
+            validate_data(named, X, skip_check_array=True)
         # In sorted order, so that not even a tie depends on the order the rows came in.
         order = _sorting(rows)
         reference, unsorted = rows[order], np.argsort(order)
         density = density_of(space, reference, rows.dtype, devices_for(X))
         if options.kernel != "knn" and options.bandwidth is None:
-            options = options._replace(bandwidth=typical_radius(density, k))
+            options = options._replace(bandwidth=default_bandwidth(options.kernel, density, k))
 
         climb, _ = climbed(density, reference, None, options)
-        ends, index, width = (
-            np.asarray(climb.position),
-            index_of(density, reference),
-            options.bandwidth,
-        )
+        ends, index = np.asarray(climb.position), density.index_of(reference)
+        width = options.bandwidth
         if width and isinstance(space, Sphere):
             width = float(space.chord(np.array(width)))
         land = landscape(index, ends, k, width)
@@ -128,12 +127,10 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
                 "scale. Pass a smaller k or bandwidth to find more."
             )
 
-        if len(data.shape) == 1 and not isinstance(space, DTW):
-            validate_data(self, X, skip_check_array=True)
-        else:
-            for name in ("n_features_in_", "feature_names_in_"):
-                if hasattr(self, name):
-                    delattr(self, name)
+        for name in ("n_features_in_", "feature_names_in_"):
+            vars(self).pop(name, None)
+            if hasattr(named, name):
+                setattr(self, name, getattr(named, name))
         self._space, self._shape = space, data.shape
         self._reference, self._options = reference, options
         self._modes, self._mode_labels = land.modes, np.argsort(by_size)[clusters]

@@ -1,27 +1,29 @@
-"""Name a place's nearest rows. A shift never needs them by name, but finding its basins does."""
+"""Name a place's nearest rows. A mean never needs them by name; other averages and basins do."""
 
 import math
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
+import jax
 import numpy as np
-from scipy.spatial import cKDTree
-from scipy.spatial.distance import pdist, squareform
 
-from jaxgrad import backend
-from jaxgrad.metrics.space import Geometry
-from jaxgrad.modes.density import Density
-from jaxgrad.modes.pairwise import PairwiseDensity
+from jaxgrad.metrics.space import Chart, Geometry
+from jaxgrad.modes.blockwise import block_points, in_blocks, least
 
 # In more columns than this, a tree finds many neighbours more slowly than products do.
 _TREE_COLUMNS = 12
+_EUCLIDEAN = Chart(np.asarray, 2)
 
 
 class Index(Protocol):
     """Some rows, ready to be searched."""
 
-    rows: np.ndarray
-    # The most dimensions that they can have.
-    columns: float
+    @property
+    def rows(self) -> np.ndarray: ...
+
+    @property
+    def columns(self) -> float:
+        """The most dimensions that they can have."""
 
     def over(self, rows: np.ndarray) -> "Index":
         """Return the index of other rows, under the same metric."""
@@ -33,65 +35,92 @@ class Index(Protocol):
         """Return the rows within `radius` of one of them."""
 
     def separations(self) -> np.ndarray:
-        """Return the distances between all pairs of rows, in SciPy's condensed form."""
+        """Return the distances between all pairs of rows, as a square matrix."""
 
 
-def index_of(density: Density, rows: np.ndarray) -> Index:
-    """Return the index of `rows` under a density's metric. On a sphere it measures chords."""
-    if isinstance(density, PairwiseDensity):
-        return _PairIndex(density._replace(reference=rows))
-    return _VectorIndex(rows)
+class TreeIndex:
+    """SciPy's k-d tree, over rows that a chart places."""
 
+    columns = math.inf
 
-class _VectorIndex:
-    def __init__(self, rows: np.ndarray) -> None:
-        self.rows = np.asarray(rows, np.float64)
-        self.columns: float = rows.shape[1]
-        self.tree = cKDTree(self.rows)
+    def __init__(self, rows: np.ndarray, chart: Chart) -> None:
+        from scipy.spatial import cKDTree
+
+        self.rows, self.chart, self.tree = rows, chart, cKDTree(chart.place(rows))
 
     def over(self, rows: np.ndarray) -> Index:
-        return _VectorIndex(rows)
+        return TreeIndex(rows, self.chart)
 
-    def nearest(self, places: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    def nearest(
+        self, places: np.ndarray, k: int, threads: int = -1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        ranks = np.arange(1, k + 1)
+        return self.tree.query(self.chart.place(places), ranks, p=self.chart.power, workers=threads)
+
+    def around(self, row: int, radius: float) -> Any:
+        return self.tree.query_ball_point(self.tree.data[row], radius, self.chart.power)
+
+    def separations(self) -> np.ndarray:
+        from scipy.spatial.distance import cdist
+
+        return cdist(self.tree.data, self.tree.data, "minkowski", p=self.chart.power)
+
+
+class VectorIndex(TreeIndex):
+    """Rows under the Euclidean distance. In many columns, matrix products rank them."""
+
+    def __init__(self, rows: np.ndarray) -> None:
+        super().__init__(np.asarray(rows, np.float64), _EUCLIDEAN)
+        self.columns = rows.shape[1]
+
+    def over(self, rows: np.ndarray) -> Index:
+        return VectorIndex(rows)
+
+    def nearest(
+        self, places: np.ndarray, k: int, threads: int = -1
+    ) -> tuple[np.ndarray, np.ndarray]:
         # One nearest row is only asked for where it is very near, and then a tree skips the rest.
         if k == 1 or self.columns <= _TREE_COLUMNS:
-            return self.tree.query(places, range(1, k + 1), workers=-1)
+            return super().nearest(places, k, threads)
         centre = np.median(self.rows[:: 1 + len(self.rows) // 1000], axis=0)
         centred = self.rows - centre
         extended = np.column_stack([-2 * centred, np.square(centred).sum(axis=1)]).T.copy()
 
-        def scores(block: np.ndarray, _: np.ndarray) -> np.ndarray:
-            return np.column_stack([block - centre, np.ones(len(block))]) @ extended
+        def rank(block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            return least(np.column_stack([block - centre, np.ones(len(block))]) @ extended, k)
 
-        ranking = Geometry(scores, None, None, 1)  # type: ignore[arg-type]
-        _, found = PairwiseDensity(self.rows, ranking, [backend.default_device()]).nearest(
-            places, k
-        )
+        _, found = in_blocks(rank, places, block_points(len(self.rows), 1))
         # Products rank well, but lose the digits of a short distance.
         lengths = [np.linalg.norm(self.rows[each] - places, axis=1) for each in found.T]
         return np.sort(np.column_stack(lengths), axis=1), found
 
-    def around(self, row: int, radius: float) -> Any:
-        return self.tree.query_ball_point(self.rows[row], radius)
 
-    def separations(self) -> np.ndarray:
-        return pdist(self.rows)
+class PairIndex(NamedTuple):
+    """Rows under any metric, which measures every pair. The `devices` take turns at that."""
 
-
-class _PairIndex:
-    columns = math.inf
-
-    def __init__(self, density: PairwiseDensity) -> None:
-        self.density, self.rows = density, density.reference
+    rows: np.ndarray
+    geometry: Geometry
+    devices: Sequence[jax.Device]
+    columns: float = math.inf
 
     def over(self, rows: np.ndarray) -> Index:
-        return _PairIndex(self.density._replace(reference=rows))
+        return self._replace(rows=rows)
 
     def nearest(self, places: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-        return self.density.nearest(places, k)
+        return self.each(lambda block, distances: least(distances, k), places)
 
     def around(self, row: int, radius: float) -> Any:
-        return self.density.geometry.distances(self.rows[[row]], self.rows)[0] <= radius
+        return self.geometry.distances(self.rows[[row]], self.rows)[0] <= radius
 
     def separations(self) -> np.ndarray:
-        return squareform(self.density.geometry.distances(self.rows, self.rows), checks=False)
+        return self.geometry.distances(self.rows, self.rows)
+
+    def each(self, work: Any, places: np.ndarray) -> Any:
+        """Return the arrays `work(places, distances)`, given the distances to every row."""
+        return in_blocks(
+            lambda block: work(block, self.geometry.distances(block, self.rows)),
+            places,
+            block_points(len(self.rows), self.geometry.cost),
+            self.devices,
+            self.geometry.threads,
+        )

@@ -153,7 +153,7 @@ def _join_cheapest(
     First across passes, with that cost times the dip; then wherever it is least.
     """
     leaders, member_of = np.unique(groups.leaders(), return_inverse=True)
-    apart, pairs = squareform(index.over(land.modes[leaders]).separations()), member_of[passes]
+    apart, pairs = index.over(land.modes[leaders]).separations(), member_of[passes]
     for _ in range(min(len(leaders) - count, len(passes))):
         sizes = np.array([groups.sizes[leader] for leader in leaders.tolist()])[pairs]
         best = np.argmin(dips * apart[*pairs.T] ** 2 * sizes.prod(axis=1) / sizes.sum(axis=1))
@@ -164,6 +164,6 @@ def _join_cheapest(
     members = np.unique(groups.leaders()).tolist()  # A basin of each node in the linkage.
     if (extra := len(members) - count) > 0:
         left = member_of[members]
-        for first, second, *_ in ward(squareform(apart[np.ix_(left, left)]))[:extra]:
+        for first, second, *_ in ward(squareform(apart[np.ix_(left, left)], checks=False))[:extra]:
             groups.join(members[int(first)], members[int(second)])
             members.append(members[int(first)])

@@ -1,28 +1,34 @@
-"""The density under any metric: blocks of points are measured against every reference row.
+"""The density under any metric. Its points climb on the host, a block at a time.
 
-The metric's own programs measure. Kernels then weigh on the host, where a window may have any size,
-so an average reads only the rows inside it and no pairing of kernel and metric is compiled.
+A tree names the rows near each point, or the metric's own programs measure every pair. Kernels then
+weigh on the host, where a window may have any size, so an average reads only the rows inside it and
+no pairing of kernel and metric is compiled.
 """
 
-import itertools
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxgrad import backend
-from jaxgrad.data.chunks import power_of_two
-from jaxgrad.data.rows import ahead
 from jaxgrad.metrics.space import Geometry
 from jaxgrad.modes import loop
 from jaxgrad.modes.arguments import Options
-from jaxgrad.modes.density import Units, make_kernel, make_tolerance
+from jaxgrad.modes.blockwise import in_blocks, keys
+from jaxgrad.modes.density import Units, default_k, make_kernel, make_tolerance
+from jaxgrad.modes.indexes import Index, PairIndex, TreeIndex
 from jaxgrad.modes.kernels import Kernel
 from jaxgrad.reporting import progress_bar
 
-# Arithmetic in one block: Ctrl-C leaves the blocks that have begun to finish.
-_BLOCK_COST = 1 << 28
+# A shortlist has k rows and these, and grows by this factor for the points that it fails.
+_SPARE_ROWS, _GROWTH = 4, 4
+# Naming a row through a tree costs as much as measuring this many.
+_TREE_COST = 8
+# Shortlisted rows in one block: enough that Python's own time does not count.
+_LISTED_ROWS = 1 << 14
+# A chart's distances may differ from the metric's own by this share.
+_CHART_ERROR = 1e-9
 _UNSCALED = Units(np.dtype(np.float64), 0)
 
 
@@ -42,64 +48,25 @@ class PairwiseDensity(NamedTuple):
         tolerance = make_tolerance(options, _UNSCALED, self.geometry.tolerance)
         points = np.asarray(points, self.reference.dtype)
         climb, path = loop.start(points, np.ones(len(points), bool), np.float64), [points]
+        mover = _Average(self, weights, options.k or default_k(len(self.reference)))
         with progress_bar(options.progress, len(points), "point") as report:
             while climb.moving.any() and climb.steps.max() < options.max_steps:
-                climb = loop.sweep(climb, _Average(self, weights), kernel, tolerance)
+                climb = loop.sweep(climb, mover, kernel, tolerance)
                 path += [climb.position] * options.trace
                 report(int((~climb.moving).sum()))
         return climb._replace(radius=climb.radius**0.5), np.stack(path) if options.trace else None
 
+    def index_of(self, rows: np.ndarray) -> Index:
+        if self.geometry.chart:
+            return TreeIndex(rows, self.geometry.chart)
+        return PairIndex(rows, self.geometry, self.devices)
+
     def radii(self, k: int) -> np.ndarray:
-        return self.nearest(self.reference, k)[0][:, -1]
+        return self.index_of(self.reference).nearest(self.reference, k)[0][:, -1]
 
     def without_copies(self) -> "PairwiseDensity":
-        def first_copy(block: np.ndarray) -> tuple[np.ndarray]:
-            return (self.geometry.distances(block, self.reference).argmin(axis=1),)
-
-        (firsts,) = self.in_blocks(first_copy, self.reference)
+        _, firsts = self.index_of(self.reference).nearest(self.reference, 1)
         return self._replace(reference=self.reference[np.unique(firsts)])
-
-    def nearest(self, points: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return the distances from each point to its k nearest rows, rising, and those rows."""
-
-        def find(block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            distances = self.geometry.distances(block, self.reference)
-            rows = distances.argpartition(k - 1, axis=1)[:, :k]
-            rows = np.take_along_axis(rows, np.take_along_axis(distances, rows, 1).argsort(), 1)
-            return np.take_along_axis(distances, rows, 1), rows
-
-        return self.in_blocks(find, points)
-
-    def in_blocks(self, work: Callable[[np.ndarray], tuple[Any, ...]], points: np.ndarray) -> Any:
-        """Return the arrays `work(points)`, found a block at a time and once for equal points."""
-        tuning, rows = backend.shift_tuning(), len(self.reference)
-        affordable = min(_BLOCK_COST // self.geometry.cost, tuning.distance_bytes // 16) // rows
-        size = min(power_of_two(affordable + 1), tuning.block_points)
-        firsts, copies = distinct(points)
-        blocks = (points[firsts[first : first + size]] for first in range(0, len(firsts), size))
-
-        def run(task: tuple[np.ndarray, jax.Device]) -> Any:
-            with jax.default_device(task[1]):
-                return work(task[0])
-
-        tasks = zip(blocks, itertools.cycle(self.devices))
-        threads = min(self.geometry.threads or backend.cores(), backend.cores())
-        parts = ahead(run, tasks, threads) if threads > 1 else map(run, tasks)
-        return tuple(np.concatenate(each)[copies] for each in zip(*parts, strict=True))
-
-
-def distinct(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the place of one point for each value, and which of those each point equals."""
-    return np.unique(_keys(points), return_index=True, return_inverse=True)[1:]
-
-
-def _keys(points: np.ndarray) -> np.ndarray:
-    """Return one sortable value for each point: its bytes, or an object's identity."""
-    if points.dtype == object:
-        return np.fromiter(map(id, points), np.uint64, len(points))
-    # Rounding leaves both 0.0 and -0.0, which adding zero makes the same.
-    flat = np.ascontiguousarray(points + points.dtype.type(0)).reshape(len(points), -1)
-    return flat.view(np.dtype((np.void, flat[0].nbytes)))[:, 0]
 
 
 class _Distances(NamedTuple):
@@ -117,26 +84,59 @@ class _Distances(NamedTuple):
         return edge, (least == edge).sum(axis=1, keepdims=True) / tied
 
 
-class _Average(NamedTuple):
-    """The mover to the metric's own average."""
+class _Average:
+    """The mover to the metric's own average. A window is expected to hold about `k` rows."""
 
-    density: PairwiseDensity
-    weights: np.ndarray | None
+    def __init__(self, density: PairwiseDensity, weights: np.ndarray | None, k: int) -> None:
+        self.pairs, self.weights = PairIndex(*density), weights
+        self.tree, self.counts = density.index_of(density.reference), []
+        count = k + _SPARE_ROWS
+        while density.geometry.chart and count * _TREE_COST <= len(density.reference):
+            self.counts.append(count)
+            count *= _GROWTH
 
     def step(self, kernel: Kernel, position: Any, radius: Any, moving: Any) -> loop.Step:
         ends, radius, lengths = position.copy(), radius.copy(), np.zeros(len(moving))
-        ends[moving], lengths[moving], radius[moving] = self.density.in_blocks(
-            lambda block: self._move(kernel, block), position[moving]
-        )
+        waiting = np.flatnonzero(moving)
+        for count in [*self.counts, None]:
+            if count:
+                move = functools.partial(self._move_by_shortlist, kernel, count)
+                found = in_blocks(move, position[waiting], max(_LISTED_ROWS // count, 1))
+            else:
+                found = self.pairs.each(functools.partial(self._move, kernel), position[waiting])
+            ends[waiting], lengths[waiting], radius[waiting], is_whole = found
+            if is_whole.all():
+                break
+            if is_whole.sum() * _GROWTH < len(waiting) - _GROWTH:
+                self.counts.remove(count)  # type: ignore[arg-type]
+            waiting = waiting[~is_whole]
         return loop.Step(ends, lengths, lengths, radius)  # type: ignore[arg-type]
 
-    def _move(self, kernel: Kernel, points: np.ndarray) -> tuple[np.ndarray, ...]:
-        geometry = self.density.geometry
-        distances = np.square(geometry.distances(points, self.density.reference))
+    def _move_by_shortlist(self, kernel: Kernel, count: int, points: np.ndarray) -> Any:
+        charted, rows = self.tree.nearest(points, count, threads=1)  # type: ignore[call-arg]
+        distances = self.pairs.geometry.paired(points[:, None], self.pairs.rows[rows])
+        return self._move(kernel, points, distances, rows, charted[:, -1:] * (1 - _CHART_ERROR))
+
+    def _move(
+        self,
+        kernel: Kernel,
+        points: np.ndarray,
+        distances: np.ndarray,
+        rows: np.ndarray | None = None,
+        rest: Any = np.inf,
+    ) -> tuple[np.ndarray, ...]:
+        """Return the ends, the lengths, the radii, and which windows lay wholly among `rows`.
+
+        Those are all the rows by default. No other row is nearer than `rest`.
+        """
+        geometry, distances = self.pairs.geometry, np.square(distances)
         window = kernel.window(_Distances(distances))
-        members, real = _listed(distances <= window.reach)
+        is_whole = (window.reach < np.square(rest)) | np.full((len(points), 1), rows is None)
+        members, real = _listed(distances <= np.where(is_whole, window.reach, -1))
         with jax.enable_x64(True):
             pulls = np.where(real, window.weigh(np.take_along_axis(distances, members, 1)), 0)  # type: ignore
+        if rows is not None:
+            members = np.take_along_axis(rows, members, 1)
         if self.weights is not None:
             pulls *= self.weights[members]
         totals = pulls.sum(axis=1)
@@ -145,9 +145,9 @@ class _Average(NamedTuple):
         if (pulled := np.isfinite(totals) & (totals > 0)).any():
             shares = pulls[pulled] / totals[pulled, None]
             ends[pulled] = geometry.average(points[pulled], members[pulled], shares)
-        if (moved := _keys(ends) != _keys(points)).any():
+        if (moved := keys(ends) != keys(points)).any():
             lengths[moved] = geometry.paired(points[moved], ends[moved])
-        return ends, lengths, np.broadcast_to(window.radius, (len(points), 1))[:, 0]
+        return ends, lengths, np.broadcast_to(window.radius, is_whole.shape)[:, 0], is_whole[:, 0]
 
 
 def _listed(inside: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,30 +1,23 @@
 """`mode_shift`: check the input, climb, and hand the result back in the caller's own type."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxgrad import backend
 from jaxgrad.data.tables import Table
 from jaxgrad.metrics.choice import MetricLike, open_space
-from jaxgrad.metrics.euclidean import Euclidean
-from jaxgrad.metrics.space import Data, Space, check_shape
-from jaxgrad.metrics.sphere import Sphere
+from jaxgrad.metrics.space import Data, check_shape
 from jaxgrad.modes.arguments import (
-    Options,
     check_concrete,
     check_options,
     check_same_columns,
     check_weights,
 )
-from jaxgrad.modes.density import Density
+from jaxgrad.modes.ascent import climbed, density_of, devices_for
 from jaxgrad.modes.loop import Climb
-from jaxgrad.modes.pairwise import PairwiseDensity
-from jaxgrad.modes.vectors import VectorDensity
-from jaxgrad.reporting import warn_unconverged
 
 
 class Shift(NamedTuple):
@@ -69,7 +62,8 @@ def mode_shift(
             exp(-u²/2), `"flat"` by u ≤ 1 and `"sigmoid"` by sech(u). Or a JAX function of u.
         k: The default is 0.6 times the root of the reference's row count, from 3 to 50.
         bandwidth: For every kernel but `"knn"`. The default is the median distance from a
-            reference row to its k-th nearest.
+            reference row to its k-th nearest: a third of it for `"gaussian"`, a fifth for
+            `"sigmoid"`.
         metric: A distance and its average: `"euclidean"` (mean; columns are never rescaled),
             `"manhattan"` (median), `"cosine"` or `"haversine"` (mean on the sphere), `"hamming"`
             (majority), `"mixed"` or `metrics.Mixed`, `"dtw"` or `metrics.DTW`, a function of two
@@ -113,43 +107,6 @@ def mode_shift(
         name: value for name, value in shift._asdict().items() if isinstance(value, jax.Array)
     }
     return shift._replace(**jax.tree.map(np.array, arrays))
-
-
-def density_of(
-    space: Space, reference: Table, points: np.dtype, devices: Sequence[jax.Device]
-) -> Density:
-    """Return the density of `reference`, for points of the given type."""
-    if isinstance(space, Euclidean | Sphere):
-        return VectorDensity(reference, space if isinstance(space, Sphere) else None, devices)
-    rows = np.asarray(reference, np.result_type(reference.dtype, points))
-    return PairwiseDensity(rows, space.geometry(rows), devices)  # type: ignore[attr-defined]
-
-
-def climbed(
-    density: Density, points: Table, weights: np.ndarray | None, options: Options
-) -> tuple[Climb, Table | None]:
-    """Return `density.climb(...)`, after reporting whatever went wrong in it."""
-    climb, path = density.climb(points, weights, options)
-    if callable(options.kernel) and np.isnan(climb.total_shift).any():
-        raise ValueError(
-            "kernel returned a weight that is negative, NaN or infinite. It must return a "
-            "finite number, 0 or more, for every u from 0 upward."
-        )
-    if options.tol != 0 and (unsettled := int(climb.moving.sum())):
-        warn_unconverged(
-            f"{unsettled:,} of {len(points):,} points were still moving after "
-            f"{options.max_steps:,} steps. Raise max_steps or tol, or pass tol=0 if that many "
-            "steps is what you want."
-        )
-    return climb, path
-
-
-def devices_for(*tables: Any) -> list[jax.Device]:
-    """Return the devices to compute on: where the data lies, if any of it is in JAX's hands."""
-    for table in tables:
-        if isinstance(table, jax.Array):
-            return sorted(table.devices(), key=lambda device: device.id)
-    return [backend.default_device()]
 
 
 def _as_given(data: Data, climb: Climb, path: Table | None) -> Shift:

@@ -15,6 +15,7 @@ from jaxgrad.metrics.sphere import Sphere, along_sphere
 from jaxgrad.modes.arguments import Options
 from jaxgrad.modes.chunks import Plan, climb_all
 from jaxgrad.modes.density import Units, make_kernel, make_tolerance
+from jaxgrad.modes.indexes import Index, VectorIndex
 from jaxgrad.modes.kernels import Kernel, Knn, OnSphere
 from jaxgrad.modes.loop import Climb, Step
 from jaxgrad.modes.search.choice import Search, gains_from_float64, prepare, spatial_order
@@ -70,6 +71,9 @@ class VectorDensity(NamedTuple):
             lengths = climb.position, climb.total_shift, climb.radius**0.5, path
             ends, shifts, radius, path = jax.tree.map(units.restored, lengths)
         return climb._replace(position=ends, total_shift=shifts, radius=radius), path  # type: ignore
+
+    def index_of(self, rows: np.ndarray) -> Index:
+        return VectorIndex(rows)
 
     def radii(self, k: int) -> np.ndarray:
         climb, _ = self.climb(self.reference, None, Options("knn", k, None, 0.0, 1))

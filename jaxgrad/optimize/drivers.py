@@ -7,7 +7,7 @@ argument, so pass the same function every time. A run that used up its steps has
 `MAX_STEPS`.
 """
 
-import time
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -28,16 +28,14 @@ from jaxgrad.optimize.stepper import (
     start_like,
     turn,
 )
+from jaxgrad.pacing import paced
 from jaxgrad.programs import outermost
 
 Record = Callable[[Point], Any]
 Report = Callable[[Run], None]
 
-# Ctrl-C and the progress bar wait for a chunk to end. The first one measures the pace, and
-# has this many turns where each is known to be quick.
-_CHUNK_SECONDS = 0.2
+# The first chunk measures the pace, and has this many turns where each is known to be quick.
 _QUICK_TURNS = 16
-_MOST_TURNS = 1 << 24
 # Bounds on the part of a trace that one chunk holds on the device.
 _TRACE_ROWS = 1024
 _TRACE_BYTES = 16 << 20
@@ -75,14 +73,9 @@ def run_compiled(
 
 
 def chunk_lengths(turns: int) -> Iterator[int]:
-    """Yield how many turns to take next, paced by how long the caller took over the last."""
-    while True:
-        began = time.perf_counter()
-        yield turns
-        pace = turns / (time.perf_counter() - began)
-        turns = min(max(int(pace * _CHUNK_SECONDS), 1), _MOST_TURNS)
-        # Processes must launch the same programs, and their clocks differ.
-        turns = _QUICK_TURNS if processes.are_joined() else turns
+    """Return the turns of each chunk, from the first one's."""
+    # Processes must launch the same programs, and their clocks differ.
+    return itertools.repeat(_QUICK_TURNS) if processes.are_joined() else paced(turns)
 
 
 def join_rows(pieces: list[Any]) -> Any:

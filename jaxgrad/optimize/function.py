@@ -10,7 +10,7 @@ import numpy as np
 from jaxgrad import backend
 from jaxgrad.capture import capture
 from jaxgrad.data.stores import store
-from jaxgrad.optimize.layout import Layout, as_arrays, would_wrap
+from jaxgrad.optimize.layout import Layout, as_arrays, with_leaves, would_wrap
 from jaxgrad.optimize.objective import Objective
 
 # A NumPy array this large is moved to the device once, not on each entry to the compiled loop.
@@ -45,11 +45,12 @@ def make_objective(
     _check_integers("args", args)
     row = None if data is None else data.row
     # Floats and arrays are traced. Anything else may be a size, a name or a switch, and stays.
-    leaves, structure = jax.tree.flatten(args)
-    operands = {index: leaf for index, leaf in enumerate(leaves) if _is_operand(leaf)}
+    operands = {
+        index: leaf for index, leaf in enumerate(jax.tree.leaves(args)) if _is_operand(leaf)
+    }
 
     def call(x: Any, row: Any, operands: dict[int, Any]) -> tuple[Any, Any]:
-        rest = jax.tree.unflatten(structure, (dict(enumerate(leaves)) | operands).values())
+        rest = with_leaves(args, operands)
         returned = fun(x, *rest) if data is None else fun(x, row, *rest)
         if has_aux and not (isinstance(returned, tuple | list) and len(returned) == 2):
             raise TypeError("has_aux is True, so fun must return a pair: return value, aux.")

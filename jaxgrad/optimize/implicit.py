@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
+from jaxgrad.optimize.layout import with_leaves
 from jaxgrad.optimize.linalg import (
     FLAT_ULPS,
     balanced_eigh,
@@ -52,15 +53,13 @@ def _derivative(primals: Any, tangents: Any) -> tuple[Point, Point]:
     x, grad = point.x, region.steepest(point.x, point.evaluation.grad)
     free = region.free(x, grad)
 
-    leaves, structure = jax.tree.flatten((objective, region))
+    leaves = jax.tree.leaves(primals[0])
     rates = dict(enumerate(jax.tree.leaves(tangents[0])))
     rates = {index: rate for index, rate in rates.items() if not isinstance(rate, SymbolicZero)}
     moving = {index: leaves[index] for index in rates}
 
     def at(x: Array, moving: dict[int, Array]) -> tuple[Evaluation, Array, Array]:
-        objective, region = jax.tree.unflatten(
-            structure, (dict(enumerate(leaves)) | moving).values()
-        )
+        objective, region = with_leaves(primals[0], moving)
         evaluation = objective.evaluate(x)
         return evaluation, region.steepest(x, evaluation.grad), _edges(region, x)
 

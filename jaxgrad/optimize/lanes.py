@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 
 from jaxgrad import backend
+from jaxgrad.optimize.layout import with_leaves
 
 
 def in_groups(function: Callable[..., Any], *args: Any) -> Any:
@@ -31,7 +32,7 @@ def in_groups(function: Callable[..., Any], *args: Any) -> Any:
     def over_lanes(count: int, mapped: list[list[bool]], leaves: list[Any]) -> tuple[Any, Any]:
         groups = -(-count // most)
         own = {index: leaf for index, leaf in enumerate(leaves) if mapped[0][index]}
-        solve = jax.vmap(lambda own: flat([*(dict(enumerate(leaves)) | own).values()]))
+        solve = jax.vmap(lambda own: flat(with_leaves(leaves, own)))
         if groups < 2:
             results = solve(own)
         else:

@@ -107,6 +107,12 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def with_leaves(tree: Any, changes: dict[int, Any]) -> Any:
+    """Return `tree` with the leaves at these places replaced."""
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, (dict(enumerate(leaves)) | changes).values())
+
+
 def _has_precision(leaf: Any) -> bool:
     is_float = hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
     return is_float and not getattr(leaf, "weak_type", False)

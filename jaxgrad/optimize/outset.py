@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgrad.optimize.linalg import largest
+from jaxgrad.optimize.plan import FIXED_RATE_METHODS
 from jaxgrad.optimize.problem import Problem
-from jaxgrad.optimize.result import FIXED_RATE_METHODS
 from jaxgrad.optimize.stepper import Run, start
 from jaxgrad.optimize.stopping import Tolerances
 from jaxgrad.optimize.watch import tolerance

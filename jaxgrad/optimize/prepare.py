@@ -10,11 +10,13 @@ from jax import Array
 from jaxgrad.data.agreement import refuse_differences
 from jaxgrad.data.checks import check_count
 from jaxgrad.optimize import options
+from jaxgrad.optimize.adam import decaying_adam
 from jaxgrad.optimize.function import make_objective
 from jaxgrad.optimize.layout import as_start, is_traced, layout_of
 from jaxgrad.optimize.objective import Objective
-from jaxgrad.optimize.optax_method import OptaxMethod, decaying_adam, optax_method
-from jaxgrad.optimize.problem import Plan, Problem
+from jaxgrad.optimize.optax_method import OptaxMethod, optax_method
+from jaxgrad.optimize.plan import Plan
+from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.solve import Schedule
 

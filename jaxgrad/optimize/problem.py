@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-import jax
 from jax import Array
 
 from jaxgrad.optimize.descent import Descent
@@ -13,22 +12,10 @@ from jaxgrad.optimize.lm import LevenbergMarquardt
 from jaxgrad.optimize.newton import Newton
 from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.optax_method import OptaxMethod
+from jaxgrad.optimize.plan import FIXED_RATE_METHODS, Plan
 from jaxgrad.optimize.region import Region
-from jaxgrad.optimize.result import FIXED_RATE_METHODS
 from jaxgrad.optimize.stepper import Evaluation, Method
 from jaxgrad.optimize.stopping import Stopping, Tolerances
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """The choices that change the compiled program."""
-
-    # "lbfgs", "newton", "lm", "gd" (which searches), "fixed_gd" or "optax".
-    method: str
-    batch_size: int | None
-    seeks_root: bool
-    covariance: bool
 
 
 class Problem(NamedTuple):
@@ -51,6 +38,11 @@ class Problem(NamedTuple):
         if self.plan.method == "lm":
             return self.objective.linearise(state.trial)
         return self.objective.evaluate(state.trial)
+
+    def bare(self) -> "Problem":
+        """Return it without its function, for a program that all of one shape can then share."""
+        dropped: dict[str, Any] = dict.fromkeys(("function", "args", "data"))
+        return self._replace(objective=dataclasses.replace(self.objective, **dropped))
 
     @property
     def can_rest(self) -> bool:

@@ -8,9 +8,8 @@ import numpy as np
 from jax import Array
 
 from jaxgrad.optimize.layout import is_traced, layout_of
+from jaxgrad.optimize.plan import FIXED_RATE_METHODS
 from jaxgrad.optimize.status import Status
-
-FIXED_RATE_METHODS = ("fixed_gd", "optax")
 
 _OUTCOMES = {
     Status.CONVERGED: "converged",

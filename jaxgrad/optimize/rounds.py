@@ -33,12 +33,13 @@ def run_eagerly(
         pieces.append(rows)
         if int(run.status) != RESTING:
             break
-        test, steps = _begin(problem, run), int(run.steps)
+        bare = problem.bare()
+        test, steps = _begin(bare, run), int(run.steps)
         for turns in drivers.chunk_lengths(1):
             test = _probe(problem, run.point, test, np.int32(turns))
             if test._replace(phase=np.asarray(test.phase)).ended:  # type: ignore[arg-type]
                 break
-        run = _conclude(problem, run, test)
+        run = _conclude(bare, run, test)
         if record and int(run.steps) > steps:
             pieces.append(jax.tree.map(lambda leaf: np.asarray(leaf)[None], record(run.point)))
         if int(run.status) != RUNNING:

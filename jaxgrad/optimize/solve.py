@@ -17,7 +17,7 @@ from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.resume import restore, saved
 from jaxgrad.optimize.status import Status
 from jaxgrad.optimize.stepper import Run
-from jaxgrad.optimize.verdict import finish
+from jaxgrad.optimize.verdict import calls_function, finish
 from jaxgrad.programs import outermost
 from jaxgrad.reporting import progress_bar, warn_unconverged
 
@@ -52,7 +52,7 @@ def solve(problem: Problem, x0: Any, schedule: Schedule) -> Result:
         with progress_bar(schedule.progress, total, "step") as show:
             report = functools.partial(_report, show, problem) if schedule.progress else None
             run, rows = rounds.run_eagerly(problem, run, schedule.max_steps, record, report)
-        result = _finish(problem, fresh.point.x, run)
+        result = _finish(problem if calls_function(problem) else problem.bare(), fresh.point.x, run)
 
     result = dataclasses.replace(
         result,

@@ -63,6 +63,11 @@ def finish(problem: Problem, x0: Array, run: Run) -> Result:
     return Result(x, value, grad, run.steps, run.evaluations, status, aux, matrix, None, state)
 
 
+def calls_function(problem: Problem) -> bool:
+    """Whether `finish` evaluates the user's function, when it is not being differentiated."""
+    return problem.objective.squares or problem.plan.covariance or bool(problem.plan.batch_size)
+
+
 def _last_point(problem: Problem, x0: Array, run: Run) -> tuple[Array, Point]:
     """Return the status and the point to report, evaluated on all the rows."""
     status, point = run.status, run.point

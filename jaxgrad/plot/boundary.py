@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxgrad.data.checks import check_finite, describe_rows
-from jaxgrad.data.columns import is_pandas
-from jaxgrad.data.frames import is_frame
-from jaxgrad.data.sparse import is_sparse
-from jaxgrad.logistic.labels import as_vector
+from jaxgrad.data.columns import is_frame, is_pandas
+from jaxgrad.data.tables import is_sparse
+from jaxgrad.data.vectors import as_vector
 from jaxgrad.plot.canvas import INK, add_legend, frame_around, name_axes, open_axes
 from jaxgrad.plot.samples import as_floats, axis_names, read_rows, share, some_rows
 

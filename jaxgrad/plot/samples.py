@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxgrad.data.columns import Text, is_pandas, open_frame, read_columns
-from jaxgrad.data.frames import is_frame
-from jaxgrad.data.rows import scattered
+from jaxgrad.data.columns import Text, is_frame, is_pandas, open_frame, read_columns
+from jaxgrad.data.picking import scattered
 from jaxgrad.data.tables import column_names
 
 # More marks than this hide one another, and only make the picture slow.

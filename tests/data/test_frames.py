@@ -15,7 +15,8 @@ import pytest
 from numpy.testing import assert_array_equal
 from scipy import sparse
 
-from jaxgrad.data.frames import coded_names, column_labels, encode, is_frame, learn_and_encode
+from jaxgrad.data.columns import is_frame
+from jaxgrad.data.frames import coded_names, encode, learn_and_encode
 
 PEOPLE = {"Gender": ["Male", "Female", "Male"], "Age": [19, 35, 26], "Member": [True, False, True]}
 
@@ -51,7 +52,7 @@ def test_frames_are_told_from_arrays(make):
 
 def test_asking_about_an_array_imports_no_frame_library():
     code = (
-        "import sys, numpy; from jaxgrad.data.frames import is_frame; is_frame(numpy.eye(2)); "
+        "import sys, numpy; from jaxgrad.data.columns import is_frame; is_frame(numpy.eye(2)); "
         "print({'narwhals', 'pandas', 'polars', 'scipy.sparse'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
@@ -61,7 +62,7 @@ def test_asking_about_an_array_imports_no_frame_library():
 def test_text_is_one_hot_coded_in_the_frames_order(make, repeats):
     X = make({label: cells * repeats for label, cells in PEOPLE.items()})
     matrix, coding = learn(X)
-    assert column_labels(coding) == ["Gender", "Age", "Member"]
+    assert coding["labels"] == ["Gender", "Age", "Member"]
     assert coded_names(coding) == ["Gender[Female]", "Gender[Male]", "Age", "Member"]
     assert matrix.tolist() == [[0, 1, 19, 1], [1, 0, 35, 0], [0, 1, 26, 1]] * repeats
     assert matrix.flags.c_contiguous
@@ -105,7 +106,13 @@ def test_an_unseen_level_has_no_effect_or_is_refused_with_a_baseline(make):
         encode(new, learn(X, baseline=True)[1])
 
 
-@pytest.mark.parametrize("spelling", ["MALE", " Male", "male\xa0", "Male.", "Male\u200b", "Ｍale"])
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        *["MALE", " Male", "male\xa0", "Male.", "Male\u200b", "Ｍale"],
+        *["<b>Male</b>", "Male<br/>", "**Male**", "`Male`", "\x1b[1;31mMale\x1b[0m"],
+    ],
+)
 def test_a_level_in_another_case_or_with_spaces_is_refused(make, spelling):
     with pytest.raises(ValueError, match="letter case, spaces or stray marks in column 'c'"):
         learn(make({"c": ["Male", "Female", spelling]}))
@@ -367,3 +374,8 @@ def test_a_misread_file_is_refused_with_its_column_and_cause(read, text, message
 @pytest.mark.parametrize("x", [[1, 2, 3], [0] * 30, [0] * 28 + [1, 1], [1, -1] * 15 + [0]])
 def test_a_last_row_that_is_a_sum_by_chance_is_data(make, x):
     assert learn(make({"x": x}))[0].ravel().tolist() == x
+
+
+def test_marks_that_are_part_of_a_level_keep_it_apart(make):
+    levels = ["A", "A*", "A**", "<A", "A>", "A<low>", "A_", "<b>", "<i>"]
+    assert len(coded_names(learn(make({"c": levels}))[1])) == len(levels)

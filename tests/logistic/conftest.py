@@ -3,6 +3,7 @@ import pytest
 
 from bench.baselines import logistic as baseline
 from jaxgrad import backend
+from jaxgrad.logistic import problem
 
 
 @pytest.fixture
@@ -15,6 +16,11 @@ def excess():
         return baseline.objective(X, y, model.coef_, model.intercept_, alpha) - best
 
     return measure
+
+
+@pytest.fixture(autouse=True)
+def _keep_small_tables_sparse(monkeypatch):
+    monkeypatch.setattr(problem, "_DENSE_CELLS", 0)
 
 
 @pytest.fixture(params=["while_loop", "host loop"])

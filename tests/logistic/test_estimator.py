@@ -19,6 +19,8 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 import jaxgrad as jg
 from bench import tables
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 X, y = tables.dense(400, 3)
 FRAME = pd.DataFrame({"age": X[:, 0], "town": np.where(X[:, 1] > 0, "Ayr", "Bath"), "pay": X[:, 2]})
 
@@ -218,7 +220,7 @@ def test_progress_is_shown_only_on_request(capsys):
         ({"y": changed(y, 399, np.nan)}, {}, r"y has NaN.*row 399"),
         ({"y": ["a", "b"] * 199 + ["a", np.nan]}, {}, r"y has NaN.*row 399"),
         ({"y": pd.Series(["a", None] * 200, dtype="string")}, {}, "y has NaN"),
-        ({"y": ["Yes", "No", "yes ", "No"] * 100}, {}, "only by case or spaces"),
+        ({"y": ["Yes", "No", "yes ", "No"] * 100}, {}, "only by case, spaces"),
         ({"y": X[:, 0]}, {}, "continuous"),
         ({"y": np.arange(400)}, {}, "identifiers"),
         ({"sample_weight": changed(y, 3, -1.0)}, {}, r"negative \(row 3\)"),

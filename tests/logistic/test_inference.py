@@ -6,6 +6,8 @@ import statsmodels.api as sm
 import jaxgrad as jg
 from bench import tables
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 X, y = tables.dense(400, 3, "raw")
 
 

@@ -1,5 +1,6 @@
 import warnings
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -85,6 +86,17 @@ def test_a_timestamp_in_wide_sparse_data_stands_in_for_a_missing_intercept():
     assert baseline.objective(stamped, y, model.coef_, 0) == pytest.approx(
         baseline.objective(X, y, plain.coef_, plain.intercept_), abs=1e-3
     )
+
+
+def test_a_small_sparse_table_runs_the_dense_program(monkeypatch, caplog):
+    monkeypatch.undo()
+    X, y = tables.dense(400, 3)
+    dense = jg.LogisticRegression().fit(X.astype(float), y)
+    with jax.log_compiles():
+        np.testing.assert_array_equal(
+            jg.LogisticRegression().fit(sparse.csr_array(X), y).coef_, dense.coef_
+        )
+    assert "Compiling" not in caplog.text
 
 
 def test_a_sparse_pass_in_blocks_equals_one_in_one_piece(monkeypatch):

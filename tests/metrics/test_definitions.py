@@ -187,6 +187,27 @@ def test_weighted_steps_equal_brute_force(name, kernel):
     np.testing.assert_allclose(result.total_shift, lengths, rtol=1e-7, atol=1e-12)
 
 
+@pytest.mark.parametrize("kernel", ["knn", *PROFILES])
+@pytest.mark.parametrize("name", ["manhattan", "mixed"])
+def test_a_tree_finds_the_windows_that_measuring_every_pair_does(name, kernel, monkeypatch):
+    rng = np.random.default_rng(3)
+    # Dense and sparse regions, ties, an offset, and a level that only the points have.
+    amounts = rng.standard_t(2, (1530, 2)).round(1) + np.array([0, 1e9])
+    table = np.column_stack(
+        [amounts[:, 0], rng.integers(2, size=1530), amounts[:, 1], 0 * amounts[:, 0]]
+    )
+    table[:5, 3] = 7
+    options = {"kernel": kernel, "metric": CASES[name].metric, "tol": 0, "max_steps": 1}
+    options |= {"weights": rng.integers(1, 4, 1500)}
+    if name == "mixed":
+        table[:, [0, 2]] += rng.random((1530, 2)) / 10  # Scaled amounts tie only by rounding.
+    found = jg.mode_shift(table[:100], table[30:], **options)
+    monkeypatch.setattr(f"jaxgrad.metrics.{name}.CHART_COLUMNS", 0)
+    expected = jg.mode_shift(table[:100], table[30:], **options)
+    assert np.count_nonzero(expected.total_shift) > 30
+    np.testing.assert_allclose(found.points, expected.points, rtol=0, atol=1e-6)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_the_estimator_finds_two_groups(name):
     case = CASES[name]
@@ -206,7 +227,7 @@ def test_the_default_bandwidth_is_in_the_units_of_the_metric(name):
     case = CASES[name]
     kth = [sorted(case.distance(point, row) for row in case.data)[K - 1] for point in case.data]
     model = jg.ModeShift("gaussian", k=K, metric=case.metric).fit(case.data)
-    assert model.bandwidth_ == pytest.approx(np.median(kth))
+    assert model.bandwidth_ == pytest.approx(np.median(kth) / 3)
     assert adjusted_rand_score(TRUTH, model.labels_) == 1
 
 

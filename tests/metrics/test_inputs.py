@@ -10,6 +10,8 @@ from sklearn.metrics import adjusted_rand_score
 import jaxgrad as jg
 from jaxgrad.metrics import DTW, Metric, Mixed
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 LIBRARIES = pytest.mark.parametrize("library", [pd, pl], ids=["pandas", "polars"])
 
 

@@ -16,11 +16,11 @@ X = np.random.default_rng(0).normal(size=(4000, 2)).astype(np.float32)
 alone = jg.mode_shift(X, X[:400], trace=True)
 medians = jg.mode_shift(X[:256], metric="manhattan")
 
-advance, used = chunks._compiled("cpu"), set()
+advance, used = chunks.jitted(chunks.loop.advance, {}), set()
 def watched(climb, *rest):
     used.update(climb.moving.devices())
     return advance(climb, *rest)
-chunks._compiled = lambda platform: watched
+chunks.jitted = lambda *_: watched
 
 for mesh in jax.make_mesh((4,), ("rows",)), Mesh(np.array(jax.devices()), ("rows",)):
     rows = NamedSharding(mesh, PartitionSpec("rows"))

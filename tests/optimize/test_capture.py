@@ -11,6 +11,8 @@ import pytest
 import jaxgrad as jg
 from jaxgrad.capture import capture
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 
 @contextlib.contextmanager
 def no_compilation():

@@ -8,6 +8,8 @@ import pytest
 
 import jaxgrad as jg
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 RNG = np.random.default_rng(0)
 T = np.sort(RNG.normal(size=50))
 Y = 3 * T - 2 + RNG.normal(0, 0.3, 50)

@@ -9,6 +9,8 @@ import pytest
 
 import jaxgrad as jg
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 
 def bowl(x):
     return jnp.square(x - 1.5).sum()

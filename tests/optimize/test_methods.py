@@ -11,6 +11,8 @@ from sklearn.linear_model import LassoLars
 import jaxgrad as jg
 from jaxgrad.optimize import lbfgs, linalg
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 
 def test_the_ring_of_pairs_equals_bfgs_on_the_last_useful_ones(x64):
     rng = np.random.default_rng(0)

@@ -10,6 +10,8 @@ import pytest
 
 import jaxgrad as jg
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 STAMPS = np.array([1_700_000_000_000, 1_800_000_000_000])
 
 

@@ -7,6 +7,8 @@ import pytest
 
 import jaxgrad as jg
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 pytestmark = pytest.mark.usefixtures("x64")
 
 

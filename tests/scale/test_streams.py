@@ -20,6 +20,8 @@ from bench.baselines import logistic as baseline
 from jaxgrad import backend
 from jaxgrad.data.shuffling import shuffled_slabs
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 X, Y = tables.dense(3000, 6, "raw")
 X, Y = X[np.argsort(Y, kind="stable")], np.sort(Y)
 EDGES = [0, 900, 900, 1500, 2400, 3000]

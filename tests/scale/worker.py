@@ -77,6 +77,7 @@ def on_two_processes(rank):
 
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_disable_most_optimizations", True)
     jax.config.update("jax_num_cpu_devices", 1 if sys.argv[1:] else 4)
     if sys.argv[1:]:
         address, rank = sys.argv[1], int(sys.argv[2])

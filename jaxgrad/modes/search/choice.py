@@ -7,16 +7,16 @@ import numpy as np
 from jax import Array
 
 from jaxgrad import backend
-from jaxgrad.data.chunks import padded, power_of_two
+from jaxgrad.data.padding import padded, power_of_two, round_up
 from jaxgrad.data.tables import Table
 from jaxgrad.metrics.euclidean import FAR, Position
-from jaxgrad.modes.arrays import host_or_device, round_up
 from jaxgrad.modes.kernels import Custom, Flat, Kernel, Knn, OnSphere, Profile
 from jaxgrad.modes.search import pivots, tree
 from jaxgrad.modes.search.dense import DenseSearch
 from jaxgrad.modes.search.products import ProductSearch, ShortlistSearch, centred
 from jaxgrad.modes.search.smallest import GROUP
 from jaxgrad.modes.search.walk import TreeSearch
+from jaxgrad.placement import host_or_device
 
 # Row counts are padded to a few sizes, which share their compiled programs. This is the least.
 _FEWEST_ROWS = 512

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgrad import backend
-from jaxgrad.data.chunks import power_of_two
+from jaxgrad.data.padding import power_of_two
 from jaxgrad.metrics.euclidean import Position, mean_pull
 from jaxgrad.modes.kernels import Kernel
 from jaxgrad.modes.search.smallest import ranked

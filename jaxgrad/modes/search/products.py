@@ -15,7 +15,6 @@ from jax import Array
 from jaxgrad import backend
 from jaxgrad.data.tables import Table
 from jaxgrad.metrics.euclidean import FAR, Position, mean_pull
-from jaxgrad.modes.arrays import host_or_device
 from jaxgrad.modes.kernels import Kernel
 from jaxgrad.modes.search.dense import (
     DenseSearch,
@@ -25,6 +24,7 @@ from jaxgrad.modes.search.dense import (
     weigh,
 )
 from jaxgrad.modes.search.smallest import smallest
+from jaxgrad.placement import host_or_device
 
 # Rows that place the centre. Any centre gives right answers; a poor one gives slow ones.
 _SAMPLE = 255

@@ -13,8 +13,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxgrad.data.padding import round_up
 from jaxgrad.metrics.euclidean import FAR, Position
-from jaxgrad.modes.arrays import round_up
 from jaxgrad.modes.search.dense import DenseSearch
 from jaxgrad.modes.search.products import middle, sample
 from jaxgrad.modes.search.smallest import smallest, take

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxgrad.data.padding import round_up
 from jaxgrad.data.tables import Table
 from jaxgrad.metrics.euclidean import FAR
-from jaxgrad.modes.arrays import host_or_device, round_up
 from jaxgrad.modes.search.lanes import WIDTH
+from jaxgrad.placement import host_or_device
 
 
 class Tree(NamedTuple):

@@ -1,0 +1,26 @@
+"""Choose some rows of a table, and read them from wherever it lies."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+
+@functools.lru_cache(maxsize=16)
+def scattered(count: int, size: int) -> np.ndarray:
+    """Return a random row from each of `size` equal runs of rows, the same ones every time."""
+    edges = np.arange(size + 1) * count // max(size, 1)
+    return edges[:-1] + (np.random.default_rng(0).random(size) * np.diff(edges)).astype(int)
+
+
+def pick(array: Any, indices: np.ndarray) -> Any:
+    """Return `array[indices]`, for a JAX array as one compiled step."""
+    if isinstance(array, np.ndarray) and array.flags.c_contiguous:
+        return array.take(indices, axis=0)  # Three times as fast, but it copies any other layout.
+    return _pick(array, indices) if isinstance(array, jax.Array) else array[indices]
+
+
+@jax.jit
+def _pick(array: jax.Array, indices: jax.Array) -> jax.Array:
+    return array[indices]

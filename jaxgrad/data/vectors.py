@@ -1,0 +1,56 @@
+"""Read an argument that has one entry for each row, such as labels or weights."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgrad.data.checks import describe_rows
+from jaxgrad.data.tables import on_host_if_cpu
+
+
+def as_vector(name: str, values: Any, count: int) -> Any:
+    """Return `values` as a NumPy or JAX vector with an entry for each of `count` rows."""
+    vector = on_host_if_cpu(values) if isinstance(values, jax.Array) else np.asarray(values)
+    if vector.dtype.kind == "U" and isinstance(values, list | tuple):
+        # NumPy would spell a NaN among texts as "nan".
+        refuse_missing(name, np.asarray(values, object).ravel())
+    if vector.ndim == 2 and vector.shape[1] == 1 and name == "y":
+        vector = vector[:, 0]
+    if vector.ndim != 1:
+        raise ValueError(
+            f"{name} has shape {vector.shape}, but {name} should be a 1d array. "
+            "Pass one entry for each row of X."
+        )
+    if len(vector) != count:
+        raise ValueError(
+            f"X and {name} have inconsistent numbers of samples: {count:,} and {len(vector):,}. "
+            "Pass one entry for each row of X."
+        )
+    return vector
+
+
+def refuse_missing(name: str, values: np.ndarray) -> None:
+    """Refuse NaN, infinity, None and blank text."""
+    if values.dtype.kind == "f":
+        rows = np.flatnonzero(~np.isfinite(values))
+    elif values.dtype.kind in "OU":
+        rows = np.flatnonzero([_is_missing(value) for value in values.tolist()])
+    else:
+        return
+    if len(rows):
+        where = describe_rows(len(rows), rows[0])
+        raise ValueError(f"{name} has NaN, inf or a blank ({where}). Drop those rows.") from None
+
+
+def _is_missing(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    if isinstance(value, float | np.floating):
+        return not np.isfinite(value)
+    return value is None or type(value).__name__ in ("NAType", "NaTType")
+
+
+def are_numbers(values: np.ndarray) -> bool:
+    """Whether an array of objects holds only numbers."""
+    return all(isinstance(value, int | float | np.number | np.bool_) for value in values.tolist())

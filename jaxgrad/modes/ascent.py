@@ -1,0 +1,58 @@
+"""What `mode_shift` and `ModeShift` share: make a reference's density, and climb it."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import jax
+import numpy as np
+
+from jaxgrad import backend
+from jaxgrad.data.tables import Table
+from jaxgrad.metrics.euclidean import Euclidean
+from jaxgrad.metrics.space import PairwiseSpace, Space
+from jaxgrad.metrics.sphere import Sphere
+from jaxgrad.modes.arguments import (
+    Options,
+)
+from jaxgrad.modes.density import Density
+from jaxgrad.modes.loop import Climb
+from jaxgrad.modes.pairwise import PairwiseDensity
+from jaxgrad.modes.vectors import VectorDensity
+from jaxgrad.reporting import warn_unconverged
+
+
+def density_of(
+    space: Space, reference: Table, points: np.dtype, devices: Sequence[jax.Device]
+) -> Density:
+    """Return the density of `reference`, for points of the given type."""
+    if isinstance(space, Euclidean | Sphere):
+        return VectorDensity(reference, space if isinstance(space, Sphere) else None, devices)
+    rows = np.asarray(reference, np.result_type(reference.dtype, points))
+    return PairwiseDensity(rows, cast(PairwiseSpace, space).geometry(rows), devices)
+
+
+def climbed(
+    density: Density, points: Table, weights: np.ndarray | None, options: Options
+) -> tuple[Climb, Table | None]:
+    """Return `density.climb(...)`, after reporting whatever went wrong in it."""
+    climb, path = density.climb(points, weights, options)
+    if callable(options.kernel) and np.isnan(climb.total_shift).any():
+        raise ValueError(
+            "kernel returned a weight that is negative, NaN or infinite. It must return a "
+            "finite number, 0 or more, for every u from 0 upward."
+        )
+    if options.tol != 0 and (unsettled := int(climb.moving.sum())):
+        warn_unconverged(
+            f"{unsettled:,} of {len(points):,} points were still moving after "
+            f"{options.max_steps:,} steps. Raise max_steps or tol, or pass tol=0 if that many "
+            "steps is what you want."
+        )
+    return climb, path
+
+
+def devices_for(*tables: Any) -> list[jax.Device]:
+    """Return the devices to compute on: where the data lies, if any of it is in JAX's hands."""
+    for table in tables:
+        if isinstance(table, jax.Array):
+            return sorted(table.devices(), key=lambda device: device.id)
+    return [backend.default_device()]

@@ -1,0 +1,22 @@
+"""Arithmetic that is written once, and runs in NumPy on its arrays and as one program on JAX's."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+
+def host_or_device(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Decorate a function to be jitted if its first argument is a JAX array."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        jitted = jax.jit(function, static_argnames=static)
+
+        @functools.wraps(function)
+        def call(first: Any, *rest: Any) -> Any:
+            return (jitted if isinstance(first, jax.Array) else function)(first, *rest)
+
+        return call
+
+    return decorate
