@@ -12,6 +12,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 
 from bench.timing import clock, race
+from jaxgrad import backend
 
 # Each job is a module whose CASES maps a name to a function from a size factor to a `Case`.
 _CPU_JOBS = ["optimize", "logistic", "modes"]
@@ -27,7 +28,7 @@ def main() -> None:
     options = parser.parse_args()
 
     if not options.first_call:
-        print(f"JAX {jax.__version__}, {jax.devices()[0].device_kind}, {os.cpu_count()} cores")
+        print(f"JAX {jax.__version__}, {jax.devices()[0].device_kind}, {backend.cores()} cores")
     for job in [options.job] if options.job else _CPU_JOBS:
         cases = importlib.import_module(f"bench.{job}").CASES
         if unknown := set(options.cases) - set(cases):

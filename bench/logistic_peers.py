@@ -16,8 +16,9 @@ from bench.timing import Contender, clock
 EQUAL = 1e-6
 
 _TOLERANCES = (1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-8)
-# A peer is dropped once a run that falls short has taken longer than another's that did not.
+# A peer's limit on steps grows by a factor, so that a hopeless one is found out cheaply.
 _FIRST_STEPS, _MORE_STEPS, _MOST_STEPS = 3, 4, 5000
+# The longest that a run may take until some peer has finished: on all the rows, and in a trial.
 _PATIENCE_SECONDS, _TRIAL_SECONDS = 30, 1
 # A peer stays on the shortlist if it takes at most this many times as long as the fastest.
 _NEAR = 2

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-# A contender is repeated until it has had this long, so slow baselines run only once or twice.
+# A contender gets no more turns once it has had this long, so slow baselines run once or twice.
 _SECONDS_EACH = 2.0
-# It gets that time in short turns, each after a pause: the idle threads of a BLAS spin for a while
+# Its turns are short, each after a pause: the idle threads of a BLAS spin for a while
 # after its last call, and would take the cores from the next contender.
 _ROUNDS, _TURN_SECONDS, PAUSE_SECONDS = 4, 0.15, 0.15
 # A first call this slow is mostly work, not warm-up, so a peer's is kept as its time.

@@ -1,4 +1,4 @@
-"""Every choice that depends on the hardware, in one place."""
+"""Which device computes, and the sizes and compiler options that suit it."""
 
 import os
 from typing import NamedTuple
@@ -66,9 +66,6 @@ class ShiftTuning(NamedTuple):
     distance_bytes: int
     block_points: int
 
-    # Up to this many columns a tree beats matrix products, however few the rows.
-    tree_columns: int
-
     # Strips of 32 rows in a leaf, for kernels with a bandwidth. Their windows are wide, so larger
     # leaves save more in walking than they cost in rows.
     wide_strips: int
@@ -94,7 +91,6 @@ _CPU_SHIFT = ShiftTuning(
     chunk_points=1024,
     distance_bytes=32 << 20,
     block_points=64,
-    tree_columns=4,
     wide_strips=1,
     thread_blocks=0,
     series_lanes=128,
@@ -108,7 +104,6 @@ _GPU_SHIFT = ShiftTuning(
     chunk_points=1 << 22,
     distance_bytes=1 << 30,
     block_points=1 << 12,
-    tree_columns=4,
     wide_strips=4,
     thread_blocks=1 << 15,
     series_lanes=1 << 16,
@@ -118,14 +113,19 @@ _GPU_SHIFT = ShiftTuning(
 )
 
 
+def on_cpu() -> bool:
+    """Whether JAX computes in the host's own memory. Any other device is tuned for as a GPU."""
+    return default_device().platform == "cpu"
+
+
 def shift_tuning() -> ShiftTuning:
     """Return mode shift's tuning for the device that JAX computes on."""
-    return _CPU_SHIFT if default_device().platform == "cpu" else _GPU_SHIFT
+    return _CPU_SHIFT if on_cpu() else _GPU_SHIFT
 
 
 def tuning() -> Tuning:
     """Return the tuning for the device that JAX computes on."""
-    return _GPU if default_device().platform == "gpu" else _CPU
+    return _CPU if on_cpu() else _GPU
 
 
 def quick_options() -> dict[str, str | int]:
@@ -134,7 +134,7 @@ def quick_options() -> dict[str, str | int]:
     JAX 0.10 still has an older code generator for CPUs. It takes half the time, and its code is as
     fast, except that scatters run at half the speed.
     """
-    is_there = default_device().platform == "cpu" and jax.__version_info__ < (0, 11)
+    is_there = on_cpu() and jax.__version_info__ < (0, 11)
     return {"xla_cpu_use_fusion_emitters": False} if is_there else {}
 
 

@@ -17,6 +17,7 @@ from sklearn.datasets import load_iris
 from sklearn.linear_model import LogisticRegression
 
 import jaxgrad as jg
+from jaxgrad import backend
 from jaxgrad.optimize.result import Trace
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
@@ -384,3 +385,17 @@ def test_a_boundary_that_cannot_be_drawn_is_refused_with_the_cure(irises):
         with pytest.raises((TypeError, ValueError), match=cure):
             jg.plot.decision_boundary(*arguments)
     assert not plt.get_fignums()
+
+
+def test_descent_streams_rows_that_the_device_cannot_hold(monkeypatch, tmp_path):
+    np.save(tmp_path / "rows.npy", np.random.default_rng(0).normal(3, size=20_000))
+    rows = np.load(tmp_path / "rows.npy", mmap_mode="r")
+    monkeypatch.setattr(backend, "resident_bytes", lambda: 0)
+    monkeypatch.setattr(backend, "_CPU", backend._CPU._replace(slab_bytes=1 << 14))
+
+    def loss(x, row):
+        return (x - row) ** 2
+
+    result = jg.minimize(loss, 0.0, data=rows, trace=True, tol=1e-4)
+    x, y = jg.plot.descent(loss, result, data=rows).lines[0].get_data()
+    np.testing.assert_allclose(y, (x - 3) ** 2 + 1, rtol=0.05)

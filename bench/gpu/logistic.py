@@ -85,7 +85,7 @@ class _TorchModel:
         self.coef.grad = self.intercept.grad = None
         loss = binary_cross_entropy_with_logits(
             self.X[rows] @ self.coef + self.intercept, self.y[rows]
-        )
+        ) + self.coef @ self.coef / (2 * len(self.X))
         loss.backward()
         return loss.detach()
 

@@ -55,4 +55,5 @@ def _mark(tree: Any) -> tuple[Any, ...]:
             return zlib.crc32(np.asarray(leaf).tobytes())
         return leaf if isinstance(leaf, str | int | float | np.generic) else None
 
-    return tuple(map(mark, jax.tree.leaves(tree)))
+    leaves = jax.tree.leaves_with_path(tree)
+    return tuple((jax.tree_util.keystr(path), mark(leaf)) for path, leaf in leaves)

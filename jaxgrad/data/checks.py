@@ -35,7 +35,7 @@ def check_count(name: str, value: Any, *, least: int = 1) -> int:
         raise TypeError(message)
     if not float(number).is_integer() or number < least:
         raise ValueError(message)
-    return int(float(number))
+    return int(number)  # type: ignore[call-overload]
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> str:

@@ -110,7 +110,7 @@ def uploaded(table: np.ndarray, extras: tuple[Any, ...]) -> Chunk:
     if len(table) <= slab:
         chunk = copied(table, extras, max(power_of_two(len(table)), _LEAST_CAPACITY))
         # A CPU reads that copy where it is.
-        return chunk if backend.default_device().platform == "cpu" else jax.device_put(chunk)
+        return chunk if backend.on_cpu() else jax.device_put(chunk)
     # Eight sizes between powers of two: few compilations, and little memory lost.
     capacity = round_up(len(table), max(power_of_two(len(table)) // 16, 1))
     cells = jnp.zeros((capacity, table.shape[1]), table.dtype)

@@ -4,6 +4,7 @@ import datetime
 import numbers
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -47,6 +48,11 @@ def is_pandas(frame: Any) -> bool:
     return hasattr(type(frame), "iloc")
 
 
+def by_position(frame: Any) -> Any:
+    """Return what indexes an open frame, or an array, by the numbers of its rows and columns."""
+    return frame.iloc if is_pandas(frame) else frame
+
+
 def open_frame(X: Any) -> tuple[Any, list[str]]:
     """Return a frame that `read_columns` can read, and its column labels as text."""
     import narwhals.stable.v2 as nw
@@ -86,10 +92,10 @@ def read_values(frame: Any, labels: list[str]) -> Iterator[Column]:
         yield from read_columns(frame, labels)
         return
     if is_pandas(frame):
-        table, by_position = frame.to_numpy(object).T.tolist(), frame.iloc
+        table = frame.to_numpy(object).T.tolist()
         singles = [dtype == np.float32 for dtype in frame.dtypes]
     else:
-        table, by_position = zip(*frame.rows(), strict=True), frame
+        table = zip(*frame.rows(), strict=True)
         singles = [dtype == nw.Float32 for dtype in frame.schema.dtypes()]
     for j, (label, cells, single) in enumerate(zip(labels, table, singles, strict=True)):
         kinds = set(map(type, cells))
@@ -100,7 +106,7 @@ def read_values(frame: Any, labels: list[str]) -> Iterator[Column]:
         elif kinds in ({int}, {bool}) and (whole := np.array(cells)).dtype != object:
             yield whole
         else:
-            yield from read_columns(by_position[:, [j]], [label])
+            yield from read_columns(by_position(frame)[:, [j]], [label])
 
 
 def as_text(values: np.ndarray) -> Text:
@@ -227,5 +233,16 @@ def is_frame(X: Any) -> bool:
 def spell_ends(X: Any) -> str:
     """Return the first and the last row of a frame as text."""
     frame, _ = open_frame(X)
-    ends = [0, len(frame) - 1]
-    return repr(frame.iloc[ends].to_numpy().tolist() if is_pandas(frame) else frame[ends].rows())
+    ends = by_position(frame)[[0, len(frame) - 1]]
+    return repr(ends.to_numpy().tolist() if is_pandas(frame) else ends.rows())
+
+
+@contextmanager
+def speaking_of(name: str) -> Iterator[None]:
+    """Put `name` in the errors of the frame reader, which calls every frame X."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if not str(error).startswith("X "):
+            raise
+        raise type(error)(name + str(error)[1:]) from None

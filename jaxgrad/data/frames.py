@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import numpy as np
 
@@ -29,6 +29,7 @@ from jaxgrad.data.levels import (
     name_level,
     parse_numbers,
 )
+from jaxgrad.data.one_hot import Order, build_dense, build_sparse
 from jaxgrad.data.totals import Ending, refuse_totals
 
 if TYPE_CHECKING:
@@ -37,12 +38,7 @@ if TYPE_CHECKING:
 # A matrix is sparse when it is wider than both of these: below them, dense maths is faster.
 _DENSE_WIDTH = 64
 _DENSE_WIDTH_PER_COLUMN = 10
-# Rows written at once, so that a column's scattered writes land in cache.
-_WRITE_ROWS = 4096
 _LISTED_NAMES = 5
-
-Shape = tuple[int, int]
-Order = Literal["C", "F"]
 
 
 class Coding(TypedDict):
@@ -54,7 +50,7 @@ class Coding(TypedDict):
 
 
 def learn_and_encode(
-    X: Any, *, baseline: bool, weigh: Callable[[int], Any] = lambda count: None
+    X: Any, *, baseline: bool, weigh: Callable[[int], Any]
 ) -> tuple[np.ndarray | csr_array, Coding]:
     """Return the matrix of a frame to fit, and the coding that `encode` needs for later ones.
 
@@ -158,11 +154,11 @@ def _stored_matrix(frame: Any) -> np.ndarray | None:
     if not is_pandas(frame) or set(frame.dtypes) not in ({np.dtype("f4")}, {np.dtype("f8")}):
         return None
     row = frame.iloc[:1]
+    # Two conversions share memory only if the frame is one block, which neither had to copy.
     return frame.to_numpy() if np.may_share_memory(row.to_numpy(), row.to_numpy()) else None
 
 
 def _assemble(columns: list[Column], coding: Coding, order: Order) -> np.ndarray | csr_array:
-    # Both by the matrix column at which they start. A place below 0 puts a 1 nowhere.
     numbers: dict[int, np.ndarray] = {}
     places: dict[int, np.ndarray] = {}
     width, baseline = 0, coding["baseline"]
@@ -179,7 +175,7 @@ def _assemble(columns: list[Column], coding: Coding, order: Order) -> np.ndarray
         raise ValueError("X has a single level in every column. Add a column that varies.")
     wide = is_wide(width, len(columns))
     rows = len(next(iter((numbers | places).values())))
-    build = _build_sparse if wide else functools.partial(_build_dense, order=order)
+    build = build_sparse if wide else functools.partial(build_dense, order=order)
     matrix = build(numbers, places, (rows, width), coded_type(numbers.values()).type)
     with np.errstate(all="ignore"):
         suspect = not np.isfinite(np.sum(matrix.data if wide else matrix))
@@ -204,41 +200,3 @@ def _as_numbers(label: str, column: Column) -> np.ndarray:
     if isinstance(parsed, Text):
         raise TypeError(f"X had numbers in fit but has text in column {label!r}{advise(parsed)}")
     return parsed
-
-
-def _build_dense(
-    numbers: dict[int, np.ndarray],
-    places: dict[int, np.ndarray],
-    shape: Shape,
-    dtype: type,
-    order: Order = "C",
-) -> np.ndarray:
-    matrix: np.ndarray = np.zeros(shape, dtype, order)
-    for first in range(0, shape[0], _WRITE_ROWS):
-        rows = slice(first, first + _WRITE_ROWS)
-        block = matrix[rows]
-        for start, values in numbers.items():
-            block[:, start] = values[rows]
-        for start, found in places.items():
-            block[np.arange(len(block)), start + np.maximum(found[rows], 0)] = found[rows] >= 0
-    return matrix
-
-
-def _build_sparse(
-    numbers: dict[int, np.ndarray], places: dict[int, np.ndarray], shape: Shape, dtype: type
-) -> csr_array:
-    from scipy.sparse import csr_array
-
-    # Each row stores one entry for each column of the frame, until the zeros are dropped.
-    starts = sorted(numbers | places)
-    slots = (shape[0], len(starts))
-    index = np.int32 if slots[0] * slots[1] < 2**31 else np.int64
-    values = [numbers[j] if j in numbers else places[j] >= 0 for j in starts]
-    data = _build_dense(dict(enumerate(values)), {}, slots, dtype)
-    offsets = {k: np.maximum(places[j], 0) for k, j in enumerate(starts) if j in places}
-    indices = _build_dense(offsets, {}, slots, index)
-    indices += np.array(starts, index)
-    ends = np.arange(0, data.size + 1, len(starts), dtype=index)
-    matrix = csr_array((data.ravel(), indices.ravel(), ends), shape)
-    matrix.eliminate_zeros()
-    return matrix

@@ -8,6 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxgrad.data import processes
+
 
 def is_spread(array: Any) -> bool:
     """Whether `array` is known to lie on several devices."""
@@ -19,11 +21,7 @@ def on_host(array: Any) -> Any:
     """Return an array that lies on several devices as a NumPy array, and anything else as it is."""
     if not is_spread(array):
         return array
-    if array.is_fully_addressable:
-        return np.asarray(array)
-    from jax.experimental.multihost_utils import process_allgather
-
-    return process_allgather(array, tiled=True)
+    return np.asarray(array) if array.is_fully_addressable else processes.gathered(array)
 
 
 def by_rows(devices: np.ndarray) -> NamedSharding:

@@ -11,7 +11,9 @@ import numpy as np
 def scattered(count: int, size: int) -> np.ndarray:
     """Return a random row from each of `size` equal runs of rows, the same ones every time."""
     edges = np.arange(size + 1) * count // max(size, 1)
-    return edges[:-1] + (np.random.default_rng(0).random(size) * np.diff(edges)).astype(int)
+    rows = edges[:-1] + (np.random.default_rng(0).random(size) * np.diff(edges)).astype(int)
+    rows.flags.writeable = False  # Every caller gets this very array.
+    return rows
 
 
 def pick(array: Any, indices: np.ndarray) -> Any:

@@ -40,6 +40,13 @@ def all_sum(tree: Any) -> Any:
     return jax.tree.unflatten(structure, shaped)
 
 
+def gathered(array: jax.Array) -> np.ndarray:
+    """Return the whole of an array whose shards lie on several processes."""
+    from jax.experimental.multihost_utils import process_allgather
+
+    return process_allgather(array, tiled=True)
+
+
 def together(work: Callable[[], Found]) -> list[Found]:
     """Return what `work()` gives on each process. If it fails on one, it raises on all."""
     if not are_joined():

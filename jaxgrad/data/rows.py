@@ -24,6 +24,8 @@ from jaxgrad.threads import ahead
 
 # A part smaller than this costs more to dispatch than a second thread saves.
 _LEAST_PART_BYTES = 2 << 20
+# A sparse value takes as long to read as this many dense ones.
+_SPARSE_COST = 4
 # Ctrl-C waits for a part to end.
 _MOST_PART_BYTES = 512 << 20
 
@@ -49,11 +51,11 @@ def lay_out(table: Any, extras: tuple[Any, ...]) -> Chunk | Parts:
     if isinstance(table, jax.Array):
         return chunks.on_device(table, extras)
     if is_sparse(table):
-        spans = _split(table.shape[0], 4 * table.data.nbytes)
+        spans = _split(table.shape[0], _SPARSE_COST * table.data.nbytes)
         return _held([SparseChunk.of(table, extras, *span) for span in spans])
     if table.nbytes <= backend.resident_bytes():
         return chunks.uploaded(table, extras)
-    if backend.default_device().platform == "cpu" and chunks.shared_order(table):
+    if backend.on_cpu() and chunks.shared_order(table):
         spans = _split(len(table), table.nbytes)
         capacity = min(power_of_two(spans[0][1]), len(table))
         return _held([chunks.shared(table, extras, *span, capacity) for span in spans])

@@ -64,7 +64,7 @@ class Resident:
         """Return the rows with these numbers."""
         gaps = max(self.counts) - np.array(self.counts)
         if gaps.any():
-            indices += ((indices[:, None] >= np.cumsum(self.counts)) * gaps).sum(axis=1)
+            indices = indices + ((indices[:, None] >= np.cumsum(self.counts)) * gaps).sum(axis=1)
         return jax.tree.map(lambda leaf: leaf[indices], self.arrays)
 
     def whole(self) -> tuple[Any, Array | None]:
@@ -180,7 +180,7 @@ def _from_bytes(raw: Array, row: Any) -> Array:
 def _exceeds_device(leaves: list[Any]) -> bool:
     """Whether handing `leaves` to JAX would copy more than its device should hold."""
     copied = [leaf for leaf in leaves if isinstance(leaf, np.ndarray)]
-    if backend.default_device().platform == "cpu":
+    if backend.on_cpu():
         copied = [leaf for leaf in copied if is_mapped(leaf) and not is_shareable(leaf)]
     return sum(leaf.nbytes for leaf in copied) > backend.resident_bytes()
 

@@ -51,6 +51,8 @@ def on_host_if_cpu(array: Any) -> Any:
 
 def column_names(values: Any) -> list[Any] | None:
     """Return the column names of a data frame, or None for anything else."""
+    if hasattr(type(values), "column_names"):  # Arrow, whose `columns` are the cells.
+        return list(values.column_names)
     return list(values.columns) if hasattr(values, "columns") else None
 
 

@@ -11,6 +11,8 @@ from jaxgrad.data.tables import on_host_if_cpu
 
 def as_vector(name: str, values: Any, count: int) -> Any:
     """Return `values` as a NumPy or JAX vector with an entry for each of `count` rows."""
+    if np.ma.is_masked(values):
+        refuse_missing(name, np.where(values.mask, np.nan, 0).ravel())
     vector = on_host_if_cpu(values) if isinstance(values, jax.Array) else np.asarray(values)
     if vector.dtype.kind == "U" and isinstance(values, list | tuple):
         # NumPy would spell a NaN among texts as "nan".
@@ -54,3 +56,20 @@ def _is_missing(value: Any) -> bool:
 def are_numbers(values: np.ndarray) -> bool:
     """Whether an array of objects holds only numbers."""
     return all(isinstance(value, int | float | np.number | np.bool_) for value in values.tolist())
+
+
+def row_weights(given: Any, count: int, name: str = "sample_weight") -> np.ndarray | None:
+    """Return the weights of `count` rows, checked and in float64, or None if there are none."""
+    if given is None:
+        return None
+    weights = np.asarray(
+        as_vector(name, np.full(count, given) if np.isscalar(given) else given, count)
+    )
+    refuse_missing(name, weights)
+    if weights.dtype.kind not in "biuf" and not are_numbers(weights):
+        raise TypeError(f"{name} holds text or dates. Pass numbers, 0 or more.")
+    weights = weights.astype(np.float64, copy=False)
+    if len(negative := np.flatnonzero(weights < 0)):
+        where = describe_rows(len(negative), negative[0])
+        raise ValueError(f"{name} is negative ({where}). Pass weights of 0 or more.")
+    return weights

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array
 
 from jaxgrad.data.tables import is_sparse
 from jaxgrad.logistic import flattening, light_proof, wild_cells
@@ -27,6 +26,7 @@ from jaxgrad.optimize.stepper import Point, Stepper
 
 MAX_STEPS = 10_000
 
+# A sample's fit usually takes five steps. One that takes more than these is no better a start.
 _SAMPLE_STEPS = 20
 # The curvature credited to a row that a sample may have missed.
 _MISSED_CURVATURE = 0.05
@@ -113,7 +113,7 @@ class Solver:
         sample, design = self._sample(plan.rows), self.problem.design
         design = design.in_float64() if plan.precise else design
         if plan.dense:
-            model: Any = DenseModel(guess, penalty, self.goal.floor, self.outputs)
+            model: Any = DenseModel(guess, penalty, self.goal.damping(plan, penalty), self.outputs)
         else:
             model = LightModel(guess, penalty, self.outputs)
         renewing = hessian_terms if plan.dense else diagonal_terms
@@ -179,7 +179,7 @@ class Solver:
             aim = goal.next_aim(plan, penalty, pause)
             origin = run._replace(status=np.int32(RUNNING))  # type: ignore[arg-type]
 
-    def _certify(self, attempt: Attempt, point: Point, direction: Array) -> Certificate:
+    def _certify(self, attempt: Attempt, point: Point, direction: Any) -> Certificate:
         plan, sample, anchor, hessian, _, model = attempt
         curvature = point.evaluation.curvature
         if not plan.dense:
@@ -193,7 +193,7 @@ class Solver:
             anchor, step, hessian = point.x, direction, curvature
         else:
             step, _ = newton_step(model, hessian, point.x, point.evaluation.grad)
-        least = self.goal.least_curvature(np.diagonal(hessian))
+        least = self.goal.least_curvature(np.diagonal(hessian), model.penalty)
         return certify(sample, anchor, point, step, model.penalty, least)
 
 

@@ -15,8 +15,8 @@ from jaxgrad.data.pieces import Piece, Pieces
 from jaxgrad.data.spool import collected
 from jaxgrad.data.stream import Stream
 from jaxgrad.data.tables import is_sparse, tidied
+from jaxgrad.data.vectors import row_weights
 from jaxgrad.logistic import inputs, labels
-from jaxgrad.logistic.weighting import row_weights
 
 
 class Survey(NamedTuple):

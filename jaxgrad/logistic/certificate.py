@@ -63,7 +63,7 @@ def hessian_times(sample: Sample, x: np.ndarray, vector: np.ndarray) -> np.ndarr
 
 def _nudge(sample: Sample, x: Any, anchor: np.ndarray, step: Any) -> tuple[Any, ...]:
     """Return the nudges' cost, how many rows refused theirs, and the gradient that they cancel."""
-    coefs = np.stack([x, anchor, step]).reshape(-1, len(sample.design.center) + 1)
+    coefs = np.stack([x, anchor, step]).reshape(-1, sample.design.width)
     sums = jax.device_get(sample.design.sweep(_nudge_terms, coefs, sample.boosts))
     return *sums.total, level(sums.first.ravel(), len(sums.first), None)
 

@@ -5,6 +5,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.model_selection import check_cv
 
+from jaxgrad.data.agreement import refuse_differences
 from jaxgrad.data.checks import check_count, check_number
 from jaxgrad.data.meshes import in_float64
 from jaxgrad.logistic import inputs
@@ -62,6 +63,8 @@ class LogisticRegressionCV(Classifier):
             folds = splitter.get_n_splits(labels, labels, groups)
             with progress_bar(self.progress, folds, "fold") as report:
                 for train, test in splitter.split(labels, labels, groups):
+                    if getattr(problem.X, "is_joint", False):
+                        refuse_differences({"the folds of cv": (folds, train, test)})
                     path = fit_path(problem, train, alphas, l1_ratio, tol, max_steps)
                     if path[-1].ending is Ending.NOT_FINITE:
                         inputs.refuse_not_finite(problem.X, training.coding)

@@ -10,12 +10,17 @@ from jax import Array, lax
 
 from jaxgrad.logistic.objective import Penalty, level
 from jaxgrad.optimize.descent import Move
-from jaxgrad.optimize.region import Region
+from jaxgrad.optimize.region import Region, orthant
 from jaxgrad.programs import outermost
 
 # With an L1 penalty, each round of a step's search costs one factorisation and no pass.
 _MOST_ROUNDS = 64
+# The shares of Newton's step that a round compares. More pin more coordinates at once.
 _LENGTHS = 0.5 ** np.arange(7)
+# A step that meets less than this share of the modelled curvature has measured only rounding.
+_LEAST_SEEN = 1e-8
+# The factor by which the floor rises until a factorisation succeeds.
+_FLOOR_GROWTH = 100
 
 
 @jax.tree_util.register_dataclass
@@ -65,7 +70,7 @@ def _bfgs(matrix: Array, step: Array, change: Array) -> Array:
     expected = matrix @ step
     seen, modelled = change @ step, expected @ step
     updated = matrix + jnp.outer(change, change / seen) - jnp.outer(expected, expected / modelled)
-    return jnp.where((seen > 1e-8 * modelled) & (modelled > 0), updated, matrix)
+    return jnp.where((seen > _LEAST_SEEN * modelled) & (modelled > 0), updated, matrix)
 
 
 def _solve(matrix: Array, vector: Array, floor: float, free: Array | bool = True) -> Array:
@@ -76,7 +81,7 @@ def _solve(matrix: Array, vector: Array, floor: float, free: Array | bool = True
 
     def factorise(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         scaled = matrix * jnp.outer(scale, scale) + jnp.diag(jnp.where(free, carry[1], 1))
-        return lax.linalg.cholesky(scaled, symmetrize_input=False), carry[1] * 100
+        return lax.linalg.cholesky(scaled, symmetrize_input=False), carry[1] * _FLOOR_GROWTH
 
     # Rounding can leave a singular matrix slightly indefinite, and then the floor is raised.
     start = jnp.full_like(matrix, jnp.nan), jnp.float64(floor)
@@ -86,7 +91,7 @@ def _solve(matrix: Array, vector: Array, floor: float, free: Array | bool = True
 
 def _orthant_step(matrix: Array, x: Array, steepest: Array, bounded: Array, floor: float) -> Array:
     """An active-set search: solve for the free coordinates, and pin those that reach zero."""
-    side = jnp.where(x == 0, -jnp.sign(steepest), jnp.sign(x))
+    side = orthant(x, steepest)
 
     def search(carry: tuple[Array, ...]) -> tuple[Array, ...]:
         step, free, _, rounds = carry

@@ -49,6 +49,11 @@ class Design(NamedTuple):
         """Whether passes are driven from Python, and so cannot be traced."""
         return not isinstance(self.rows, Chunk)
 
+    @property
+    def width(self) -> int:
+        """The coefficients of one output: one for each column, and the intercept."""
+        return len(self.center) + 1
+
     def sweep(self, row_terms: RowTerms, coefs: Any, parameters: Any = None) -> Terms:
         """Sum `row_terms` in float64, at the margins of `coefs`: (outputs, columns + 1)."""
 

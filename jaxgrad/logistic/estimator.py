@@ -162,7 +162,11 @@ class LogisticRegression(Classifier):
                 f"alpha was {self._alpha:g}, and a penalised fit has no honest p-values. "
                 "Fit with alpha=0 for a summary."
             )
-        is_stream = callable(X)
+        is_stream = callable(X) or (y is None and isinstance(X, list | tuple))
+        if is_stream and not (y is None and sample_weight is None):
+            raise ValueError(
+                "X makes batches, which bring their own y and sample_weight. Leave those two out."
+            )
         if is_stream:
             X, _, y, sample_weight = batches.read(X, baseline=False, coding=self._coding)
         with in_float64():

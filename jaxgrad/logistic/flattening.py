@@ -80,7 +80,7 @@ class Sampled:
 
     def __call__(self, state: Any, count: Any) -> Evaluation:
         trial = np.asarray(state.trial) if self.design.on_host else state.trial
-        coefs = trial.reshape(-1, len(self.sample.center) + 1)
+        coefs = trial.reshape(-1, self.sample.width)
         found = self.sample.sweep(_terms, coefs, self.sample.constant).total
         return self.objective(state, count)._replace(curvature=found)
 

@@ -20,6 +20,17 @@ _NATS, _SHARE = 1e-3, 1e-8
 _FAINT = 1e-3
 # A promise under this share of the objective is the rounding of the gradient.
 _ROUNDING = 1e-22
+# A ridge determines every coefficient, so under one the floor need only exceed rounding.
+_RIDGED_SHARE = 1e-10
+# What float64 sums can resolve, and what a factorisation can for each coefficient.
+_FINEST, _FINEST_EACH = 1e-14, 1e-15
+# The curvature, beside the columns', of a difference that is all float32's rounding.
+_FLOAT32_FLOOR = 1e-12
+# From one proof to the next, the promise must fall by a factor between these. A smaller fall
+# spends more proofs, and a larger one more passes.
+_FALLS = 1e-4, 0.1
+# Separation is called while the rows' curvature is still this many times the floor.
+_ABOVE_FLOOR = 10
 
 
 class Aim(NamedTuple):
@@ -60,9 +71,11 @@ class Goal:
         # Small weights shrink every nat.
         self.unit = min(self.weight / problem.count, 1)
         self.nats = _NATS * self.unit if tol is None else 0.0
-        self.share = _SHARE if tol is None else max(tol, 1e-14)
+        self.share = _SHARE if tol is None else max(tol, _FINEST)
+        # A factorisation cannot see a flatter direction than this.
+        self.resolution = max(_FINEST, _FINEST_EACH * outputs * width)
         # Columns that agree more closely than this differ by rounding alone.
-        self.floor = max(1e-12 if problem.X.dtype == np.float32 else 1e-14, 1e-15 * outputs * width)
+        self.floor = max(_FLOAT32_FLOOR * (problem.X.dtype == np.float32), self.resolution)
         # Each column's usual distance from its centre, or 1 if that is less. No outlier moves it.
         usual = np.sort(np.abs(problem.probe - problem.design.center), axis=0)
         usual = np.append(usual[len(usual) * 3 // 4 - 1].astype(np.float64), 1)
@@ -72,10 +85,16 @@ class Goal:
         """Return the nats by which an objective of this value may miss."""
         return max(self.nats, self.share * value)
 
-    def least_curvature(self, diagonal: np.ndarray) -> np.ndarray:
+    def least_curvature(self, diagonal: np.ndarray, penalty: Penalty) -> np.ndarray:
         """Return the curvature under which each coefficient is undetermined by the data."""
         # One wild cell can make up all of its column's curvature, and must not raise the floor.
-        return self.floor * np.minimum(diagonal, self.weight * self.sizes**2)
+        least = self.floor * np.minimum(diagonal, self.weight * self.sizes**2)
+        return least * np.where(penalty.l2 > 0, _RIDGED_SHARE, 1)
+
+    def damping(self, plan: Plan, penalty: Penalty) -> float:
+        """Return the least curvature, beside its columns', that a step may take a direction for."""
+        # Along a flatter one, steps would follow the rounding of float32 passes.
+        return self.resolution if plan.precise and penalty.l2[0] else self.floor
 
     def first_aim(self, plan: Plan, boost: float) -> Aim:
         """Return where to pause first. The proof from a sample is looser by its `boost`."""
@@ -84,7 +103,7 @@ class Goal:
     def next_aim(self, plan: Plan, penalty: Penalty, pause: Pause) -> Aim:
         """Return where to pause again: about where the proof should hold."""
         tolerance, least = self.tolerance(pause.value), self._least_promise(penalty)
-        wanted = pause.promise * np.clip(tolerance / max(pause.proof.gap, tolerance) / 2, 1e-4, 0.1)
+        wanted = pause.promise * np.clip(tolerance / max(pause.proof.gap, tolerance) / 2, *_FALLS)
         wanted = max(wanted, least) if pause.promise > least else wanted
         return Aim(np.array([wanted, _ROUNDING, plan.polish]))
 
@@ -106,4 +125,4 @@ class Goal:
 
     def _least_promise(self, penalty: Penalty) -> float:
         """Under this promise the curvature of separated rows would sink below the floor."""
-        return 0 if penalty.bounds_the_fit else 10 * self.floor * self.weight
+        return 0 if penalty.bounds_the_fit else _ABOVE_FLOOR * self.floor * self.weight

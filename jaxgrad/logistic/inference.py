@@ -14,8 +14,12 @@ from jaxgrad.logistic.problem import Problem
 _Z_95 = 1.959963984540054
 # A coefficient is named if it has this share of a flat direction, or of one to infinity.
 _COLLINEAR_SHARE, _SEPARATING_SHARE = 1e-6, 0.03
-# Coefficients further than this from the optimum, in nats, were not fitted to these rows.
-_STALE_NATS = 0.5
+# Coefficients this far from the optimum, in nats and as a share, were not fitted to these rows.
+_STALE_NATS, _STALE_SHARE = 0.5, 1e-7
+# An error bar needs this many times the least curvature that a fit can see: two good digits.
+_FIRM = 100
+# A fit that is at its optimum needs no steps, and a separated one shows it within these.
+_SEPARATION_STEPS = 100
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -82,7 +86,7 @@ def summarise(
     solver, hessian = Solver(problem), hessian[np.ix_(kept, kept)]
     scale = np.where(np.diagonal(hessian) > 0, np.diagonal(hessian), 1) ** -0.5
     values, vectors = np.linalg.eigh(hessian * np.outer(scale, scale))
-    firm = values > 100 * solver.goal.floor
+    firm = values > _FIRM * solver.goal.floor
     directions = to_user @ (scale[:, None] * vectors)
     root = directions[:, firm] / np.sqrt(values[firm])
     std_err = np.linalg.norm(root, axis=1)
@@ -97,12 +101,12 @@ def summarise(
             f"The columns {_listed(names, loose)} are collinear or constant, so they have no "
             "standard errors. Drop or merge some of them."
         )
-    if whitened @ whitened / 2 > max(_STALE_NATS, 1e-7 * loss):
+    if whitened @ whitened / 2 > max(_STALE_NATS, _STALE_SHARE * loss):
         raise ValueError(
             "The coefficients are not at the optimum for X and y, so their errors would be wrong. "
             "Pass the rows and weights that were fitted, and fit with solver='auto'."
         )
-    if solver.solve(problem.penalty(0, 0), x, 100).ending is Ending.SEPARATED:
+    if solver.solve(problem.penalty(0, 0), x, _SEPARATION_STEPS).ending is Ending.SEPARATED:
         # Newton's step stays long along the way to infinity, and is nothing elsewhere.
         step = np.abs(root @ whitened) / std_err.clip(min=1e-300)
         apart = step > _SEPARATING_SHARE * step.max()

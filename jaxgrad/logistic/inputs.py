@@ -9,7 +9,7 @@ from jaxgrad.data.checks import check_finite
 from jaxgrad.data.columns import is_frame
 from jaxgrad.data.pieces import Pieces, as_pieces
 from jaxgrad.data.tables import as_matrix
-from jaxgrad.logistic.weighting import row_weights
+from jaxgrad.data.vectors import row_weights
 
 
 def learn_matrix(X: Any, sample_weight: Any = None, *, baseline: bool) -> tuple[Any, Any]:

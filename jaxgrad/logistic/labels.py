@@ -14,6 +14,8 @@ from jaxgrad.reporting import warn
 _GLANCE_ROWS = 512
 # Past this many, and half of the rows, labels are taken to be identifiers or amounts.
 _MANY_CLASSES = 50
+# Up to this many, comparing every label with each class is quicker than a search.
+_COMPARED_CLASSES = 32
 _MIXED = "Unknown label type: y mixes text with other values. Convert it to one type."
 
 
@@ -128,6 +130,10 @@ def _classes(values: np.ndarray) -> np.ndarray:
 def _numbers(y: Any, classes: np.ndarray) -> Any:
     """Return each label's place among `classes`, or -1."""
     dtype = np.min_scalar_type(-len(classes) - 1)
+    if len(classes) > _COMPARED_CLASSES:
+        y = np.asarray(y)
+        places = np.searchsorted(classes, y).clip(max=len(classes) - 1)
+        return np.where(classes[places] == y, places, -1).astype(dtype)
     numbers = (y == classes[0]).astype(dtype)
     for place, label in enumerate(classes[1:], 2):
         numbers += (y == label).astype(dtype) * dtype.type(place)

@@ -17,8 +17,8 @@ from jaxgrad.optimize.stepper import Point
 _LEFT_SHARE = 0.5
 # If the products leave it this many times the tolerance, the proof needs a Hessian.
 _HOPELESS = 1e5
-# Products resolve far flatter directions than a factorisation, where a penalty keeps them curved.
-_PENALISED_FLOOR = 1e-10
+# The intercepts of several outputs share one flat direction, which rounding curves by this share.
+_SINGULAR = 1e-13
 
 
 def prove(
@@ -28,10 +28,9 @@ def prove(
     x, grad, (l2, l1) = np.asarray(point.x), np.asarray(point.evaluation.grad), penalty
     value, moments = float(point.evaluation.value), scales.moments
     (outputs, width), tolerance = moments.edge.shape, goal.tolerance(value)
-    least, means = goal.least_curvature(moments.diagonal.ravel()), moments.means()
-    least *= np.where(l2 > 0, _PENALISED_FLOOR, 1)
+    least, means = goal.least_curvature(moments.diagonal.ravel(), penalty), moments.means()
     free = True if l1 is None else (x != 0) | (l1 == 0)
-    left = -(grad + (0 if l1 is None else l1 * np.sign(x))) * free
+    left = -(grad + penalty.lasso_slope(x)) * free
 
     def charge(left: np.ndarray) -> float:
         """What `left` would cost once the intercepts had taken their step."""
@@ -60,6 +59,6 @@ def prove(
         hopeless = charge(left) > _HOPELESS * tolerance
     if moments.edge[:, -1].any():
         step[width - 1 :: width] += np.linalg.lstsq(
-            moments.corner, left[width - 1 :: width], rcond=1e-13
+            moments.corner, left[width - 1 :: width], rcond=_SINGULAR
         )[0]
     return certify(sample, x, point, step, penalty, least)._replace(hopeless=hopeless)

@@ -107,7 +107,7 @@ class Batches:
         xp, landmark = np if self.design.on_host else jnp, self.landmark
 
         def beside_x(other: Any) -> Any:
-            return xp.concatenate([x, xp.asarray(other)]).reshape(-1, len(design.center) + 1)
+            return xp.concatenate([x, xp.asarray(other)]).reshape(-1, design.width)
 
         loss, change, *_ = design.sweep(_change_terms, beside_x(landmark.x), landmark.known)
         slopes = change.ravel() / self.weight + xp.asarray(landmark.slopes)

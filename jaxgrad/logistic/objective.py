@@ -35,6 +35,10 @@ class Penalty(NamedTuple):
         """Return the L1 term at `x`, which no evaluation includes."""
         return 0.0 if self.l1 is None else float(self.l1 @ np.abs(x))
 
+    def lasso_slope(self, x: np.ndarray) -> Any:
+        """Return its gradient, taken as 0 at a corner."""
+        return 0 if self.l1 is None else self.l1 * np.sign(x)
+
 
 class Moments(NamedTuple):
     """The part of the loss's Hessian that costs no more than a gradient."""
@@ -72,7 +76,7 @@ class Objective:
 
     def at(self, x: Any) -> Evaluation:
         """Evaluate at `x`, with one pass over the rows."""
-        coefs = x.reshape(-1, len(self.design.center) + 1)
+        coefs = x.reshape(-1, self.design.width)
         sums = self.design.sweep(self.terms, coefs)
         loss, grad, curvature = sums.total, sums.first[: len(coefs)], None
         if self.terms is diagonal_terms:

@@ -33,7 +33,12 @@ _SPARSE_BYTES, _SPARSE_CELLS = 40, 7
 _LEAST_STEPS, _DIAGONAL_PASSES, _LASSO_PASSES = 14, 6, 200
 # Newton's method takes about this many Hessians, and a sample's rough fit half as many.
 _HESSIANS = 6
+# Each further sample has this many times the rows: few attempts, none much larger than it need be.
 _GROWTH = 8
+# The last attempt follows a stall, so it seldom succeeds late.
+_LAST_STEPS = 200
+# Each output after the first adds this share to the cost of a pass.
+_OUTPUT_SHARE = 0.25
 
 
 class Plan(NamedTuple):
@@ -61,12 +66,16 @@ def plans(problem: Problem, penalty: Penalty) -> Iterator[Plan]:
         yield plan
     # From elsewhere, a wild cell is a kink that no search can cross.
     yield plan._replace(afresh=True)
+    if plan.dense and penalty.l2[0]:
+        # Products with the rows resolve flatter directions than any matrix made of them.
+        yield plan._replace(dense=False, polish=False, steps=_LAST_STEPS)
 
 
 def _by_cost(problem: Problem, penalty: Penalty) -> Iterator[Plan]:
     X, count, (outputs, width) = problem.X, problem.count, problem.shape
     size, nbytes = outputs * width, _SPARSE_BYTES * X.nnz if is_sparse(X) else X.nbytes
-    one_pass = (nbytes * (3 + outputs) / 4 + _PASS_OVERHEAD) * backend.tuning().flops_per_byte
+    nbytes *= 1 + _OUTPUT_SHARE * (outputs - 1)
+    one_pass = (nbytes + _PASS_OVERHEAD) * backend.tuning().flops_per_byte
     filled = min(_SPARSE_CELLS * X.nnz / count + 1, width) if is_sparse(X) else width
 
     def flops(rows: int) -> float:

@@ -13,6 +13,8 @@ from jaxgrad.placement import host_or_device
 
 # A margin is summed in float32 only if its terms are this small, so that it is good to about 1e-5.
 _MOST_FLOAT32_TERMS = 64
+# A turn of a Python loop widens this many blocks of rows, to be worth its own cost.
+_PYTHON_BLOCKS = 4
 
 
 @contextlib.contextmanager
@@ -32,7 +34,7 @@ def margins(X: Any, coef: np.ndarray, intercept: np.ndarray, sizes: np.ndarray) 
         return _product(X, coef.astype(X.dtype), intercept.astype(X.dtype))
     if isinstance(X, jax.Array):
         return _precise_margins(X, coef, intercept)
-    size = block_rows(2 * X.shape[1])
+    size = _PYTHON_BLOCKS * block_rows(8 * X.shape[1])
     blocks = (X[at : at + size].astype(np.float64) for at in range(0, len(X), size))
     return np.concatenate([_product(block, coef, intercept).astype(X.dtype) for block in blocks])
 

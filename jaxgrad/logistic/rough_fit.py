@@ -8,6 +8,7 @@ import numpy as np
 from jaxgrad.logistic.dense_model import DenseModel, newton_step
 from jaxgrad.logistic.objective import Objective, evaluate
 
+# The shares of a step to try in turn. Only a long tail makes the first one fail, and then by far.
 _LENGTHS = 0.25 ** np.arange(12)
 
 

@@ -16,6 +16,7 @@ MOST_DECORRELATED = 512
 _LEAST_VARIANCE, _LEAST_DIRECTION = 1e-13, 1e-7
 # Of wide data, this many columns are scaled for each row.
 _SCALED_SHARE = 0.25
+# Stands in for the weight of rows that are all certain, so that their mean is 0 and not NaN.
 _LEAST_WEIGHT = 1e-100
 # Later rows were measured nearer the optimum, so they count this many times in a merge.
 _RECENCY = 3
@@ -103,7 +104,7 @@ def measure(sample: Sample, x: np.ndarray | None = None, *, pairs: bool = True) 
     Given coefficients `x`, each row counts by its chance of being wrong, as it roughly does in the
     Hessian there. Rows that a long-tailed column decides by itself then drop out.
     """
-    width = len(sample.design.center) + 1
+    width = sample.design.width
     coefs = np.zeros((1, width)) if x is None else x.reshape(-1, width)
     terms = covariance_terms if pairs and width <= MOST_DECORRELATED else variance_terms
     sums = jax.device_get(sample.design.sweep(terms, coefs))

@@ -91,7 +91,7 @@ def descend(
             walk = walk._replace(x=x, average=x, averaged=np.float64(0))
         walk = _epoch(course, walk, landmark, trust)
         found = evaluate(objective, walk.average)
-        reached = found.value + penalty.lasso(walk.average)
+        reached = float(found.value) + penalty.lasso(walk.average)
         if landmark.known and not reached <= least:
             walk, trust = walk._replace(x=x, average=x), trust / _RETREAT
         else:

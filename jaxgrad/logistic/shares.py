@@ -1,6 +1,6 @@
 """Join the rows of several devices or processes into one matrix, which stays where it lies.
 
-Only the labels and the weights are gathered, so every process draws the same samples.
+The labels and the weights are gathered, so every process draws the same samples.
 """
 
 import dataclasses
@@ -13,8 +13,8 @@ from jaxgrad.data import processes
 from jaxgrad.data.agreement import have_same_rows, refuse_differences
 from jaxgrad.data.meshes import is_spread, on_host, shards_of
 from jaxgrad.data.pieces import Pieces, as_pieces
+from jaxgrad.data.vectors import row_weights
 from jaxgrad.logistic import labels
-from jaxgrad.logistic.weighting import row_weights
 
 
 def join(matrix: Any, y: Any, weights: Any, setting: dict[str, Any]) -> tuple[Any, Any, Any]:

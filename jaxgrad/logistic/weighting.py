@@ -5,25 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgrad.data.checks import describe_rows
-from jaxgrad.data.vectors import are_numbers, as_vector, refuse_missing
-
-
-def row_weights(sample_weight: Any, count: int) -> np.ndarray | None:
-    """Return `sample_weight` checked and in float64, or None if there is none."""
-    if sample_weight is None:
-        return None
-    if np.isscalar(sample_weight):
-        sample_weight = np.full(count, sample_weight)
-    weights = np.asarray(as_vector("sample_weight", sample_weight, count))
-    refuse_missing("sample_weight", weights)
-    if weights.dtype.kind not in "biuf" and not are_numbers(weights):
-        raise TypeError("sample_weight holds text or dates. Pass numbers, 0 or more.")
-    weights = weights.astype(np.float64, copy=False)
-    if len(negative := np.flatnonzero(weights < 0)):
-        where = describe_rows(len(negative), negative[0])
-        raise ValueError(f"sample_weight is negative ({where}). Pass weights of 0 or more.")
-    return weights
+from jaxgrad.data.vectors import are_numbers, row_weights
 
 
 def weigh(

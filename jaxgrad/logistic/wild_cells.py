@@ -26,7 +26,7 @@ def step_past(design: Design, penalty: Penalty, goal: Goal, x: np.ndarray) -> np
     with np.errstate(all="ignore"):
         while (wild := fading & (here.curvature.diagonal.ravel() > usual * goal.sizes)).any():
             diagonal = here.curvature.diagonal.ravel()
-            slope = here.grad + (0 if penalty.l1 is None else penalty.l1 * np.sign(x))
+            slope = here.grad + penalty.lasso_slope(x)
             # The slope falls as e to the minus margin, so this many steps leave it a usual one.
             steps = np.maximum(np.log(np.abs(slope) / usual) / wild.sum(), 1)
             step = np.where(wild, -steps * slope / diagonal, 0)

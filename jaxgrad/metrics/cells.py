@@ -1,8 +1,6 @@
 """Tables with categories: code each level as a number, and turn such codes back into cells."""
 
 import numbers
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import jax
@@ -13,10 +11,11 @@ from jaxgrad.data.columns import (
     MISSING,
     Column,
     Text,
+    by_position,
     is_frame,
-    is_pandas,
     open_frame,
     read_columns,
+    speaking_of,
 )
 from jaxgrad.data.levels import advise, find_misspelled, parse_numbers
 from jaxgrad.data.tables import as_table
@@ -45,7 +44,7 @@ class Sheet(NamedTuple):
             distinct, firsts, codes = np.unique(column, return_index=True, return_inverse=True)
             return [None if cell != cell else cell for cell in distinct.tolist()], firsts, codes
         firsts = np.unique(column.codes, return_index=True)[1]
-        found = (self.source.iloc if is_pandas(self.source) else self.source)[firsts, j]
+        found = by_position(self.source)[firsts, j]
         cells = found.tolist() if isinstance(found, np.ndarray) else found.to_list()
         spelled = zip(cells, column.values, strict=True)
         return [None if text == MISSING else cell for cell, text in spelled], firsts, column.codes
@@ -140,17 +139,6 @@ def encode(sheet: Sheet, coding: Coding) -> Data:
     return Data(rows, rows.shape[1:], precision_of(floats), as_given, as_array if numeric else None)
 
 
-@contextmanager
-def speaking_of(name: str) -> Iterator[None]:
-    """Put `name` in the errors of the frame reader, which calls every frame X."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        if not str(error).startswith("X "):
-            raise
-        raise type(error)(name + str(error)[1:]) from None
-
-
 def _is_text(dtype: Any) -> bool:
     return isinstance(dtype, np.dtype) and dtype.kind in "SU"
 
@@ -159,6 +147,7 @@ def _from_cells(column: np.ndarray) -> Column:
     cells = [np.nan if cell is None else cell for cell in column.tolist()]
     if all(isinstance(cell, numbers.Real | np.bool_) for cell in cells):
         return np.array(cells)
+    # An array of text has no other way to hold a missing cell than to spell it.
     spelled = [MISSING if str(cell).strip() in ("", "nan", "<NA>") else str(cell) for cell in cells]
     values, codes = np.unique(spelled, return_inverse=True)
     return Text(values.tolist(), codes)

@@ -20,6 +20,8 @@ from jaxgrad.programs import jitted
 _TIME_UNIT = 32
 # A barycentre creeps on for dozens of steps after its neighbours are settled.
 _TOLERANCE = 1e-2
+# Smaller data is not scaled all the way up, as the factor would overflow float32.
+_LEAST_EXPONENT = -120
 # The fewest pairs that are aligned side by side, and the most such groups in one call.
 _LEAST_LANES, _MOST_GROUPS = 32, 8
 
@@ -50,7 +52,7 @@ class DTW:
 
     def geometry(self, reference: np.ndarray) -> Geometry:
         # Exact, and keeps the squares of float32 data within its range.
-        scale = 2.0 ** -max(math.frexp(np.nanmax(np.abs(reference)))[1], -120)
+        scale = 2.0 ** -max(math.frexp(np.nanmax(np.abs(reference)))[1], _LEAST_EXPONENT)
 
         def measure(points: np.ndarray, rows: np.ndarray, i: Any, j: Any) -> np.ndarray:
             batches = self._align(warping.costs, scale, points, rows, i, j)

@@ -24,7 +24,9 @@ class Manhattan:
 
         tiled, columns = Tiled(Partial(_distance)), reference.shape[1]
         chart = Chart(np.asarray, 1) if columns <= CHART_COLUMNS else None
-        return Geometry(tiled.distances, _distance, average, columns, chart=chart)
+        return Geometry(
+            tiled.distances, _distance, average, columns, chart=chart, units=np.ones(columns)
+        )
 
 
 def median(values: np.ndarray, weights: np.ndarray) -> np.ndarray:

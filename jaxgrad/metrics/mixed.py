@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxgrad.data.columns import Column, Text, is_frame
+from jaxgrad.data.columns import Column, Text, is_frame, speaking_of
 from jaxgrad.data.levels import find_fault, is_padded, parse_numbers
-from jaxgrad.metrics.cells import Coding, Sheet, encode, learn_coding, open_sheet, speaking_of
+from jaxgrad.metrics.cells import Coding, Sheet, encode, learn_coding, open_sheet
 from jaxgrad.metrics.hamming import majority
 from jaxgrad.metrics.space import CHART_COLUMNS, Chart, Data, Geometry
 from jaxgrad.metrics.tiles import Tiled
@@ -63,7 +63,14 @@ class MixedSpace(NamedTuple):
 
         distance = Partial(_distance, categorical, 1 / self.ranges)
         cost, chart = 2 * len(categorical), self._chart(reference)
-        return Geometry(Tiled(distance).distances, distance, average, cost, chart=chart)
+        return Geometry(
+            Tiled(distance).distances,
+            distance,
+            average,
+            cost,
+            chart=chart,
+            units=~categorical / self.ranges,
+        )
 
     def _chart(self, reference: np.ndarray) -> Chart | None:
         """Give each level an axis, and one more to the levels that the reference lacks."""

@@ -53,6 +53,8 @@ class Geometry(NamedTuple):
     tolerance: float = 0.0
     # With a chart, `paired` must broadcast.
     chart: Chart | None = None
+    # Where columns are amounts, the length of 1 in each; 0 for a category among them.
+    units: np.ndarray | None = None
 
 
 class Space(Protocol):

@@ -59,8 +59,7 @@ def in_groups(groups: Pairs, window: Array | None, job: tuple[Callable[..., Any]
 
     first, second = (jnp.moveaxis(series, 1, -1) for series in groups[:2])
     groups = groups._replace(first=first, second=second)
-    is_cpu = backend.default_device().platform == "cpu"
-    return call_natively(each, groups, window) if is_cpu else each(groups, window)
+    return call_natively(each, groups, window) if backend.on_cpu() else each(groups, window)
 
 
 def _band_start(pairs: Pairs, window: Array | None, width: int) -> Callable[[Array], Array]:

@@ -11,9 +11,9 @@ from jaxgrad.data.checks import (
     check_choice,
     check_count,
     check_number,
-    describe_rows,
 )
-from jaxgrad.data.tables import as_table, column_names
+from jaxgrad.data.tables import column_names
+from jaxgrad.data.vectors import row_weights
 from jaxgrad.modes.kernels import Profile
 
 _KERNELS = ("knn", "gaussian", "flat", "sigmoid")
@@ -65,13 +65,7 @@ def check_weights(weights: Any, rows: int) -> np.ndarray | None:
             f"weights has shape {np.shape(weights)}. Pass one number for each of the "
             f"{rows:,} reference rows."
         )
-    values = as_table("weights", np.asanyarray(weights)[:, None])[:, 0].astype(np.float64)
-    bad = np.flatnonzero(~(np.isfinite(values) & (values >= 0)))
-    if len(bad):
-        raise ValueError(
-            f"weights is negative, NaN or inf in {describe_rows(len(bad), bad[0])}. "
-            "Pass finite numbers, 0 or more."
-        )
+    values: Any = row_weights(weights, rows, "weights")
     if not values.any():
         raise ValueError("weights is 0 for every row. Give at least one row a weight above 0.")
     return np.asarray(values / values.max())

@@ -1,12 +1,14 @@
 """What `mode_shift` and `ModeShift` share: make a reference's density, and climb it."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import jax
 import numpy as np
 
 from jaxgrad import backend
+from jaxgrad.data.meshes import without_mesh
 from jaxgrad.data.tables import Table
 from jaxgrad.metrics.euclidean import Euclidean
 from jaxgrad.metrics.space import PairwiseSpace, Space
@@ -50,9 +52,13 @@ def climbed(
     return climb, path
 
 
-def devices_for(*tables: Any) -> list[jax.Device]:
-    """Return the devices to compute on: where the data lies, if any of it is in JAX's hands."""
-    for table in tables:
-        if isinstance(table, jax.Array):
-            return sorted(table.devices(), key=lambda device: device.id)
-    return [backend.default_device()]
+@contextlib.contextmanager
+def on_devices_of(*tables: Any) -> Iterator[list[jax.Device]]:
+    """Yield the devices to compute on: where the data lies, if any of it is in JAX's hands.
+
+    Each works by itself, whatever mesh the caller has set.
+    """
+    held = (table.devices() for table in tables if isinstance(table, jax.Array))
+    devices = sorted(next(held, [backend.default_device()]), key=lambda device: device.id)
+    with jax.default_device(devices[0]), without_mesh():
+        yield devices

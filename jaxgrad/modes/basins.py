@@ -16,6 +16,7 @@ from scipy.special import digamma, polygamma
 from jaxgrad.metrics.space import check_size
 from jaxgrad.modes.blockwise import distinct
 from jaxgrad.modes.indexes import Index
+from jaxgrad.modes.rounding import unrounded
 
 # Neighbours held at once in float64 and int64.
 _CELLS = 1 << 21
@@ -23,6 +24,8 @@ _CELLS = 1 << 21
 _SAME_SMOOTH, _SAME_KNN = 0.2, 1e-3
 # Chance alone can leave a gap that no row's k nearest cross, but hardly one that this many do not.
 _REACH = 20
+# A column's rounding matters once its step is wider than this share of the windows.
+_DENSEST = 0.05
 # The neighbours' share in a height. More evens out chance, and fills in narrow dips.
 _SMOOTHING = 0.7
 # Whether the data is thin is judged around this many rows, out to this many windows.
@@ -70,13 +73,25 @@ def check_survey(rows: int, k: int) -> None:
     check_size(4 * rows * k, need, "Pass a smaller k, or fit a sample and predict the rest.")
 
 
-def landscape(index: Index, ends: np.ndarray, k: int, bandwidth: float | None) -> Landscape:
-    """Return the basins of the rows of `index`, which were shifted to `ends`."""
+def landscape(
+    index: Index, ends: np.ndarray, k: int, bandwidth: float | None, units: np.ndarray | None
+) -> Landscape:
+    """Return the basins of the rows of `index`, which were shifted to `ends`.
+
+    `units` are those of `Density.units`.
+    """
     around_rows = _survey(index, index.rows, k)
     narrowest = _narrowest(around_rows)
     radius = _SAME_KNN * narrowest if bandwidth is None else _SAME_SMOOTH * bandwidth
     modes = _spaced(index.over(ends[np.sort(distinct(ends)[0])]), radius)
     basins = nearest_mode(index.over(modes), ends)
+
+    if units is not None and len(distinct(index.rows)[0]) > _REACH:
+        rows = unrounded(index.rows, units, np.quantile(around_rows.spreads, _DENSEST))
+        if rows is not None:
+            index = index.over(rows)
+            around_rows = _survey(index, rows, k)
+            narrowest = _narrowest(around_rows)
 
     # Modes are places too. A lone row in the tail can climb to a mode of its own deep in a
     # cluster, and only that mode's neighbours show that no dip surrounds it.

@@ -13,12 +13,14 @@ from jaxgrad.threads import ahead
 
 # Arithmetic in one block: Ctrl-C leaves the blocks that have begun to finish.
 _BLOCK_COST = 1 << 28
+# A float64 distance, and its copy in a partial sort.
+_PAIR_BYTES = 16
 
 
 def block_points(rows: int, cost: int) -> int:
     """Return how many points to measure at once against `rows` rows, at `cost` for each pair."""
     tuning = backend.shift_tuning()
-    affordable = min(_BLOCK_COST // cost, tuning.distance_bytes // 16) // rows
+    affordable = min(_BLOCK_COST // cost, tuning.distance_bytes // _PAIR_BYTES) // rows
     return min(power_of_two(affordable + 1), tuning.block_points)
 
 

@@ -40,6 +40,10 @@ class Density(Protocol):
     @property
     def reference(self) -> Any: ...
 
+    @property
+    def units(self) -> np.ndarray | None:
+        """The length of 1 in each column, or 0 for a category; None if rows have no amounts."""
+
     def climb(
         self, points: Any, weights: np.ndarray | None, options: Options
     ) -> tuple[Climb, Table | None]:
@@ -81,7 +85,7 @@ class Units(NamedTuple):
 
     def length(self, value: float) -> Any:
         """Return a length in working units, held to where its square is a float32."""
-        return self.dtype.type(min(value * 2.0**self.exponent, 2.0**60))
+        return self.dtype.type(min(value * 2.0**self.exponent, _LARGEST_SINGLE))
 
 
 @host_or_device()

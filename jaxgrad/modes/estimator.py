@@ -14,7 +14,7 @@ from jaxgrad.metrics.dtw import DTW
 from jaxgrad.metrics.space import Data, check_shape
 from jaxgrad.metrics.sphere import Sphere
 from jaxgrad.modes.arguments import check_concrete, check_k, check_options
-from jaxgrad.modes.ascent import climbed, density_of, devices_for
+from jaxgrad.modes.ascent import climbed, density_of, on_devices_of
 from jaxgrad.modes.basins import check_survey, landscape, nearest_mode
 from jaxgrad.modes.density import Density, default_bandwidth, default_k
 from jaxgrad.modes.merging import merge
@@ -86,8 +86,10 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
         data = self._space.read("X", X)
         check_shape("X", data.shape, self._shape)
         rows = np.asarray(data.rows)
-        density = density_of(self._space, self._reference, rows.dtype, devices_for(X))
-        return data, density, np.asarray(climbed(density, rows, None, self._options)[0].position)
+        with on_devices_of(X) as devices:
+            density = density_of(self._space, self._reference, rows.dtype, devices)
+            climb, _ = climbed(density, rows, None, self._options)
+        return data, density, np.asarray(climb.position)
 
     def _fit(self, X: Any) -> tuple[Data, np.ndarray]:
         check_concrete("X", X)
@@ -108,16 +110,17 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
         # In sorted order, so that not even a tie depends on the order the rows came in.
         order = _sorting(rows)
         reference, unsorted = rows[order], np.argsort(order)
-        density = density_of(space, reference, rows.dtype, devices_for(X))
-        if options.kernel != "knn" and options.bandwidth is None:
-            options = options._replace(bandwidth=default_bandwidth(options.kernel, density, k))
+        with on_devices_of(X) as devices:
+            density = density_of(space, reference, rows.dtype, devices)
+            if options.kernel != "knn" and options.bandwidth is None:
+                options = options._replace(bandwidth=default_bandwidth(options.kernel, density, k))
+            climb, _ = climbed(density, reference, None, options)
 
-        climb, _ = climbed(density, reference, None, options)
         ends, index = np.asarray(climb.position), density.index_of(reference)
         width = options.bandwidth
         if width and isinstance(space, Sphere):
             width = float(space.chord(np.array(width)))
-        land = landscape(index, ends, k, width)
+        land = landscape(index, ends, k, width, density.units)
         leaders, clusters = np.unique(merge(land, index, k, count), return_inverse=True)
         by_size = np.argsort(-np.bincount(clusters[land.basins]), kind="stable")
         centres = _plain(data, land.modes[leaders[by_size]])
@@ -128,7 +131,7 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
             )
 
         for name in ("n_features_in_", "feature_names_in_"):
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
             if hasattr(named, name):
                 setattr(self, name, getattr(named, name))
         self._space, self._shape = space, data.shape

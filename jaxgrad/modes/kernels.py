@@ -20,11 +20,15 @@ from jaxgrad.metrics.tiles import map_rows
 _BATCH = 1 << 15
 
 
-class Neighbours(Protocol):
-    """What a kernel may ask a search about the reference rows around a point."""
+class Nearest(Protocol):
+    """What a kernel with a bandwidth may ask a search about the reference rows around a point."""
 
     def nearest(self) -> Array:
         """Return the distance to the nearest row."""
+
+
+class Neighbours(Nearest, Protocol):
+    """What any kernel may ask."""
 
     def kth(self, k: Array) -> tuple[Array, Array]:
         """Return the distance to the k-th nearest row, and the weight of each row tied there."""
@@ -61,7 +65,7 @@ class Flat(NamedTuple):
 
     bandwidth: Array
 
-    def window(self, neighbours: Neighbours) -> Window:
+    def window(self, neighbours: Nearest) -> Window:
         radius = self.bandwidth * self.bandwidth
         return Window(lambda distances: (distances <= radius).astype(radius.dtype), radius, radius)
 
@@ -73,7 +77,7 @@ class Gaussian(NamedTuple):
     # A row whose weight is exp(cutoff) times less than the nearest row's is left out.
     cutoff: Array
 
-    def window(self, neighbours: Neighbours) -> Window:
+    def window(self, neighbours: Nearest) -> Window:
         nearest, radius = neighbours.nearest(), self.bandwidth * self.bandwidth
         rate = 0.5 * math.log2(math.e) / radius
 
@@ -90,7 +94,7 @@ class Sigmoid(NamedTuple):
     bandwidth: Array
     cutoff: Array
 
-    def window(self, neighbours: Neighbours) -> Window:
+    def window(self, neighbours: Nearest) -> Window:
         nearest, rate = neighbours.nearest(), 1 / self.bandwidth
         xp = _library(nearest)
         root = xp.sqrt(nearest)
@@ -117,7 +121,7 @@ class Custom:
     bandwidth: Array
     profile: Profile  # Captured for one number, so that the values it closes over are operands.
 
-    def window(self, neighbours: Neighbours) -> Window:
+    def window(self, neighbours: Nearest) -> Window:
         # Beyond all data, and short of the padding rows.
         everything = _library(self.bandwidth).full_like(self.bandwidth, np.finfo(np.float32).max)
 
@@ -142,7 +146,7 @@ class OnSphere(NamedTuple):
     sphere: Sphere
     unit: Array  # The sphere's radius, in working units.
 
-    def window(self, neighbours: Neighbours) -> Window:
+    def window(self, neighbours: Nearest) -> Window:
         inner = self.kernel.window(_Arcs(neighbours, self._arcs))
         # A little beyond, so that it is the kernel that decides on a row at the edge.
         reach = self._chords(inner.reach) * (1 + 2.0**-10)
@@ -164,15 +168,11 @@ class OnSphere(NamedTuple):
 class _Arcs(NamedTuple):
     """Neighbours whose chords are converted by a function that keeps their order."""
 
-    chords: Neighbours
+    chords: Nearest
     convert: Callable[[Array], Array]
 
     def nearest(self) -> Array:
         return self.convert(self.chords.nearest())
-
-    def kth(self, k: Array) -> tuple[Array, Array]:
-        edge, share = self.chords.kth(k)
-        return self.convert(edge), share
 
 
 Kernel = Knn | Flat | Gaussian | Sigmoid | Custom | OnSphere

@@ -40,6 +40,10 @@ class PairwiseDensity(NamedTuple):
     # They take turns at the blocks.
     devices: Sequence[jax.Device]
 
+    @property
+    def units(self) -> np.ndarray | None:
+        return self.geometry.units
+
     def climb(
         self, points: np.ndarray, weights: np.ndarray | None, options: Options
     ) -> tuple[loop.Climb, np.ndarray | None]:

@@ -16,7 +16,7 @@ from jaxgrad.modes.arguments import (
     check_same_columns,
     check_weights,
 )
-from jaxgrad.modes.ascent import climbed, density_of, devices_for
+from jaxgrad.modes.ascent import climbed, density_of, on_devices_of
 from jaxgrad.modes.loop import Climb
 
 
@@ -70,7 +70,8 @@ def mode_shift(
             points (medoid), or a `metrics.Metric`.
         weights: One for each reference row. They enter the average, not the choice of neighbours.
         tol: A point stops when it moves this far or less. The default is 1e-5 of its window's
-            radius for `"knn"` and `"flat"`, and 1e-3 of the bandwidth for the other kernels.
+            radius for `"knn"` and `"flat"`, and 1e-3 of the bandwidth for the other kernels;
+            under DTW, 1e-2.
         max_steps: 1,000 by default. Points still moving then are not `converged`, and raise a
             `ConvergenceWarning` unless `tol` is 0.
         trace: Keep every point's position after every step.
@@ -96,9 +97,7 @@ def mode_shift(
         # Smooth kernels weigh rows against the nearest, so that one must count for something.
         rows, weights = np.asarray(rows)[weights > 0], weights[weights > 0]
 
-    devices = devices_for(points, reference)
-    # Each device works by itself, whatever mesh the caller has set.
-    with jax.default_device(devices[0]), jax.set_mesh(None):
+    with on_devices_of(points, reference) as devices:
         density = density_of(space, rows, moving.rows.dtype, devices)
         shift = _as_given(moving, *climbed(density, moving.rows, weights, options))
     if isinstance(points, jax.Array):

@@ -45,6 +45,10 @@ class VectorDensity(NamedTuple):
     sphere: Sphere | None
     devices: Sequence[jax.Device]
 
+    @property
+    def units(self) -> np.ndarray | None:
+        return None if self.sphere else np.ones(self.reference.shape[1])
+
     def climb(
         self, points: Table, weights: np.ndarray | None, options: Options
     ) -> tuple[Climb, Table | None]:
@@ -86,5 +90,6 @@ class VectorDensity(NamedTuple):
 
 def _placed(table: Table) -> Any:
     """Return `table` where it is prepared: in NumPy for a CPU, which compiles nothing."""
-    device = backend.default_device()
-    return np.asarray(table) if device.platform == "cpu" else jax.device_put(table, device)
+    if backend.on_cpu():
+        return np.asarray(table)
+    return jax.device_put(table, backend.default_device())

@@ -10,8 +10,10 @@ import numpy as np
 from jaxgrad import backend
 from jaxgrad.capture import capture
 from jaxgrad.data.stores import store
-from jaxgrad.optimize.layout import Layout, as_arrays, with_leaves, would_wrap
+from jaxgrad.optimize.inputs import as_arrays, would_wrap
+from jaxgrad.optimize.layout import Layout
 from jaxgrad.optimize.objective import Objective
+from jaxgrad.optimize.trees import with_leaves
 
 # A NumPy array this large is moved to the device once, not on each entry to the compiled loop.
 _UPLOAD_BYTES = 1 << 14
@@ -33,6 +35,7 @@ def make_objective(
     sign: int,
     squares: bool,
     exact: bool,
+    may_stream: bool,
 ) -> Objective:
     """Trace `fun` once. If `exact`, its matrix products keep every digit on a GPU too."""
     if not callable(fun):
@@ -40,8 +43,7 @@ def make_objective(
     if not isinstance(args, tuple):
         raise TypeError(f"args is {type(args).__name__}. Pass a tuple, as in args=(value,).")
     hint = _pandas_hint(args, data)
-    # Least squares needs all the residuals at once, so its rows cannot be streamed.
-    data = None if data is None else store(_check_data(data), may_stream=not squares)
+    data = None if data is None else store(_check_data(data), may_stream=may_stream)
     _check_integers("args", args)
     row = None if data is None else data.row
     # Floats and arrays are traced. Anything else may be a size, a name or a switch, and stays.

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jaxgrad.optimize.layout import with_leaves
 from jaxgrad.optimize.linalg import (
     FLAT_ULPS,
     balanced_eigh,
@@ -25,6 +24,7 @@ from jaxgrad.optimize.linalg import (
 from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Evaluation, Point
+from jaxgrad.optimize.trees import with_leaves
 
 # Up to this size the Hessian is factored, which no conditioning slows and no saddle stops.
 _DENSE_SIZE = 256

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 
 from jaxgrad import backend
-from jaxgrad.optimize.layout import with_leaves
+from jaxgrad.optimize.trees import with_leaves
 
 
 def in_groups(function: Callable[..., Any], *args: Any) -> Any:

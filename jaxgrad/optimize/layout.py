@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import numbers
 from typing import Any
 
 import jax
@@ -52,65 +51,6 @@ def layout_of(tree: Any) -> Layout:
     dtype = np.float64 if not typed or np.dtype(np.float64) in typed else np.float32
     shapes = tuple(np.shape(leaf) for leaf in leaves)
     return Layout(structure, shapes, jax.dtypes.canonicalize_dtype(dtype))
-
-
-def as_arrays(name: str, tree: Any) -> Any:
-    """Return `tree` with real numbers and arrays as its leaves. A list of numbers is one array."""
-
-    def convert(leaf: Any) -> Any:
-        if isinstance(leaf, int | float):
-            return float(leaf)
-        try:
-            traced = is_traced(leaf)
-            array = leaf if isinstance(leaf, jax.Array) else (jnp if traced else np).asarray(leaf)
-        except ValueError:
-            raise ValueError(
-                f"{name} has lists of unequal lengths. Pass a tuple of them."
-            ) from None
-        if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.floating):
-            raise TypeError(
-                f"{name} holds {type(leaf).__name__} of type {array.dtype}. "
-                "Pass real numbers, arrays of them, or a pytree of those."
-            )
-        return array
-
-    return jax.tree.map(convert, tree, is_leaf=is_number_list)
-
-
-def as_start(name: str, tree: Any) -> Any:
-    """Return `as_arrays`, with floats for integers that would not reach JAX whole."""
-    arrays = as_arrays(name, tree)
-    return jax.tree.map(lambda leaf: leaf.astype(float) if would_wrap(leaf) else leaf, arrays)
-
-
-def would_wrap(leaf: Any) -> bool:
-    """Whether `leaf` holds NumPy integers that JAX would silently cut to 32 bits."""
-    if not isinstance(leaf, np.ndarray | np.integer) or leaf.dtype.kind not in "iu":
-        return False
-    kept = np.iinfo(jax.dtypes.canonicalize_dtype(leaf.dtype))
-    if kept.dtype == leaf.dtype or not leaf.size:
-        return False
-    return int(leaf.min()) < kept.min or int(leaf.max()) > kept.max
-
-
-def is_number_list(node: Any) -> bool:
-    """Whether `node` is a list, or nested lists, of Python or NumPy numbers."""
-    return (
-        isinstance(node, list)
-        and bool(node)
-        and all(isinstance(each, numbers.Number) or is_number_list(each) for each in node)
-    )
-
-
-def is_traced(tree: Any) -> bool:
-    """Whether any leaf is being traced by `jit`, `vmap` or `grad`."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
-
-
-def with_leaves(tree: Any, changes: dict[int, Any]) -> Any:
-    """Return `tree` with the leaves at these places replaced."""
-    leaves, structure = jax.tree.flatten(tree)
-    return jax.tree.unflatten(structure, (dict(enumerate(leaves)) | changes).values())
 
 
 def _has_precision(leaf: Any) -> bool:

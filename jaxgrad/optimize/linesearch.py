@@ -41,7 +41,7 @@ def advance(
     value: Array,
     slope: Array,
     noise: Array,
-    at_limit: Array | bool = False,
+    at_limit: Array,
 ) -> tuple[Search, Array, Array]:
     """Judge the trial at `search.length`: return the next search, `accepted` and `failed`.
 

@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad.optimize.layout import as_start, is_traced, layout_of
+from jaxgrad.optimize.inputs import as_start
+from jaxgrad.optimize.layout import layout_of
 from jaxgrad.optimize.outset import nudge
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.solvers import find_root, least_squares, maximize, minimize
+from jaxgrad.optimize.trees import is_traced
 from jaxgrad.reporting import warn_unconverged
 
 

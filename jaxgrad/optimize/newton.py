@@ -11,7 +11,7 @@ from jaxgrad.optimize.linalg import balanced_eigh, conjugate_gradient, dot, larg
 from jaxgrad.optimize.objective import Objective
 
 # Above this size, forming and factoring the Hessian costs more than solving by products with it.
-DENSE_SIZE = 128
+_DENSE_SIZE = 128
 # The least that a solve by products must shrink the gradient by. It asks for more near the end.
 _LOOSEST = 0.1
 
@@ -30,7 +30,7 @@ class Newton(NamedTuple):
     def propose(self, peak: Array, move: Move) -> tuple[Array, Array]:
         size = largest(move.grad)
         peak = jnp.maximum(peak, size)
-        solve = self._factored if len(move.grad) <= DENSE_SIZE else self._iterated
+        solve = self._factored if len(move.grad) <= _DENSE_SIZE else self._iterated
         step = jax.lax.cond(move.accepted, lambda: solve(move, size / peak), lambda: move.step)
         usable = (dot(step, move.grad) < 0) & jnp.isfinite(step).all()
         return peak, jnp.where(usable, step, -move.grad / size)

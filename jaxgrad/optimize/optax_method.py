@@ -32,8 +32,8 @@ class OptaxMethod(NamedTuple):
 def optax_method(
     optimiser: Any,
     x0: Array,
-    unflatten: Callable[[Array], Any] = lambda x: x,
-    value_fn: Callable[[Any], Array] | None = None,
+    unflatten: Callable[[Array], Any],
+    value_fn: Callable[[Any], Array],
 ) -> OptaxMethod:
     """Wrap `optimiser` for vectors like `x0`. A new one of the same kind compiles nothing.
 

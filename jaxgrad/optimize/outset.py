@@ -18,6 +18,8 @@ from jaxgrad.optimize.watch import tolerance
 _LEAST_EXPONENT = -10
 # and down to this share of the largest exponent, so that sums of their squares stay finite.
 _MOST_SHARE = 0.4
+# The unit may pass that share by this many powers of two, and its own square is still finite.
+_SPARE_BITS = 8
 
 
 def begin(problem: Problem, x0: Any) -> tuple[Problem, Run]:
@@ -66,7 +68,6 @@ def _unit(size: Array, slope: Array) -> Array:
     up = jnp.maximum(_LEAST_EXPONENT - exponents.mean(), 0)
     most = _MOST_SHARE * jnp.finfo(size.dtype).maxexp
     exponent = jnp.minimum(up, most - exponents.max())
-    # The unit's own square must be finite too.
-    exponent = jnp.clip(exponent, -most - 8, most + 8)
+    exponent = jnp.clip(exponent, -most - _SPARE_BITS, most + _SPARE_BITS)
     whole = jnp.where(jnp.isfinite(exponents.sum()), exponent, 0).astype(jnp.int32)
     return jnp.ldexp(jnp.ones_like(size), whole)

@@ -12,13 +12,15 @@ from jaxgrad.data.checks import check_count
 from jaxgrad.optimize import options
 from jaxgrad.optimize.adam import decaying_adam
 from jaxgrad.optimize.function import make_objective
-from jaxgrad.optimize.layout import as_start, is_traced, layout_of
+from jaxgrad.optimize.inputs import as_start
+from jaxgrad.optimize.layout import layout_of
 from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.optax_method import OptaxMethod, optax_method
 from jaxgrad.optimize.plan import Plan
 from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.solve import Schedule
+from jaxgrad.optimize.trees import is_traced
 
 # A covariance of more parameters than this takes gigabytes, and minutes to factor.
 _COVARIANCE_SIZE = 10_000
@@ -88,7 +90,15 @@ def prepare(
         )
     seed = (seed if is_traced(seed) else np.uint32(seed % 2**32)) if stochastic else None
     objective = make_objective(
-        fun, layout, args, data, has_aux=has_aux, sign=sign, squares=squares, exact=not stochastic
+        fun,
+        layout,
+        args,
+        data,
+        has_aux=has_aux,
+        sign=sign,
+        squares=squares,
+        exact=not stochastic,
+        may_stream=not squares,  # Least squares needs all the residuals at once.
     )
     if stochastic:
         batch_size = min(check_count("batch_size", batch_size), objective.rows)

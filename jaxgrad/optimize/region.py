@@ -52,8 +52,7 @@ class Region(NamedTuple):
         """Return the nearest place to `target` that a step from `x` may reach."""
         if self.l1 is None:
             return self.clip(target)
-        side = jnp.where(x == 0, -jnp.sign(steepest), jnp.sign(x))
-        return jnp.where((target * side > 0) | (self.l1 == 0), target, 0)
+        return jnp.where((target * orthant(x, steepest) > 0) | (self.l1 == 0), target, 0)
 
     def proximal(self, target: Array, rate: Array) -> Array:
         """Return where a gradient step to `target` at this rate ends."""
@@ -64,3 +63,8 @@ class Region(NamedTuple):
     def clip(self, x: Array) -> Array:
         """Return the nearest place within the bounds."""
         return x if self.bounds is None else jnp.clip(x, *self.bounds)
+
+
+def orthant(x: Array, steepest: Array) -> Array:
+    """Return the sign that each coordinate keeps, or takes on leaving zero, under an L1 penalty."""
+    return jnp.where(x == 0, -jnp.sign(steepest), jnp.sign(x))

@@ -7,9 +7,10 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxgrad.optimize.layout import is_traced, layout_of
+from jaxgrad.optimize.layout import layout_of
 from jaxgrad.optimize.plan import FIXED_RATE_METHODS
 from jaxgrad.optimize.status import Status
+from jaxgrad.optimize.trees import is_traced
 
 _OUTCOMES = {
     Status.CONVERGED: "converged",
@@ -20,7 +21,7 @@ _OUTCOMES = {
     Status.NO_ROOT: "found no root",
 }
 _ADVICE = {
-    Status.MAX_STEPS: "Raise max_steps (resume= goes on from here), or try method='newton'.",
+    Status.MAX_STEPS: "Raise max_steps (resume= goes on from here), or try another method.",
     Status.DIVERGED: (
         "The objective improves without end. Check its sign (minimize or maximize), "
         "or pass lower and upper."
@@ -40,9 +41,10 @@ _ADVICE = {
 }
 _RATE_ADVICE = _ADVICE | {
     Status.MAX_STEPS: (
-        "Raise max_steps, change the learning rate, or use the default method, which needs none."
+        "Raise max_steps or epochs, change the learning rate, or go on from x with no method and "
+        "no batch_size, which needs no rate."
     ),
-    Status.DIVERGED: "Lower the learning rate, or use the default method, which needs none.",
+    Status.DIVERGED: "Lower the learning rate, or pass no method and no batch_size.",
 }
 
 

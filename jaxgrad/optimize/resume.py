@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgrad.optimize.layout import is_traced
 from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.status import RUNNING, Status
 from jaxgrad.optimize.stepper import Run, select, status_if
+from jaxgrad.optimize.trees import is_traced
 from jaxgrad.optimize.watch import tolerance
 
 # What a saved run holds to, in the order of `_setting`.

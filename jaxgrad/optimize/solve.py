@@ -10,13 +10,13 @@ from jax import Array
 
 from jaxgrad.optimize import rounds
 from jaxgrad.optimize.history import RECORDS, make_trace
-from jaxgrad.optimize.layout import is_traced
 from jaxgrad.optimize.outset import begin
 from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.resume import restore, saved
 from jaxgrad.optimize.status import Status
 from jaxgrad.optimize.stepper import Run
+from jaxgrad.optimize.trees import is_traced
 from jaxgrad.optimize.verdict import calls_function, finish
 from jaxgrad.programs import outermost
 from jaxgrad.reporting import progress_bar, warn_unconverged

@@ -21,6 +21,8 @@ RUNAWAY = 1e3
 _MOST_SWINGS = 10
 # A method's own exact step is trusted, with no further test, at this share of the tolerance.
 _CERTAIN = 1 / 32
+# A value is as good as zero at the tolerance to this power: a square of errors of eps squared.
+_NOTHING_POWER = 8
 
 
 class Tolerances(NamedTuple):
@@ -61,7 +63,8 @@ class Course(NamedTuple):
 
     def is_nothing(self, value: Array) -> Array:
         """Whether `value` is as good as zero. One merely far below the first may level off."""
-        return jnp.abs(value) <= tolerance(value) ** 8 * jnp.minimum(jnp.abs(self.first_value), 1)
+        share = tolerance(value) ** _NOTHING_POWER
+        return jnp.abs(value) <= share * jnp.minimum(jnp.abs(self.first_value), 1)
 
 
 class Stopping(NamedTuple):

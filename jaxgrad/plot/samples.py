@@ -4,7 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxgrad.data.columns import Text, is_frame, is_pandas, open_frame, read_columns
+from jaxgrad.data.columns import (
+    Text,
+    by_position,
+    is_frame,
+    open_frame,
+    read_columns,
+    speaking_of,
+)
 from jaxgrad.data.picking import scattered
 from jaxgrad.data.tables import column_names
 
@@ -34,8 +41,9 @@ def read_rows(name: str, table: Any, rows: np.ndarray | slice) -> np.ndarray:
     """Return these rows of an array or a frame, which must hold numbers."""
     if not is_frame(table):
         return as_floats(name, np.asarray(table)[rows])
-    frame, labels = open_frame(table)
-    columns = list(read_columns(frame.iloc[rows] if is_pandas(frame) else frame[rows], labels))
+    with speaking_of(name):
+        frame, labels = open_frame(table)
+        columns = list(read_columns(by_position(frame)[rows], labels))
     for label, column in zip(labels, columns, strict=True):
         if isinstance(column, Text):
             raise TypeError(

@@ -22,6 +22,7 @@ _MOST_ROWS = 10_000
 _CALL_NUMBERS, _CALL_POINTS = 1 << 21, 2048
 # How closely the function must give a result's value again, as a share of it and of the first one.
 _RELATIVE, _OF_START = 1e-2, 1e-5
+# The first steps are enough to tell a function from its square.
 _PROBED_STEPS = 4
 
 
@@ -53,7 +54,7 @@ def surface_of(
     """Return `fun` as the solver read it, given the flat `path` of `result` and its `values`."""
     layout, has_aux = layout_of(result.x), result.aux is not None
     objective = make_objective(
-        fun, layout, args, data, has_aux=has_aux, sign=1, squares=True, exact=True
+        fun, layout, args, data, has_aux=has_aux, sign=1, squares=True, exact=True, may_stream=True
     )
     is_single = objective.count_residuals(path[0].astype(layout.dtype)) == objective.rows
     probed = path[:_PROBED_STEPS], values[:_PROBED_STEPS]
@@ -94,7 +95,9 @@ def _was_squared(
 
 
 def _cost(objective: Objective) -> int:
-    return max(sum(np.size(leaf) for leaf in jax.tree.leaves(objective)), 1)
+    rows = objective.data and objective.data.arrays
+    leaves = jax.tree.leaves((objective.function, objective.args, rows))
+    return max(sum(map(np.size, leaves)), 1)
 
 
 def _readings(objective: Objective, points: np.ndarray) -> np.ndarray:

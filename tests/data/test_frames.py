@@ -32,7 +32,7 @@ def read(request):
 
 
 def learn(X, baseline=False):
-    return learn_and_encode(X, baseline=baseline)
+    return learn_and_encode(X, baseline=baseline, weigh=lambda count: None)
 
 
 def categories(make, values):

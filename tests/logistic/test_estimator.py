@@ -223,6 +223,8 @@ def test_progress_is_shown_only_on_request(capsys):
         ({"y": ["Yes", "No", "yes ", "No"] * 100}, {}, "only by case, spaces"),
         ({"y": X[:, 0]}, {}, "continuous"),
         ({"y": np.arange(400)}, {}, "identifiers"),
+        ({"X": np.ones((10**6, 1)), "y": np.arange(10**6)}, {}, "identifiers"),
+        ({"y": np.ma.masked_array(y, np.arange(400) == 7)}, {}, r"y has NaN.*row 7"),
         ({"sample_weight": changed(y, 3, -1.0)}, {}, r"negative \(row 3\)"),
         ({"sample_weight": changed(y, 3, np.inf)}, {}, "sample_weight has NaN"),
         ({"sample_weight": y}, {}, "only one class"),

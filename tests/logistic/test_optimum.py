@@ -232,6 +232,25 @@ def test_a_redundant_column_changes_no_probability(extra):
     )
 
 
+@pytest.mark.parametrize("seconds", [1, 30])
+def test_a_ridge_fits_the_difference_of_two_timestamps_or_says_that_it_may_not(seconds):
+    X, y = tables.dense(400, 3)
+    start = 1.7e9 + 3e7 * X[:, 2].astype(float)
+    stamps = np.c_[start, start + seconds * X[:, 0], X[:, 1]]
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        model = jg.LogisticRegression(fit_intercept=False).fit(stamps, y)
+    # The same objective in coordinates that are well conditioned.
+    back = np.array([[1e-9, -1 / seconds, 0], [0, 1 / seconds, 0], [0, 0, 1]])
+    plain = np.c_[start * 1e-9, (stamps[:, 1] - start) / seconds, X[:, 1]]
+    best = optimize.minimize(
+        lambda v: np.logaddexp(0, (1 - 2 * y) * (plain @ v)).sum() + np.square(back @ v).sum() / 2,
+        np.zeros(3),
+    )
+    assert bool(caught) != model.converged_
+    gap = baseline.objective(stamps, y, model.coef_, 0) - best.fun
+    assert gap < (1e-3 if model.converged_ else 0.1)
+
+
 def test_no_intercept_means_none():
     X, y = tables.dense(400, 3, "raw")
     model = jg.LogisticRegression(fit_intercept=False).fit(X, y)

@@ -182,3 +182,14 @@ def test_a_missing_category_is_a_level_however_it_is_typed():
     assert model.n_clusters_ == 2
     np.testing.assert_array_equal(model.transform(votes), votes)
     assert model.predict(votes[:1].astype(object).replace(np.nan, None)) == model.labels_[0]
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan", "mixed"])
+@pytest.mark.parametrize("step", [0.3, 1])
+def test_the_steps_of_a_rounded_column_part_no_clusters(metric, step):
+    rng = np.random.default_rng(0)
+    truth = rng.integers(2, size=2000)
+    X = rng.normal(size=(2000, 2)) + 8 * truth[:, None]
+    X[:, 0] = (X[:, 0] / step).round() * step
+    labels = jg.ModeShift(metric=metric).fit_predict(pd.DataFrame(X))
+    assert adjusted_rand_score(truth, labels) > 0.99

@@ -5,6 +5,7 @@ import doctest
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import jaxgrad as jg
@@ -194,7 +195,7 @@ def test_a_kernel_function_is_compiled_once_and_never_stale(points, compilations
         ({"tol": -1}, "tol is -1"),
         ({"max_steps": 0}, "max_steps is 0"),
         ({"weights": np.ones(3)}, "each of the 400 reference rows"),
-        ({"weights": np.arange(400) - 1}, "weights is negative, NaN or inf in row 0"),
+        ({"weights": np.arange(400) - 1}, r"weights is negative \(row 0\)"),
         ({"weights": np.zeros(400)}, "weights is 0 for every row"),
         ({"reference": np.ones((5, 2))}, "3 columns and reference has 2"),
         ({"reference": [[0, np.inf, 0]]}, "reference has NaN or inf in column 1"),
@@ -252,3 +253,10 @@ def test_a_fill_value_that_would_erase_distances_and_a_traced_bandwidth_are_refu
         jg.mode_shift([[0.0], [1.0], [1e300]])
     with pytest.raises(TypeError, match="bandwidth is"):
         jax.grad(lambda h: jg.mode_shift(np.eye(3), kernel="flat", bandwidth=h).points.sum())(1.0)
+
+
+def test_arrow_tables_are_matched_by_the_names_of_their_columns():
+    reference = pa.table({"a": [0.0, 1, 2, 9], "b": [0.0, 0, 0, 0]})
+    assert jg.mode_shift(reference[:1], reference, k=3).points["a"].to_pylist() == [1]
+    with pytest.raises(ValueError, match=r"points has columns \['b', 'a'\]"):
+        jg.mode_shift(reference.select(["b", "a"]), reference)

@@ -75,7 +75,7 @@ def test_the_line_search_finds_the_length_of_any_direction(drive, factor):
 
 @drivers
 def test_a_run_goes_on_as_if_it_had_not_stopped(drive):
-    method = optax_method(optax.adam(0.1), np.zeros(3))
+    method = optax_method(optax.adam(0.1), np.zeros(3), lambda x: x, None)
     stepper = Stepper(Partial(bowl, CENTRE), method, SmallGradient(0.0))
     whole, whole_trace = drive(stepper, np.zeros(3), 30, aux_of)
     half, head = drive(stepper, np.zeros(3), 12, aux_of)

@@ -64,6 +64,10 @@ def on_two_processes(rank):
         jg.LogisticRegression().fit(X[own], Y[own] * (np.nan if rank else 1))
     with pytest.raises(ValueError, match="differ in alpha"):
         jg.LogisticRegression(alpha=rank + 1).fit(X[own], Y[own])
+    with pytest.raises(ValueError, match="differ in class_weight"):
+        jg.LogisticRegression(class_weight={rank: 5}).fit(X[own], Y[own])
+    with pytest.raises(ValueError, match="differ in the folds"):
+        jg.LogisticRegressionCV(cv=3 + rank).fit(X[own], Y[own])
     with pytest.raises(ValueError, match="differ in x0"):
         jg.minimize(lambda x, row: (x - row) ** 2, rank, data=np.arange(rank + 2.0))
     almost = np.zeros((5_000_000, 1))

@@ -22,8 +22,14 @@ from jaxgrad.placement import host_or_device
 _FEWEST_ROWS = 512
 # Padding costs a dense search time, so it has this many sizes between two powers of two.
 _DENSE_SIZES = 8
+# Up to this many columns a tree beats matrix products, however few the rows.
+_TREE_COLUMNS = 4
 # Each further column makes a tree see more tiles, and it needs four times these rows to pay.
 _TREE_ROWS = 1024
+# A shortlist has a quarter more rows than k, and at least these: room for ties and for rounding.
+_LEAST_SPARE = 12
+# The widest data on which a card has confirmed the Pallas kernels.
+_CHECKED_COLUMNS = 64
 
 
 class Search(Protocol):
@@ -68,7 +74,7 @@ def spatial_order(rows: Table, reference: Table) -> Table:
 
 def _suits_tree(reference: Table) -> bool:
     rows, columns = reference.shape
-    extra = columns - backend.shift_tuning().tree_columns
+    extra = columns - _TREE_COLUMNS
     return extra <= 0 or rows >= _TREE_ROWS * 4**extra
 
 
@@ -76,7 +82,7 @@ def _walker(
     reference: Table, weights: np.ndarray | None, kernel: Kernel
 ) -> Callable[[tree.Tree], Search] | None:
     """Return the search that walks a tree on this device, if there is one."""
-    if backend.default_device().platform == "cpu":
+    if backend.on_cpu():
         return TreeSearch
     # Pallas lowers only some operations, so a user's function stays with XLA.
     if _may_fuse(reference, weights, kernel) and not isinstance(kernel, Custom | OnSphere):
@@ -122,14 +128,13 @@ def _dense_size(rows: int) -> int:
 
 
 def _candidates(kernel: Knn) -> int:
-    """Those beyond k leave room for ties, and for the rounding of the products."""
-    return round_up(int(kernel.k) + max(int(kernel.k) // 4, 12), GROUP)
+    return round_up(int(kernel.k) + max(int(kernel.k) // 4, _LEAST_SPARE), GROUP)
 
 
 def _may_fuse(reference: Table, weights: np.ndarray | None, kernel: Kernel) -> bool:
     """Whether to use a Pallas kernel. By default only in the form that a card has confirmed."""
-    plain = reference.dtype == np.float32 and weights is None and reference.shape[1] <= 64
-    checked = plain and isinstance(kernel, Knn)
+    plain = reference.dtype == np.float32 and weights is None
+    checked = plain and isinstance(kernel, Knn) and reference.shape[1] <= _CHECKED_COLUMNS
     return backend.has_fused_kernels() if checked else backend.has_unchecked_kernels()
 
 

@@ -18,11 +18,6 @@ from jaxgrad.modes.search.smallest import ranked
 _FEW_ROWS = 192
 
 
-def static() -> Any:
-    """Mark a field of a search that shapes its program."""
-    return dataclasses.field(metadata={"static": True})
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class DenseSearch:
@@ -30,7 +25,8 @@ class DenseSearch:
 
     rows: Array
     weights: Array | None
-    keep: int = static()  # At least k; few values of it serve every k.
+    # At least k; few values of it serve every k.
+    keep: int = dataclasses.field(metadata={"static": True})
 
     def pull(
         self, kernel: Kernel, points: Position, radius: Array, moving: Array

@@ -18,6 +18,7 @@ from jaxgrad.modes.search.dense import DenseSearch
 from jaxgrad.modes.search.products import Centred, centred, product_error
 from jaxgrad.native import at, call_natively, put
 
+# Rows that are skipped or multiplied together. Fewer skip more, and multiply more slowly.
 TILE = 512
 # Places in a shortlist beyond those that it must fill. With more, a bound is found in fewer tries.
 SPARE = 16
