@@ -14,6 +14,8 @@ from bench.timing import PAUSE_SECONDS, clock, duration
 # A call this slow is not repeated, and such a peer is not run at the next size.
 _SLOW_SECONDS = 0.7
 _SECONDS_EACH = 0.15
+# A first call this slow is nearly all work, and stands for the later ones too.
+_ALL_WORK_SECONDS = 20
 
 
 def _later(call: Callable[[], Any]) -> float:
@@ -30,7 +32,7 @@ def _line(row: sweep.Row) -> str:
     for size in row.sizes:
         ours, peer, share = row.make(size)
         first = clock(ours)[0]
-        laters.append(_later(ours))
+        laters.append(first if first > _ALL_WORK_SECONDS else _later(ours))
         cells.append(f"{first:.1f} s, {duration(laters[-1])}")
         if peer and theirs < _SLOW_SECONDS:
             theirs = clock(peer)[0]

@@ -1,5 +1,6 @@
 """The levels of a text column: learn them, match new rows to them, and refuse what is misread."""
 
+import html
 import re
 import unicodedata
 from collections import Counter
@@ -25,12 +26,14 @@ _PLAIN_NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
 # As people and spreadsheets write them: 1,5  1 200  $4.50  (12)  35%  '19  19 €.
 _NUMBER = re.compile(r"[-+−–(\s'$€£¥₹]*[.,]?\d[\d.,'’\s]*([eE][-+]?\d+)?[-%)\s$€£¥₹]*")
 _AMOUNT = re.compile(r"\s*(?:[-+]?\d[\d.,\s]*([^\d.,\s]\D*)|([A-Z]{3}) [-+]?\d[\d.,\s]*)")
-# Characters with no width, a terminal's colour codes, and the tags that format text in HTML.
-_INVISIBLE = re.compile(
-    "[\0\u00ad\u200b-\u200f\u2060\ufeff]|\x1b\\[[\\d;]*m|&nbsp;"
-    r"|(?i:</?([abipu]|br|div|em|font|span|strong)(\s[^<>]*)?/?>)"
+# Characters with no width, a terminal's colour codes, and line breaks as HTML and Excel spell them.
+_INVISIBLE = re.compile(r"[\0\u00ad\u200b-\u200f\u2060\ufeff]|\x1b\[[\d;]*m|<br ?/?>|_x000d_")
+# Text inside a pair of HTML or BBCode tags, inside Markdown's emphasis, or as its link.
+_MARKUP = re.compile(
+    r"[<\[](\w+)[^<>\[\]]*[>\]](?P<a>.*?)[<\[]/\1[>\]]"
+    r"|^([*_~`]+)(?P<b>.+?)\3$|^\[(?P<c>.+)\]\(.+\)$"
 )
-_EMPHASIS = re.compile(r"^\s*(\*\*?|__?|`)([^*_`].*?)\1\s*$")  # As in Markdown.
+_STRAY_MARKS = " .,;'\"‘’“”"
 _DATE = re.compile(
     r"\s*(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/.])(\d\d?|[A-Za-z]{3})\3(\d\d){1,2})([T\s].*)?"
 )
@@ -166,8 +169,11 @@ def find_twins(values: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 def _fold(value: str) -> str:
     """Return what is left of a level without its letter case, markup, and stray spaces or marks."""
-    visible = _EMPHASIS.sub(r"\2", _INVISIBLE.sub("", unicodedata.normalize("NFKC", value)))
-    return " ".join(visible.casefold().split()).strip(" .,;'\"") or value
+    text = unicodedata.normalize("NFKC", html.unescape(value)).casefold().removeprefix('="')
+    text, found = " ".join(_INVISIBLE.sub("", text).split()), 1
+    while found:
+        text, found = _MARKUP.subn(r"\g<a>\g<b>\g<c>", text.strip(_STRAY_MARKS))
+    return text or value
 
 
 def _quote(column: Text, which: Sequence[int]) -> str:

@@ -34,6 +34,8 @@ def number_labels(y: Any, count: int, known: Any = None) -> Numbered:
             f"y has {len(classes):,} different values in {count:,} rows, so they are identifiers "
             "or amounts. Pass class labels."
         )
+    if not str(getattr(y, "dtype", "")).lower().startswith(("categor", "enum")):
+        _refuse_twins([each for each in classes.tolist() if isinstance(each, str)])
     return Numbered(classes, numbers)
 
 
@@ -117,14 +119,17 @@ def _classes(values: np.ndarray) -> np.ndarray:
         raise ValueError(
             f"Unknown label type: y is continuous ({classes[:3].tolist()}, ...). Pass class labels."
         )
-    for label, other in find_twins([each for each in classes.tolist() if isinstance(each, str)]):
-        # Single letters, as in a set of characters, are classes in either case.
-        if max(len(label), len(other)) > 1:
-            raise ValueError(
-                f"y has the labels {label!r} and {other!r}, which differ only by case, spaces or "
-                "stray marks. Spell each class one way, or number the classes."
-            )
     return classes
+
+
+def _refuse_twins(names: list[str]) -> None:
+    for name, other in find_twins(names):
+        # Single letters, as in a set of characters, are classes in either case.
+        if max(len(name), len(other)) > 1:
+            raise ValueError(
+                f"y has the labels {name!r} and {other!r}, which differ only by case, spaces or "
+                "stray marks. Spell each class one way, or give y the category type."
+            )
 
 
 def _numbers(y: Any, classes: np.ndarray) -> Any:

@@ -76,7 +76,7 @@ def probabilities(margins: Any, log: bool) -> Any:
 def choices(margins: Any, threshold: float | None) -> Any:
     """Return each row's class number: the likeliest, or 1 from a probability of `threshold` up."""
     if margins.shape[1] > 1:
-        return margins.argmax(axis=1)
+        return margins.argmax(axis=1).astype(np.int32)
     if threshold is None:
         return (margins[:, 0] > 0).astype(np.int8)
     return (probabilities(margins, False)[:, 1] >= threshold).astype(np.int8)

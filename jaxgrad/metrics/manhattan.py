@@ -6,7 +6,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxgrad.metrics.containers import read_numbers
-from jaxgrad.metrics.space import CHART_COLUMNS, TIED, Chart, Data, Geometry
+from jaxgrad.metrics.space import CHART_COLUMNS, TIED, Chart, Data, Geometry, check_magnitude
 from jaxgrad.metrics.tiles import Tiled
 
 
@@ -16,7 +16,9 @@ class Manhattan:
     def read(self, name: str, given: Any) -> Data:
         data = read_numbers(name, given, series=True)
         # Sums of float32 differences would round, and so break ties between neighbours.
-        return data._replace(rows=np.asarray(data.rows, np.float64))
+        rows = np.asarray(data.rows, np.float64)
+        check_magnitude(name, np.abs(rows).max())
+        return data._replace(rows=rows)
 
     def geometry(self, reference: np.ndarray) -> Geometry:
         def average(points: np.ndarray, members: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -10,12 +10,14 @@ from jaxgrad.data.columns import Column, Text, is_frame, speaking_of
 from jaxgrad.data.levels import find_fault, is_padded, parse_numbers
 from jaxgrad.metrics.cells import Coding, Sheet, encode, learn_coding, open_sheet
 from jaxgrad.metrics.hamming import majority
-from jaxgrad.metrics.space import CHART_COLUMNS, Chart, Data, Geometry
+from jaxgrad.metrics.space import CHART_COLUMNS, Chart, Data, Geometry, check_magnitude
 from jaxgrad.metrics.tiles import Tiled
 
 # Two levels lie this many ranges apart, about one standard deviation of a normal column. With more,
 # every combination of levels is a cluster, even of columns that are pure noise.
 _MISMATCH = 0.2
+# A level costs a tree less than an amount does, but every distance reads all the axes.
+_CHART_AXES = 32
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -47,7 +49,9 @@ class MixedSpace(NamedTuple):
         return cls(learn_coding(sheet, mask), np.array(ranges))
 
     def read(self, name: str, given: Any) -> Data:
-        return encode(open_sheet(name, given), self.coding)
+        data = encode(open_sheet(name, given), self.coding)
+        check_magnitude(name, float(np.abs(data.rows).max()))
+        return data
 
     def geometry(self, reference: np.ndarray) -> Geometry:
         categorical = np.array([levels is not None for levels in self.coding])
@@ -75,7 +79,7 @@ class MixedSpace(NamedTuple):
     def _chart(self, reference: np.ndarray) -> Chart | None:
         """Give each level an axis, and one more to the levels that the reference lacks."""
         widths = [1 if levels is None else len(levels) + 1 for levels in self.coding]
-        if sum(widths) > CHART_COLUMNS:
+        if self.coding.count(None) > CHART_COLUMNS or sum(widths) > _CHART_AXES:
             return None
         centre = np.median(reference, axis=0)
 

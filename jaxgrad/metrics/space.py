@@ -9,8 +9,9 @@ from jaxgrad.data.tables import Table
 
 # No one table that a shift builds may be larger. It is fixed, so a call that works is portable.
 MOST_BYTES = 4 << 30
-# A chart of more columns than this is no quicker than measuring every pair.
-CHART_COLUMNS = 24
+# With more columns of amounts than this, a tree may be slower than measuring every pair.
+CHART_COLUMNS = 8
+_LARGEST_AMOUNT = 1e150
 # Shares of a window's weight that differ by less than this are equal but for rounding.
 TIED = 1e-12
 
@@ -76,6 +77,15 @@ def check_size(size: int, need: str, cure: str) -> None:
         raise ValueError(
             f"{need} would take {size / 2**30:,.1f} GiB, and the limit is {MOST_BYTES >> 30} GiB. "
             f"{cure}"
+        )
+
+
+def check_magnitude(name: str, largest: float) -> None:
+    """Refuse amounts so large that their squares would overflow."""
+    if largest > _LARGEST_AMOUNT:
+        raise ValueError(
+            f"{name} has a value of size {largest:.3g}, beside which other distances would "
+            "vanish. Drop the rows with such fill values, or rescale the data."
         )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from jaxgrad.capture import capture
 from jaxgrad.data.tables import Table
 from jaxgrad.metrics.euclidean import scale_exponent
+from jaxgrad.metrics.space import check_magnitude
 from jaxgrad.modes import kernels
 from jaxgrad.modes.arguments import Options
 from jaxgrad.modes.indexes import Index
@@ -19,9 +20,6 @@ from jaxgrad.placement import host_or_device
 _K_PER_ROOT, _LEAST_K = 0.6, 3
 # It stops here, so that a group of a few dozen rows keeps its mode in large data.
 _LARGEST_K = 50
-# The k-th distance in default bandwidths. There a smooth kernel has fallen to about 1%, and moves
-# points as far as a sharp one does. Under a wider one they creep for more steps the more they are.
-_BANDWIDTHS = {"gaussian": 3, "sigmoid": 5}
 # Default tolerances, as shares of the window's radius. Under a sharp window a point arrives
 # exactly, and the tolerance only has to exceed rounding; under a smooth one it creeps for ever.
 _SHARP_TOL, _SMOOTH_TOL = 1e-5, 1e-3
@@ -31,7 +29,6 @@ _NOISE = 16
 _LEFT_OUT = 100
 # float32 data beyond this may hold a fill value, such as 1e37, that dwarfs the other distances.
 _LARGEST_SINGLE = 2.0**60
-_LARGEST_DOUBLE = 1e150
 
 
 class Density(Protocol):
@@ -68,11 +65,7 @@ class Units(NamedTuple):
     @classmethod
     def of(cls, *tables: Table, widen: bool) -> "Units":
         largest = max(float(_largest(table)) for table in tables)
-        if largest > _LARGEST_DOUBLE:
-            raise ValueError(
-                f"points or reference has a value of size {largest:.3g}, beside which other "
-                "distances would vanish. Drop the rows with such fill values, or rescale the data."
-            )
+        check_magnitude("points or reference", largest)
         narrow = largest < _LARGEST_SINGLE and all(table.dtype == np.float32 for table in tables)
         dtype: np.dtype[Any] = np.dtype(np.float32 if narrow and not widen else np.float64)
         return cls(dtype, min(scale_exponent(largest), np.finfo(dtype).maxexp - 4))
@@ -133,8 +126,9 @@ def make_tolerance(options: Options, units: Units, least: float = 0) -> Toleranc
 
 
 def default_bandwidth(kernel: Any, density: Density, k: int) -> float:
-    """Return the bandwidth at which a window of `kernel` usually ends at the k-th nearest row."""
-    return _typical_radius(density, k) / (1 if callable(kernel) else _BANDWIDTHS.get(kernel, 1))
+    """Return the bandwidth that spans about `k` rows."""
+    # sech is about twice as wide as a Gaussian of the same bandwidth.
+    return _typical_radius(density, k) / (2 if kernel == "sigmoid" else 1)
 
 
 def _typical_radius(density: Density, k: int) -> float:

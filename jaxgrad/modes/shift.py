@@ -33,6 +33,15 @@ class Shift(NamedTuple):
     # for numbers of one shape, and otherwise a list whose entries are like `points`.
     trace: Any
 
+    def __repr__(self) -> str:
+        lines = [f"Shift of {len(self.steps):,} points, {int(self.converged.sum()):,} at rest"]
+        lines.append(f"  {'':<12}{'least':>10}{'median':>10}{'most':>10}")
+        for name in ("total_shift", "steps"):
+            values = np.asarray(getattr(self, name))
+            figures = "".join(f"{each(values):>10.4g}" for each in (np.min, np.median, np.max))
+            lines.append(f"  {name:<12}{figures}")
+        return "\n".join(lines)
+
 
 def mode_shift(
     points: Any,
@@ -62,8 +71,7 @@ def mode_shift(
             exp(-u²/2), `"flat"` by u ≤ 1 and `"sigmoid"` by sech(u). Or a JAX function of u.
         k: The default is 0.6 times the root of the reference's row count, from 3 to 50.
         bandwidth: For every kernel but `"knn"`. The default is the median distance from a
-            reference row to its k-th nearest: a third of it for `"gaussian"`, a fifth for
-            `"sigmoid"`.
+            reference row to its k-th nearest, or half of that for `"sigmoid"`.
         metric: A distance and its average: `"euclidean"` (mean; columns are never rescaled),
             `"manhattan"` (median), `"cosine"` or `"haversine"` (mean on the sphere), `"hamming"`
             (majority), `"mixed"` or `metrics.Mixed`, `"dtw"` or `metrics.DTW`, a function of two

@@ -111,6 +111,8 @@ def test_an_unseen_level_has_no_effect_or_is_refused_with_a_baseline(make):
     [
         *["MALE", " Male", "male\xa0", "Male.", "Male\u200b", "Ｍale"],
         *["<b>Male</b>", "Male<br/>", "**Male**", "`Male`", "\x1b[1;31mMale\x1b[0m"],
+        *["<td><s>Male</s></td>", "[b]Male[/b]", "***Male***.", "[Male](x)", "Male&#160;"],
+        *["“Male”", "Male_x000D_", '="Male"'],
     ],
 )
 def test_a_level_in_another_case_or_with_spaces_is_refused(make, spelling):
@@ -377,5 +379,5 @@ def test_a_last_row_that_is_a_sum_by_chance_is_data(make, x):
 
 
 def test_marks_that_are_part_of_a_level_keep_it_apart(make):
-    levels = ["A", "A*", "A**", "<A", "A>", "A<low>", "A_", "<b>", "<i>"]
+    levels = ["A", "A*", "A**", "<A", "A>", "A<B>", "A<U>", "A_", "<b>", "<i>"]
     assert len(coded_names(learn(make({"c": levels}))[1])) == len(levels)

@@ -98,6 +98,11 @@ def test_any_labels_give_the_same_fit_and_come_back(labels):
     np.testing.assert_array_equal(model.predict(X) == np.asarray(labels), fit().predict(X) == y)
 
 
+def test_labels_of_the_category_type_may_differ_by_case():
+    labels = pd.Series(np.where(y, "aa", "Aa"), dtype="category")
+    assert_same_fit(fit(y=labels), fit())
+
+
 def test_a_column_of_labels_gives_the_same_fit():
     with pytest.warns(DataConversionWarning):
         assert_same_fit(fit(y=y[:, None]), fit())
@@ -175,8 +180,9 @@ def test_huge_logits_keep_finite_log_probabilities(classes):
     np.testing.assert_allclose(np.exp(logs), model.predict_proba(X * 1e4), atol=1e-6)
 
 
-def test_jax_input_gives_jax_output():
-    model = fit()
+@pytest.mark.parametrize("classes", [2, 3])
+def test_jax_input_gives_jax_output(classes):
+    model = fit(y=y + np.arange(400) % 2 * y * (classes - 2))
     for method in (model.predict, model.predict_proba, model.decision_function):
         answer = method(jnp.asarray(X))
         assert isinstance(answer, jax.Array)

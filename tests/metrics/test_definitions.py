@@ -227,7 +227,7 @@ def test_the_default_bandwidth_is_in_the_units_of_the_metric(name):
     case = CASES[name]
     kth = [sorted(case.distance(point, row) for row in case.data)[K - 1] for point in case.data]
     model = jg.ModeShift("gaussian", k=K, metric=case.metric).fit(case.data)
-    assert model.bandwidth_ == pytest.approx(np.median(kth) / 3)
+    assert model.bandwidth_ == pytest.approx(np.median(kth))
     assert adjusted_rand_score(TRUTH, model.labels_) == 1
 
 

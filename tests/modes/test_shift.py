@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pyarrow as pa
 import pytest
+from scipy.spatial import cKDTree
 
 import jaxgrad as jg
 from jaxgrad.modes import shift
@@ -260,3 +261,24 @@ def test_arrow_tables_are_matched_by_the_names_of_their_columns():
     assert jg.mode_shift(reference[:1], reference, k=3).points["a"].to_pylist() == [1]
     with pytest.raises(ValueError, match=r"points has columns \['b', 'a'\]"):
         jg.mode_shift(reference.select(["b", "a"]), reference)
+
+
+def test_a_shift_prints_as_a_short_table():
+    assert repr(jg.mode_shift([[0.0], [1.0], [5.0]], k=3)).splitlines() == [
+        "Shift of 3 points, 3 at rest",
+        "                   least    median      most",
+        "  total_shift          1         2         3",
+        "  steps                2         2         2",
+    ]
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan", "mixed"])
+def test_an_amount_whose_square_would_overflow_is_refused(metric):
+    with pytest.raises(ValueError, match=r"a value of size 1e\+300"):
+        jg.mode_shift(pa.table({"a": [0.0, 1, 2, 1e300]}), metric=metric)
+
+
+@pytest.mark.parametrize(("kernel", "share"), [("flat", 1), ("gaussian", 1), ("sigmoid", 0.5)])
+def test_the_default_bandwidth_follows_the_kth_distance(kernel, share):
+    kth = cKDTree(X).query(X, [12])[0]
+    assert jg.ModeShift(kernel).fit(X).bandwidth_ == pytest.approx(share * np.median(kth))
