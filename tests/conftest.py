@@ -20,7 +20,7 @@ def x64():
         yield
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def quick_compiler():
     """Leave out most of XLA's optimisations, for tests that compile much and compute little."""
     jax.config.update("jax_disable_most_optimizations", True)

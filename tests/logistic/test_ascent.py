@@ -10,6 +10,8 @@ import jaxgrad as jg
 from bench import tables
 from bench.baselines import logistic as baseline
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 
 def relative_excess(model, X, y):
     best = baseline.objective(X, y, *baseline.newton(X, y))

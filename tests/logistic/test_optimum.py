@@ -264,6 +264,8 @@ def test_no_intercept_means_none():
 )
 def test_a_pass_over_a_large_device_array_equals_numpy(columns, weighted):
     # On a Hopper GPU, with JAXGRAD_UNCHECKED_KERNELS=1, this is the fused kernel.
+    if not weighted and jax.default_backend() == "cpu":
+        pytest.skip("The other widths differ only in that kernel.")
     X, y = tables.dense(17_000_003 // columns, columns, "independent")
     weights = np.arange(len(y)) % 3 if weighted else np.ones(len(y))
     model = jg.LogisticRegression(alpha=0, solver="gd", learning_rate=1.0, max_iter=2)

@@ -168,6 +168,7 @@ def assert_same(found, expected):
 @pytest.mark.parametrize(
     ("name", "kernel"), [*product(CASES, ["knn", *PROFILES, cauchy]), ("wide cosine", "gaussian")]
 )
+@pytest.mark.usefixtures("quick_compiler")
 def test_weighted_steps_equal_brute_force(name, kernel):
     case = CASES.get(name, WIDE_COSINE)
     masses = np.random.default_rng(1).integers(1, 4, ROWS)

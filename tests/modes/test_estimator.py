@@ -23,6 +23,7 @@ def blobs():
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
+@pytest.mark.usefixtures("quick_compiler")
 def test_scikit_learn_accepts_it():
     results = check_estimator(jg.ModeShift(), on_fail=None)
     assert [each for each in results if each["status"] == "failed"] == []

@@ -279,6 +279,6 @@ def test_an_amount_whose_square_would_overflow_is_refused(metric):
 
 
 @pytest.mark.parametrize(("kernel", "share"), [("flat", 1), ("gaussian", 1), ("sigmoid", 0.5)])
-def test_the_default_bandwidth_follows_the_kth_distance(kernel, share):
-    kth = cKDTree(X).query(X, [12])[0]
-    assert jg.ModeShift(kernel).fit(X).bandwidth_ == pytest.approx(share * np.median(kth))
+def test_the_default_bandwidth_follows_the_kth_distance(points, kernel, share):
+    kth = cKDTree(points).query(points, [12])[0]
+    assert jg.ModeShift(kernel).fit(points).bandwidth_ == pytest.approx(share * np.median(kth))
