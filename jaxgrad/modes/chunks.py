@@ -44,9 +44,12 @@ def climb_all(
     xp, home = points.__array_namespace__(), backend.default_device()
     share = power_of_two(-(-len(points) // len(plan.devices)))
     size = min(max(share, _FEWEST_POINTS), backend.shift_tuning().chunk_points)
-    starts, count, source = _distinct(points, order, round_up(len(points), size) + size)
+    threads = backend.cores() if xp is np else 1
+    # A chunk that is not full may start anywhere, and still reads `size` rows.
+    capacity = round_up(len(points), size) + size * (threads > 1)
+    starts, count, source = _distinct(points, order, capacity)
     count, advance = int(count), jitted(loop.advance, backend.shift_tuning().options)
-    each = _even_share(count, size, backend.cores() if xp is np else 1)
+    each = _even_share(count, size, threads)
     firsts = range(0, count, each)
     movers = [jax.device_put(mover, device) for device in plan.devices[: len(firsts)]]
     settled, abandoned = dict.fromkeys(firsts, 0), threading.Event()

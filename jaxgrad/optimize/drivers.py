@@ -8,7 +8,7 @@ argument, so pass the same function every time. A run that used up its steps has
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -51,17 +51,17 @@ def run_compiled(
     max_steps: int,
     record: Record | None = None,
     report: Report | None = None,
-    is_foreign: bool = False,
+    foreign: Hashable = None,
 ) -> tuple[Run, Any]:
     """Run in a compiled loop, calling `report(run)` a few times a second.
 
-    The loop is entered once a chunk, so large arrays in `stepper` should be on the device. An
-    evaluator `is_foreign` if it calls a user's function, which may do anything and take any time.
+    The loop is entered once a chunk, so large arrays in `stepper` should be on the device. If
+    the evaluator calls a user's function, which may take any time, `foreign` names that work.
     """
     run = origin if isinstance(origin, Run) else _start(stepper, origin)
-    chunk = outermost(_chunk, "record", is_foreign=is_foreign)
+    chunk = outermost(_chunk, "record", is_foreign=foreign is not None)
     pieces = []
-    for turns in chunk_lengths(1 if is_foreign else _QUICK_TURNS):
+    for turns in chunk_lengths(foreign):
         run, rows, counts = chunk(stepper, run, np.array([max_steps, turns], np.int32), record)
         running, filled = np.asarray(counts).tolist()
         pieces.append(jax.tree.map(lambda leaf, filled=filled: np.asarray(leaf)[:filled], rows))
@@ -72,10 +72,12 @@ def run_compiled(
     return run, join_rows(pieces)
 
 
-def chunk_lengths(turns: int) -> Iterator[int]:
-    """Return the turns of each chunk, from the first one's."""
-    # Processes must launch the same programs, and their clocks differ.
-    return itertools.repeat(_QUICK_TURNS) if processes.are_joined() else paced(turns)
+def chunk_lengths(foreign: Hashable) -> Iterator[int]:
+    """Return the turns of each chunk, for work that is `foreign` as in `run_compiled`."""
+    if processes.are_joined():
+        # Processes must launch the same programs, and their clocks differ.
+        return itertools.repeat(_QUICK_TURNS)
+    return paced(_QUICK_TURNS) if foreign is None else paced(1, foreign)
 
 
 def join_rows(pieces: list[Any]) -> Any:

@@ -27,15 +27,16 @@ def run_eagerly(
     problem: Problem, run: Run, max_steps: int, record: Record | None, report: Report | None
 ) -> tuple[Run, Any]:
     """Run outside any trace, in chunks. The test is compiled only if it is needed."""
-    pieces = []
+    pieces, objective = [], problem.objective
+    work = hash(objective.function.program), objective.rows, problem.plan
     while True:
-        run, rows = drivers.run_compiled(problem, run, max_steps, record, report, is_foreign=True)
+        run, rows = drivers.run_compiled(problem, run, max_steps, record, report, work)
         pieces.append(rows)
         if int(run.status) != RESTING:
             break
         bare = problem.bare()
         test, steps = _begin(bare, run), int(run.steps)
-        for turns in drivers.chunk_lengths(1):
+        for turns in drivers.chunk_lengths(work):
             test = _probe(problem, run.point, test, np.int32(turns))
             if test._replace(phase=np.asarray(test.phase)).ended:  # type: ignore[arg-type]
                 break

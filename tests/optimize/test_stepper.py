@@ -1,5 +1,6 @@
 """The stepper with parts of the test's own, as another job would use it."""
 
+import itertools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import optax
 import pytest
 from jax.tree_util import Partial
 
+from jaxgrad import pacing
 from jaxgrad.optimize.descent import Descent
 from jaxgrad.optimize.drivers import run_compiled, run_on_host
 from jaxgrad.optimize.gd import GradientDescent
@@ -83,3 +85,20 @@ def test_a_run_goes_on_as_if_it_had_not_stopped(drive):
     np.testing.assert_array_equal(rest.point.x, whole.point.x)
     np.testing.assert_array_equal(np.concatenate([head, tail]), whole_trace)
     assert drive(stepper, rest, 30, aux_of)[1].shape == (0,)
+
+
+def test_a_slow_loop_is_entered_for_few_turns_and_its_pace_is_remembered(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(pacing.time, "perf_counter", lambda: clock[0])
+
+    def lengths(seconds_each, work):
+        found = []
+        for turns in itertools.islice(pacing.paced(1, work), 3):
+            found.append(turns)
+            clock[0] += turns * seconds_each
+        return found
+
+    assert lengths(5.0, "slow") == [1, 1, 1]
+    assert lengths(2**-14, "quick") == [1, 1638, 1638]
+    assert lengths(5.0, "quick") == [256, 1, 1]
+    assert lengths(5.0, "quick") == [1, 1, 1]
