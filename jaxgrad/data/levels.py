@@ -31,7 +31,7 @@ _INVISIBLE = re.compile(r"[\0\u00ad\u200b-\u200f\u2060\ufeff]|\x1b\[[\d;]*m|<br 
 # Text inside a pair of HTML or BBCode tags, inside Markdown's emphasis, or as its link.
 _MARKUP = re.compile(
     r"[<\[](\w+)[^<>\[\]]*[>\]](?P<a>.*?)[<\[]/\1[>\]]"
-    r"|^([*_~`]+)(?P<b>.+?)\3$|^\[(?P<c>.+)\]\(.+\)$"
+    r"|^([*_~`]+)(?P<b>[^*_~`].*?)\3$|^\[(?P<c>.+)\]\(.+\)$"
 )
 _STRAY_MARKS = " .,;'\"‘’“”"
 _DATE = re.compile(

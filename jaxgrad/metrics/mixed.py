@@ -50,7 +50,7 @@ class MixedSpace(NamedTuple):
 
     def read(self, name: str, given: Any) -> Data:
         data = encode(open_sheet(name, given), self.coding)
-        check_magnitude(name, float(np.abs(data.rows).max()))
+        check_magnitude(name, float(np.abs(data.rows).max()) / min(float(self.ranges.min()), 1))
         return data
 
     def geometry(self, reference: np.ndarray) -> Geometry:

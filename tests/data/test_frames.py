@@ -379,5 +379,5 @@ def test_a_last_row_that_is_a_sum_by_chance_is_data(make, x):
 
 
 def test_marks_that_are_part_of_a_level_keep_it_apart(make):
-    levels = ["A", "A*", "A**", "<A", "A>", "A<B>", "A<U>", "A_", "<b>", "<i>"]
+    levels = ["*", "**", "***", "A", "A*", "A**", "<A", "A>", "A<B>", "A<U>", "A_", "<b>", "<i>"]
     assert len(coded_names(learn(make({"c": levels}))[1])) == len(levels)

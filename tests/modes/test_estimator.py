@@ -194,3 +194,10 @@ def test_the_steps_of_a_rounded_column_part_no_clusters(metric, step):
     X[:, 0] = (X[:, 0] / step).round() * step
     labels = jg.ModeShift(metric=metric).fit_predict(pd.DataFrame(X))
     assert adjusted_rand_score(truth, labels) > 0.99
+
+
+def test_a_column_of_unevenly_spaced_values_is_not_taken_for_a_rounded_one():
+    rng = np.random.default_rng(0)
+    sites = rng.integers(6, size=2000)
+    X = np.column_stack([np.array([0, 2, 5, 9, 14, 20])[sites], rng.normal(size=2000)])
+    assert adjusted_rand_score(sites, jg.ModeShift().fit_predict(X)) > 0.99
