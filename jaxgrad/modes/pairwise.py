@@ -23,6 +23,8 @@ from jaxgrad.reporting import progress_bar
 
 # A shortlist has k rows and these, and grows by this factor for the points that it fails.
 _SPARE_ROWS, _GROWTH = 4, 4
+# A length that serves under this share of more than a few points is not tried on later steps.
+_LEAST_SERVED, _FEW_POINTS = 0.25, 16
 # Naming a row through a tree costs as much as measuring this many.
 _TREE_COST = 8
 # Shortlisted rows in one block: enough that Python's own time does not count.
@@ -111,7 +113,7 @@ class _Average:
             ends[waiting], lengths[waiting], radius[waiting], is_whole = found
             if is_whole.all():
                 break
-            if is_whole.sum() * _GROWTH < len(waiting) - _GROWTH:
+            if len(waiting) > _FEW_POINTS and is_whole.mean() < _LEAST_SERVED:
                 self.counts.remove(count)  # type: ignore[arg-type]
             waiting = waiting[~is_whole]
         return loop.Step(ends, lengths, lengths, radius)  # type: ignore[arg-type]
