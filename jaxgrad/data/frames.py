@@ -61,7 +61,8 @@ def learn_and_encode(
     stored = _stored_matrix(frame)
     columns = columns_to_fit(frame, labels) if stored is None else list(stored.T)
     named = list(zip(labels, columns, strict=True))
-    weights = weigh(len(frame)) if baseline and stored is None else None
+    has_text = any(isinstance(column, Text) for column in columns)
+    weights = weigh(len(frame)) if baseline and has_text else None
     texts = {label: (column, weights) for label, column in named if isinstance(column, Text)}
     endings = ((label, Ending.of(each)) for label, each in named if not isinstance(each, Text))
     coding = learn_coding(labels, texts, endings, len(frame), baseline=baseline)

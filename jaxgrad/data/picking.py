@@ -18,8 +18,8 @@ def scattered(count: int, size: int) -> np.ndarray:
 
 def pick(array: Any, indices: np.ndarray) -> Any:
     """Return `array[indices]`, for a JAX array as one compiled step."""
-    if isinstance(array, np.ndarray) and array.flags.c_contiguous:
-        return array.take(indices, axis=0)  # Three times as fast, but it copies any other layout.
+    if isinstance(array, np.ndarray) and array.flags.c_contiguous and array.flags.aligned:
+        return array.take(indices, axis=0)  # Quicker, but it would copy any other array whole.
     return _pick(array, indices) if isinstance(array, jax.Array) else array[indices]
 
 

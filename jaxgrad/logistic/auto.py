@@ -26,7 +26,7 @@ from jaxgrad.optimize.stepper import Point, Stepper
 
 MAX_STEPS = 10_000
 
-# A sample's fit usually takes five steps. One that takes more than these is no better a start.
+# The most steps of a sample's fit. It is only a start, so more would buy little.
 _SAMPLE_STEPS = 20
 # The curvature credited to a row that a sample may have missed.
 _MISSED_CURVATURE = 0.05

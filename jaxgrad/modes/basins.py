@@ -86,9 +86,9 @@ def landscape(
     modes = _spaced(index.over(ends[np.sort(distinct(ends)[0])]), radius)
     basins = nearest_mode(index.over(modes), ends)
 
-    if units is not None and len(distinct(index.rows)[0]) > _REACH:
+    if units is not None:
         rows = unrounded(index.rows, units, np.quantile(around_rows.spreads, _DENSEST))
-        if rows is not None:
+        if rows is not None and len(distinct(index.rows)[0]) > _REACH:
             index = index.over(rows)
             around_rows = _survey(index, rows, k)
             narrowest = _narrowest(around_rows)
