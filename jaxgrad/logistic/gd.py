@@ -10,6 +10,7 @@ from jax import Array
 from jaxgrad.logistic.auto import Solver
 from jaxgrad.logistic.objective import Objective, Penalty, drive, noise
 from jaxgrad.logistic.outcome import Ending, Outcome, Report
+from jaxgrad.logistic.plans import is_underdetermined
 from jaxgrad.logistic.problem import Problem
 from jaxgrad.optimize.descent import Descent
 from jaxgrad.optimize.gd import GradientDescent, SteepestDescent
@@ -64,6 +65,7 @@ def ascend(
     ending = _ENDINGS[status.item()]
     # A small gradient proves nothing on raw columns, so by default the claim is left to the proof.
     undecided = tol is None and ending in (Ending.MAX_STEPS, Ending.STALLED)
-    if undecided and Solver(problem).solve(penalty, x, 0).ending is Ending.CONVERGED:
+    provable = penalty.bounds_the_fit or not is_underdetermined(problem)
+    if undecided and provable and Solver(problem).solve(penalty, x, 0).ending is Ending.CONVERGED:
         ending = Ending.CONVERGED
     return Outcome(x, losses, ending)

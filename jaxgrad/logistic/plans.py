@@ -52,12 +52,34 @@ class Plan(NamedTuple):
 
 
 def refuse_too_many(problem: Problem) -> None:
-    """Refuse a problem too large for the Hessian, which an unpenalised fit's proof needs."""
+    """Refuse more coefficients than an unpenalised fit can prove, or than the rows determine."""
     if (size := problem.shape[0] * problem.shape[1]) > MOST_DENSE:
         raise ValueError(
             f"alpha is 0, but the model has {size:,} coefficients, and without a penalty the limit "
             f"is {MOST_DENSE:,}. Use alpha > 0, or fewer columns."
         )
+    if is_underdetermined(problem):
+        raise ValueError(
+            f"alpha is 0, but the model has more coefficients ({_free(problem):,}) than rows "
+            f"({_rows(problem):,}), so the rows cannot determine them. Use alpha > 0, or fewer "
+            "columns."
+        )
+
+
+def is_underdetermined(problem: Problem) -> bool:
+    """Whether there are more free coefficients than rows: separation, unless they are redundant."""
+    # Weights count as rows, as a table of counts may be coded with redundant columns. Heavy weights
+    # add no rank, though, so they get that benefit of the doubt only while the Hessian is cheap.
+    counted = problem.total_weight if _free(problem) ** 3 <= _SMALL_FLOPS else 0
+    return _free(problem) > counted and _free(problem) > _rows(problem)
+
+
+def _free(problem: Problem) -> int:
+    return (problem.classes - 1) * (problem.X.shape[1] + int(problem.design.constant))
+
+
+def _rows(problem: Problem) -> int:
+    return problem.count if problem.weights is None else int(np.count_nonzero(problem.weights))
 
 
 def plans(problem: Problem, penalty: Penalty) -> Iterator[Plan]:
