@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxgrad.data.tables import as_table
+from jaxgrad.data.arrow import plain_series, plain_table
+from jaxgrad.data.tables import as_table, unwrapped
 
 MISSING = ""  # How an empty or blank cell of text is spelled.
 
@@ -53,12 +54,22 @@ def by_position(frame: Any) -> Any:
     return frame.iloc if is_pandas(frame) else frame
 
 
+def native(X: Any) -> Any:
+    """Return a frame as its own library's plain object, and all else as it is."""
+    return plain_table(unwrapped(X))
+
+
+def is_category(column: Any) -> bool:
+    """Tell whether a column of pandas, polars or Arrow is declared to hold categories."""
+    kind = column.dtype if hasattr(column, "dtype") else getattr(column, "type", "")
+    return str(kind).lower().startswith(("categor", "enum", "dictionary"))
+
+
 def open_frame(X: Any) -> tuple[Any, list[str]]:
     """Return a frame that `read_columns` can read, and its column labels as text."""
     import narwhals.stable.v2 as nw
 
-    if (arrow := nw.dependencies.get_pyarrow()) and isinstance(X, arrow.RecordBatch):
-        X = arrow.table(X)
+    X = native(X)
     try:
         # pandas is read directly: narwhals hides its object, sparse and category storage.
         frame = X if is_pandas(X) else nw.from_native(X, pass_through=True)
@@ -143,9 +154,11 @@ def _read_pandas(label: str, series: Any) -> Column:
         codes, used = series.factorize()
         return _text(used.tolist(), codes, category=True, declared=dtype.categories)
     try:
-        codes, distinct = series.factorize()
+        codes, distinct = plain_series(series).factorize()
     except (TypeError, NotImplementedError):
         raise _unusable(label, series.dropna().iloc[0]) from None
+    if is_category(series):
+        return _text(distinct.tolist(), codes, category=True)
     return _classify(label, distinct.tolist(), codes)
 
 
@@ -227,14 +240,17 @@ def _unusable(label: str, value: Any) -> TypeError:
 def is_frame(X: Any) -> bool:
     """Tell whether `X` is a data frame."""
     # Asked of the type, because a lazy frame works out its columns when they are read.
-    return hasattr(type(X), "columns")
+    return hasattr(type(unwrapped(X)), "columns")
 
 
 def spell_ends(X: Any) -> str:
     """Return the first and the last row of a frame as text."""
     frame, _ = open_frame(X)
-    ends = by_position(frame)[[0, len(frame) - 1]]
-    return repr(ends.to_numpy().tolist() if is_pandas(frame) else ends.rows())
+    if not is_pandas(frame):
+        return repr(frame[[0, len(frame) - 1]].rows())
+    # A slice, as pandas cannot pick rows from all of Arrow's layouts.
+    ends = frame.iloc[:: max(len(frame) - 1, 1)]
+    return repr(ends.to_numpy(object).tolist())
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgrad.data.columns import is_frame
+from jaxgrad.data.columns import is_frame, native
 from jaxgrad.data.meshes import on_host
 from jaxgrad.data.tables import as_matrix
 
@@ -43,9 +43,9 @@ class Stream:
                     return
                 if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
                     raise TypeError("Yield a tuple (X, y) or (X, y, sample_weight).")
-                if np.shape(batch[0])[:1] == (0,):
+                X, y, weights = map(on_host, (native(batch[0]), *batch[1:], None)[:3])
+                if np.shape(X)[:1] == (0,):
                     continue
-                X, y, weights = map(on_host, (*batch, None)[:3])
                 taken = take(X if is_frame(X) else as_matrix(X), y, weights)
             yield taken
 

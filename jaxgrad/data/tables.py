@@ -17,7 +17,7 @@ def as_table(name: str, values: Any) -> Table:
     """
     if hasattr(values, "tocsr"):
         raise TypeError(f"{name} is sparse, and dense data is required. Pass {name}.toarray().")
-    table = values if isinstance(values, jax.Array) else _as_numpy(name, values)
+    table = values if isinstance(values, jax.Array) else _as_numpy(name, unwrapped(values))
     if table.ndim != 2:
         raise ValueError(
             f"{name} has shape {table.shape}, but a 2D array of rows and columns is needed. "
@@ -49,8 +49,15 @@ def on_host_if_cpu(array: Any) -> Any:
     return array
 
 
+def unwrapped(values: Any) -> Any:
+    """Return the frame or series behind a proxy, such as formulaic's, and all else as it is."""
+    # pandas, polars and Arrow all have this method, and a proxy hands it over bound to its target.
+    return getattr(getattr(values, "equals", None), "__self__", values)
+
+
 def column_names(values: Any) -> list[Any] | None:
     """Return the column names of a data frame, or None for anything else."""
+    values = unwrapped(values)
     if hasattr(type(values), "column_names"):  # Arrow, whose `columns` are the cells.
         return list(values.column_names)
     return list(values.columns) if hasattr(values, "columns") else None

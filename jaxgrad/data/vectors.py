@@ -5,12 +5,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxgrad.data.arrow import plain_series
 from jaxgrad.data.checks import describe_rows
-from jaxgrad.data.tables import on_host_if_cpu
+from jaxgrad.data.tables import on_host_if_cpu, unwrapped
 
 
 def as_vector(name: str, values: Any, count: int) -> Any:
     """Return `values` as a NumPy or JAX vector with an entry for each of `count` rows."""
+    values = plain_series(unwrapped(values))
     if np.ma.is_masked(values):
         refuse_missing(name, np.where(values.mask, np.nan, 0).ravel())
     vector = on_host_if_cpu(values) if isinstance(values, jax.Array) else np.asarray(values)

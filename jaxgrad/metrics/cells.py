@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxgrad.data.arrow import plain_series
 from jaxgrad.data.checks import check_finite
 from jaxgrad.data.columns import (
     MISSING,
@@ -13,6 +14,7 @@ from jaxgrad.data.columns import (
     Text,
     by_position,
     is_frame,
+    native,
     open_frame,
     read_columns,
     speaking_of,
@@ -44,7 +46,7 @@ class Sheet(NamedTuple):
             distinct, firsts, codes = np.unique(column, return_index=True, return_inverse=True)
             return [None if cell != cell else cell for cell in distinct.tolist()], firsts, codes
         firsts = np.unique(column.codes, return_index=True)[1]
-        found = by_position(self.source)[firsts, j]
+        found = by_position(plain_series(by_position(self.source)[:, j]))[firsts]
         cells = found.tolist() if isinstance(found, np.ndarray) else found.to_list()
         spelled = zip(cells, column.values, strict=True)
         return [None if text == MISSING else cell for cell, text in spelled], firsts, column.codes
@@ -62,7 +64,7 @@ class Sheet(NamedTuple):
 
 def open_sheet(name: str, given: Any) -> Sheet:
     """Return the columns of the argument `name`."""
-    if is_frame(given):
+    if is_frame(given := native(given)):
         with speaking_of(name):
             frame, labels = open_frame(given)
             return Sheet(name, given, frame, labels, list(read_columns(frame, labels)))

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgrad.data.arrow import plain_series
 from jaxgrad.data.checks import check_finite
-from jaxgrad.data.columns import is_frame, is_pandas
+from jaxgrad.data.columns import is_frame, is_pandas, native
 from jaxgrad.data.tables import as_table, column_names
 from jaxgrad.metrics.space import Data
 
@@ -24,6 +25,7 @@ class Taken(NamedTuple):
 
 def read_numbers(name: str, given: Any, *, series: bool = False) -> Data:
     """Return finite float rows. With `series`, a point may have more axes, which are flattened."""
+    given = native(given)
     values = _stacked(given) if isinstance(given, list | tuple) else given
     dtype = float_type(values)
     if isinstance(given, jax.Array) and len(given.devices()) > 1:
@@ -52,7 +54,7 @@ def read_numbers(name: str, given: Any, *, series: bool = False) -> Data:
 def float_type(given: Any) -> np.dtype:
     """Return the type for averages of `given`: its own, or for integers its library's default."""
     if is_frame(given):
-        return _SINGLE if all(map(_is_single, _column_types(given))) else _DOUBLE
+        return _SINGLE if all(map(_is_single, _column_types(native(given)))) else _DOUBLE
     dtype = getattr(given, "dtype", None)
     if isinstance(dtype, np.dtype) and jnp.issubdtype(dtype, jnp.floating):
         return dtype.newbyteorder("=") if dtype.kind == "f" else dtype
@@ -77,8 +79,9 @@ def frame_like(given: Any, columns: Sequence[np.ndarray | Taken | list[Any]]) ->
     A column is an array of averages, some rows of the old column, or a list of any other cells.
     """
     if is_pandas(given):
-        parts = map(_pandas_column, (old for _, old in given.items()), columns)
-        frame = type(given)(dict(enumerate(parts))).set_axis(given.columns, axis=1)
+        parts = map(_pandas_column, (plain_series(old) for _, old in given.items()), columns)
+        # The constructor of a subclass may take other arguments. This is pandas' hook for that.
+        frame = given._constructor(dict(enumerate(parts))).set_axis(given.columns, axis=1)
         return frame.set_axis(given.index) if len(frame) == len(given) else frame
     import narwhals.stable.v2 as nw
 

@@ -8,7 +8,7 @@ from sklearn.base import BaseEstimator, ClusterMixin, OneToOneFeatureMixin, Tran
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxgrad.data.checks import check_count
-from jaxgrad.data.columns import is_pandas
+from jaxgrad.data.columns import is_pandas, native
 from jaxgrad.metrics.choice import MetricLike, open_space
 from jaxgrad.metrics.dtw import DTW
 from jaxgrad.metrics.space import Data, check_shape
@@ -80,6 +80,7 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
 
     def _shift(self, X: Any) -> tuple[Data, Density, np.ndarray]:
         check_is_fitted(self)
+        X = native(X)
         check_concrete("X", X)
         if hasattr(self, "n_features_in_") and len(getattr(X, "shape", ())) == 2:
             validate_data(self, X, reset=False, skip_check_array=True)
@@ -92,6 +93,7 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
         return data, density, np.asarray(climb.position)
 
     def _fit(self, X: Any) -> tuple[Data, np.ndarray]:
+        X = native(X)
         check_concrete("X", X)
         space = open_space(self.metric, "X", X)
         data = space.read("X", X)
