@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxgrad.data import frames
 from jaxgrad.data.checks import check_finite
-from jaxgrad.data.columns import MISSING, Text, is_frame, open_frame
+from jaxgrad.data.columns import MISSING, Text, has_names, is_frame, open_frame
 from jaxgrad.data.levels import advise
 from jaxgrad.data.tables import as_matrix, is_sparse
 from jaxgrad.data.totals import Ending
@@ -58,6 +58,7 @@ class Census:
     labels: list[str] | None = None  # For a frame.
     texts: dict[str, Tally] = dataclasses.field(default_factory=dict)
     endings: dict[str, Ending] = dataclasses.field(default_factory=dict)
+    named: bool = False  # Whether the labels are names.
 
     @classmethod
     def of(cls, X: Any, weights: np.ndarray | None = None) -> "Census":
@@ -80,7 +81,7 @@ class Census:
                 numbers[label] = column
         endings = {label: Ending.of(column) for label, column in numbers.items()}
         dtype = frames.coded_type(numbers.values())
-        return cls(len(frame), len(labels), dtype, None, labels, texts, endings)
+        return cls(len(frame), len(labels), dtype, None, labels, texts, endings, has_names(frame))
 
     def add(self, other: "Census") -> None:
         """Count in the rows that follow these."""
@@ -113,7 +114,7 @@ class Census:
             return None
         texts = {label: (tally.as_text(), tally.weights()) for label, tally in self.texts.items()}
         return frames.learn_coding(
-            self.labels, texts, self.endings.items(), self.rows, baseline=baseline
+            self.labels, texts, self.endings.items(), self.rows, baseline=baseline, named=self.named
         )
 
     def _form(self) -> str:

@@ -88,6 +88,11 @@ def open_frame(X: Any) -> tuple[Any, list[str]]:
     return frame, labels
 
 
+def has_names(frame: Any) -> bool:
+    """Tell whether an open frame names its columns. As in scikit-learn, only text is a name."""
+    return any(isinstance(label, str) for label in frame.columns)
+
+
 def read_columns(frame: Any, labels: list[str]) -> Iterator[Column]:
     """Yield each column as an array of numbers, with NaN for the missing ones, or as `Text`."""
     if is_pandas(frame):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from jaxgrad.data.columns import (
     Column,
     Text,
     fits_float32,
+    has_names,
     is_missing,
     is_pandas,
     open_frame,
@@ -31,6 +32,7 @@ from jaxgrad.data.levels import (
 )
 from jaxgrad.data.one_hot import Order, build_dense, build_sparse
 from jaxgrad.data.totals import Ending, refuse_totals
+from jaxgrad.reporting import warn
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -47,6 +49,7 @@ class Coding(TypedDict):
     labels: list[str]
     levels: dict[str, Levels]  # Of the text and category columns, by label.
     baseline: bool  # Each column's first level gets no column of the matrix.
+    unnamed: NotRequired[bool]  # Present if no label was text, so that columns go by position.
 
 
 def learn_and_encode(
@@ -65,7 +68,9 @@ def learn_and_encode(
     weights = weigh(len(frame)) if baseline and has_text else None
     texts = {label: (column, weights) for label, column in named if isinstance(column, Text)}
     endings = ((label, Ending.of(each)) for label, each in named if not isinstance(each, Text))
-    coding = learn_coding(labels, texts, endings, len(frame), baseline=baseline)
+    coding = learn_coding(
+        labels, texts, endings, len(frame), baseline=baseline, named=has_names(frame)
+    )
     return _assemble(columns, coding, "C") if stored is None else stored, coding
 
 
@@ -76,12 +81,16 @@ def learn_coding(
     rows: int,
     *,
     baseline: bool,
+    named: bool,
 ) -> Coding:
     """Return the coding of text columns with their rows' weights, beside numbers that end so."""
     refuse_faults({label: column for label, (column, _) in texts.items()})
     refuse_totals(endings, rows)
     levels = {label: learn_levels(*weighed) for label, weighed in texts.items()}
-    return Coding(labels=labels, levels=levels, baseline=baseline)
+    coding = Coding(labels=labels, levels=levels, baseline=baseline)
+    if not named:
+        coding["unnamed"] = True
+    return coding
 
 
 def columns_to_fit(frame: Any, labels: list[str]) -> list[Column]:
@@ -112,7 +121,8 @@ def is_wide(width: int, columns: int) -> bool:
 def encode(X: Any, coding: Coding) -> np.ndarray | csr_array:
     """Return the matrix of a frame with the columns that `coding` was learned from."""
     frame, labels = open_frame(X)
-    _check_labels(labels, coding["labels"])
+    if labels != coding["labels"]:
+        _check_labels(labels, has_names(frame), coding)
     if not coding["levels"] and (stored := _stored_matrix(frame)) is not None:
         return stored
     # Columns are quickest to write whole, and a prediction reads them only once.
@@ -131,10 +141,26 @@ def coded_names(coding: Coding) -> list[str]:
     return names
 
 
-def _check_labels(labels: list[str], fitted: list[str]) -> None:
-    """Refuse other columns than those of the fit, in the words that scikit-learn expects."""
-    if labels == fitted:
+def _check_labels(labels: list[str], named: bool, coding: Coding) -> None:
+    """Judge labels that are not those of the fit, in the words that scikit-learn expects.
+
+    Where either side has no names the columns go by position, unless they are plainly the fit's
+    own in another order.
+    """
+    fitted, was_named = coding["labels"], "unnamed" not in coding
+    if not (named and was_named) and len(labels) == len(fitted) and set(labels) != set(fitted):
+        if named:
+            warn("X has feature names, but the model was fitted without feature names.")
+        elif was_named:
+            warn(
+                "X does not have valid feature names, but the model was fitted with feature names."
+            )
         return
+    if not (named and was_named) and len(labels) != len(fitted):
+        raise ValueError(
+            f"X has {len(labels)} features, but the model is expecting {len(fitted)} features as "
+            "input. Pass the columns that it was fitted on."
+        )
     lines = ["The feature names should match those that were passed during fit."]
     for heading, names in (
         ("unseen at fit time", sorted(set(labels) - set(fitted))),
@@ -147,7 +173,8 @@ def _check_labels(labels: list[str], fitted: list[str]) -> None:
         found, wanted = next((a, b) for a, b in zip(labels, fitted, strict=True) if a != b)
         lines.append("Feature names must be in the same order as they were in fit.")
         lines.append(f"X has {found!r} where {wanted!r} was.")
-    raise ValueError("\n".join([*lines, "Pass X[list(model.feature_names_in_)]."]))
+    cure = "X[list(model.feature_names_in_)]" if named and was_named else "them in that order"
+    raise ValueError("\n".join([*lines, f"Pass {cure}."]))
 
 
 def _stored_matrix(frame: Any) -> np.ndarray | None:

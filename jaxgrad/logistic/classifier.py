@@ -170,7 +170,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             "_sizes": np.abs(problem.probe).mean(axis=0, dtype=np.float64),
         }
         self.__dict__.pop("feature_names_in_", None)
-        if coding is not None:
+        if coding is not None and "unnamed" not in coding:
             fitted["feature_names_in_"] = np.array(coding["labels"], object)
         self.__dict__.update(fitted, **more)
 
