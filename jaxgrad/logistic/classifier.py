@@ -133,11 +133,13 @@ class Classifier(ClassifierMixin, BaseEstimator):
             setting["the fit that warm_start goes on from"] = getattr(self, "coef_", None)
         matrix = tidied(on_host_if_cpu(matrix))
         matrix, y, sample_weight = shares.join(matrix, y, sample_weight, setting)
-        classes, numbers = labels.number_labels(y, matrix.shape[0], known)
+        classes, numbers, declared = labels.number_labels(y, matrix.shape[0], known)
         weights = weigh(classes, numbers, sample_weight, self.class_weight)
         classes, numbers = labels.present_classes(
             classes, numbers, weights if known is None else None
         )
+        if not declared:
+            labels.warn_of_strays(classes, numbers, weights)
         if not isinstance(matrix, jax.Array):
             numbers = np.asarray(numbers)
         problem = prepare(

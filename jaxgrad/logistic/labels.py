@@ -1,10 +1,13 @@
 """Check labels, and number the classes. Labels on a GPU stay there."""
 
+import math
 from collections.abc import Sequence
+from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxgrad.data.columns import is_category
 from jaxgrad.data.levels import find_twins
 from jaxgrad.data.picking import pick, scattered
 from jaxgrad.data.vectors import are_numbers, as_vector, refuse_missing
@@ -12,8 +15,11 @@ from jaxgrad.reporting import warn
 
 # Classes are first looked for in this many rows: sorting every label would cost more than a pass.
 _GLANCE_ROWS = 512
-# Past this many, and half of the rows, labels are taken to be identifiers or amounts.
+# Up to this many distinct labels are classes, whatever they look like.
 _MANY_CLASSES = 50
+# A label in one row is a stray if every other class has this many. A long tail has sizes between.
+_COMMON_ROWS = 20
+_NAMED_STRAYS = 5
 # Up to this many, comparing every label with each class is quicker than a search.
 _COMPARED_CLASSES = 32
 _MIXED = "Unknown label type: y mixes text with other values. Convert it to one type."
@@ -24,25 +30,23 @@ class Numbered(NamedTuple):
 
     classes: np.ndarray
     numbers: Any
+    declared: bool = False  # By the category type or a list of classes, so none is in doubt.
 
 
 def number_labels(y: Any, count: int, known: Any = None) -> Numbered:
     """Number the labels of all the rows. The classes are `known`, if that is given."""
-    classes, numbers = y if isinstance(y, Numbered) else _number(y, count, known)
-    if len(classes) > max(_MANY_CLASSES, count // 2) and known is None:
-        raise ValueError(
-            f"y has {len(classes):,} different values in {count:,} rows, so they are identifiers "
-            "or amounts. Pass class labels."
-        )
-    if not str(getattr(y, "dtype", "")).lower().startswith(("categor", "enum")):
+    classes, numbers, declared = y if isinstance(y, Numbered) else _number(y, count, known)
+    if not declared:
+        if known is None:
+            _refuse_amounts(classes, numbers)
         _refuse_twins([each for each in classes.tolist() if isinstance(each, str)])
-    return Numbered(classes, numbers)
+    return Numbered(classes, numbers, declared or known is not None)
 
 
 def number_share(y: Any, count: int) -> Numbered:
     """Number the labels of some of the rows, on the host."""
-    classes, numbers = y if isinstance(y, Numbered) else _number(y, count, None)
-    return Numbered(classes, np.asarray(numbers))
+    share = y if isinstance(y, Numbered) else _number(y, count, None)
+    return share._replace(numbers=np.asarray(share.numbers))
 
 
 def joined(ys: Sequence[Numbered], weights: Sequence[Any]) -> tuple[Numbered, np.ndarray | None]:
@@ -50,18 +54,19 @@ def joined(ys: Sequence[Numbered], weights: Sequence[Any]) -> tuple[Numbered, np
     if len({isinstance(each.classes[0], str) for each in ys}) > 1:
         raise ValueError(_MIXED)
     classes = _classes(np.concatenate([each.classes for each in ys]))
-    numbers = np.concatenate([_numbers(own, classes)[numbers] for own, numbers in ys])
+    numbers = np.concatenate([_numbers(own, classes)[numbers] for own, numbers, _ in ys])
+    whole = Numbered(classes, numbers, all(each.declared for each in ys))
     if all(each is None for each in weights):
-        return Numbered(classes, numbers), None
+        return whole, None
     pairs = zip(ys, weights, strict=True)
     filled = [np.ones(len(y.numbers)) if each is None else each for y, each in pairs]
-    return Numbered(classes, numbers), np.concatenate(filled)
+    return whole, np.concatenate(filled)
 
 
-def _number(y: Any, count: int, known: Any) -> tuple[np.ndarray, Any]:
+def _number(y: Any, count: int, known: Any) -> Numbered:
     if y is None:
         raise ValueError("fit requires y to be passed, but the target y is None. Pass the labels.")
-    y = as_vector("y", y, count)
+    declared, y = is_category(y), as_vector("y", y, count)
     try:
         glance = np.asarray(pick(y, scattered(count, min(count, _GLANCE_ROWS))))
         classes = _classes(glance if known is None else np.asarray(known))
@@ -80,7 +85,7 @@ def _number(y: Any, count: int, known: Any) -> tuple[np.ndarray, Any]:
         if isinstance(error, ValueError):
             raise
         raise ValueError(_MIXED) from error
-    return classes, numbers
+    return Numbered(classes, numbers, declared)
 
 
 def present_classes(
@@ -103,6 +108,33 @@ def present_classes(
     return classes, labels
 
 
+def warn_of_strays(classes: np.ndarray, labels: Any, weights: np.ndarray | None) -> None:
+    """Warn of labels that stand in one row each, where all other classes, two or more, are common.
+
+    That is how a typing slip or a row of totals looks. Rows without weight do not count.
+    """
+    if len(classes) < 3:
+        return
+    labels = np.asarray(labels)
+    kept = labels if weights is None else labels[weights > 0]
+    glance = kept[scattered(len(kept), min(len(kept), _GLANCE_ROWS))]
+    if np.bincount(glance, minlength=len(classes)).min() > 1:
+        return
+    sizes = np.bincount(kept, minlength=len(classes))
+    others = sizes[sizes > 1]
+    if not 2 <= len(others) < len(classes) or others.min() < _COMMON_ROWS:
+        return
+    rows = np.flatnonzero((sizes == 1)[labels] & (True if weights is None else weights > 0))
+    names = classes.tolist()
+    found = [f"{names[labels[row]]!r} only in row {row}" for row in rows[:_NAMED_STRAYS]]
+    found += [f"and {len(rows) - len(found):,} more such"] * (len(rows) > len(found))
+    warn(
+        f"y has the label {', '.join(found)}, while every other class has {others.min():,} rows or "
+        "more. If that is a typing slip or a row of totals, correct or drop the row. If it is a "
+        "class, give y the category type."
+    )
+
+
 def warn_if_column(y: Any, category: type[Warning]) -> None:
     """Warn as scikit-learn's estimators do when the labels come as a column."""
     if getattr(y, "shape", ())[1:] == (1,):
@@ -120,6 +152,34 @@ def _classes(values: np.ndarray) -> np.ndarray:
             f"Unknown label type: y is continuous ({classes[:3].tolist()}, ...). Pass class labels."
         )
     return classes
+
+
+def _refuse_amounts(classes: np.ndarray, numbers: Any) -> None:
+    """Refuse more classes than n rows bear out: n / 2 if they are names or a numbering, else √n."""
+    if len(classes) <= _MANY_CLASSES:
+        return
+    count, (low, high) = len(numbers), classes[[0, -1]].tolist()
+    fewer = math.isqrt(count)
+    may_be_amounts = len(classes) > fewer and isinstance(low, Number)
+    most = fewer if may_be_amounts and not _is_numbering(classes, numbers) else count // 2
+    if len(classes) > most:
+        raise ValueError(
+            f"y has {len(classes):,} different values in {count:,} rows, from {low!r} to {high!r}, "
+            "so they look like identifiers or the amounts of a regression target. Pass class "
+            "labels, or use a regressor. If these are classes, give y the category type."
+        )
+
+
+def _is_numbering(classes: np.ndarray, numbers: Any) -> bool:
+    """Whether numeric classes count up from 0 or 1, but for those that a sample may lack.
+
+    A sample misses about as many classes as it holds only once (Good and Turing). Twice that many
+    may be absent, and a tenth of the classes besides, but not the first ten. The thin tail of an
+    amount skips several times more, or the amount starts far from zero.
+    """
+    low, high = float(classes[0]), float(classes[-1])
+    singles = np.count_nonzero(np.bincount(np.asarray(numbers)) == 1)
+    return -1 <= low < 10 and high - len(classes) <= 2 * singles + len(classes) / 10
 
 
 def _refuse_twins(names: list[str]) -> None:
