@@ -141,6 +141,12 @@ def coded_names(coding: Coding) -> list[str]:
     return names
 
 
+def spread_columns(coding: Coding) -> list[str]:
+    """Return the labels of the columns that do not make exactly one column of the matrix."""
+    levels = coding["levels"]
+    return [label for label in levels if len(levels[label]) - coding["baseline"] != 1]
+
+
 def _check_labels(labels: list[str], named: bool, coding: Coding) -> None:
     """Judge labels that are not those of the fit, in the words that scikit-learn expects.
 

@@ -1,5 +1,6 @@
 """What the logistic estimators share: reading the data to fit, storing a fit, and predicting."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.validation import check_is_fitted
 
 from jaxgrad.data.checks import check_count, check_number
+from jaxgrad.data.frames import spread_columns
 from jaxgrad.data.tables import on_host_if_cpu, tidied
 from jaxgrad.logistic import inputs, labels, prediction, shares
 from jaxgrad.logistic.outcome import Ending, Outcome
@@ -58,6 +60,26 @@ class Classifier(ClassifierMixin, BaseEstimator):
     class_weight: Any
     max_iter: int | None
     tol: float | None
+    _coding: Any
+
+    @property
+    def coef_(self) -> np.ndarray:
+        """The coefficients, with a column for each of `coef_names_`."""
+        if "coef_" not in self.__dict__:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute 'coef_'")
+        # scikit-learn's selectors take coefficient j for column j of X. They check no length and
+        # offer no hook, so only the reader's name can keep them from picking the wrong columns.
+        if sys._getframe(1).f_code.co_name == "_get_feature_importances":
+            self._refuse_selection()
+        return self.__dict__["coef_"]
+
+    @coef_.setter
+    def coef_(self, value: np.ndarray) -> None:
+        self.__dict__["coef_"] = value
+
+    @coef_.deleter
+    def coef_(self) -> None:
+        del self.__dict__["coef_"]
 
     def decision_function(self, X: Any) -> Any:
         """Return the log-odds of the second class, or with more classes a margin for each."""
@@ -85,12 +107,20 @@ class Classifier(ClassifierMixin, BaseEstimator):
         return prediction.labels_of(self.classes_, numbers)
 
     def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "coef_")
+        return "coef_" in self.__dict__
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
+
+    def _refuse_selection(self) -> None:
+        if self._coding is not None and (spread := spread_columns(self._coding)):
+            raise ValueError(
+                f"X has text or categories in column {spread[0]!r}, so coef_ has an entry for each "
+                "level, but a feature selector needs one for each column. One-hot code X before "
+                "the selector, as with pandas.get_dummies or OneHotEncoder."
+            )
 
     def _predict(self, X: Any, from_margins: Callable[[Any], Any]) -> Any:
         matrix = self._known_matrix(X)

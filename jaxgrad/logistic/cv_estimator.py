@@ -4,6 +4,7 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.model_selection import check_cv
+from sklearn.utils.metadata_routing import get_routing_for_object
 
 from jaxgrad.data.agreement import refuse_differences
 from jaxgrad.data.checks import check_count, check_number
@@ -27,6 +28,7 @@ class LogisticRegressionCV(Classifier):
     Attributes:
         alpha_: The penalty chosen. The other attributes are those of a fit to all rows under it.
         alphas_: The penalties tried, largest first.
+        l1_ratio_: That of the fit, by which `SelectFromModel` knows a lasso.
         scores_: The mean held-out log-likelihood, shaped (folds, alphas).
     """
 
@@ -82,10 +84,23 @@ class LogisticRegressionCV(Classifier):
                 f"{missed} of the folds' fits did not reach their optimum, so alpha_ may not be "
                 "the best. Raise max_iter, or leave out the smallest alphas."
             )
-        self._store(
-            training, outcome, alpha_=float(alphas[best]), alphas_=alphas, scores_=np.array(scores)
-        )
+        chosen: dict[str, Any] = {"alpha_": float(alphas[best]), "l1_ratio_": l1_ratio}
+        self._store(training, outcome, alphas_=alphas, scores_=np.array(scores), **chosen)
         return self
+
+    def get_metadata_routing(self) -> Any:
+        """Ask for `groups` as the splitter does, unless `set_fit_request` has said otherwise."""
+        request = get_routing_for_object(super().get_metadata_routing())  # A copy.
+        if request.fit.requests.get("groups") is None:
+            wanted = get_routing_for_object(self.cv).split.requests.get("groups", False)
+            request.fit.add_request(param="groups", alias=wanted)
+        return request
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A model stored by 0.1.0 has no `l1_ratio_`.
+        super().__setstate__(
+            {"l1_ratio_": state["l1_ratio"]} | state if "coef_" in state else state
+        )
 
 
 def _check_alphas(alphas: Any) -> np.ndarray:
