@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgrad.data.masks import as_unmasked
+
 Table = np.ndarray | jax.Array
 
 
@@ -64,13 +66,10 @@ def column_names(values: Any) -> list[Any] | None:
 
 
 def _as_numpy(name: str, values: Any) -> np.ndarray:
-    if np.ma.is_masked(values) and isinstance(values, np.ndarray):
+    if np.ma.is_masked(values) and isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
+        # As NaN, so that the refusal names the columns.
         return np.ma.filled(values.astype(np.promote_types(values.dtype, np.float32)), np.nan)
-    try:
-        return np.asarray(values)
-    except ValueError as error:
-        message = f"{name} has rows of different lengths. Give every row the same columns."
-        raise ValueError(message) from error
+    return as_unmasked(name, values)
 
 
 def _parse(name: str, cells: np.ndarray, columns: list[Any] | None) -> np.ndarray:

@@ -7,15 +7,16 @@ import numpy as np
 
 from jaxgrad.data.arrow import plain_series
 from jaxgrad.data.checks import describe_rows
+from jaxgrad.data.masks import as_unmasked
 from jaxgrad.data.tables import on_host_if_cpu, unwrapped
 
 
 def as_vector(name: str, values: Any, count: int) -> Any:
     """Return `values` as a NumPy or JAX vector with an entry for each of `count` rows."""
     values = plain_series(unwrapped(values))
-    if np.ma.is_masked(values):
-        refuse_missing(name, np.where(values.mask, np.nan, 0).ravel())
-    vector = on_host_if_cpu(values) if isinstance(values, jax.Array) else np.asarray(values)
+    if isinstance(values, np.ndarray) and np.ma.is_masked(values):
+        refuse_missing(name, np.where(np.ma.getmask(values), np.nan, 0).ravel())
+    vector = on_host_if_cpu(values) if isinstance(values, jax.Array) else as_unmasked(name, values)
     if vector.dtype.kind == "U" and isinstance(values, list | tuple):
         # NumPy would spell a NaN among texts as "nan".
         refuse_missing(name, np.asarray(values, object).ravel())

@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from jaxgrad.data.checks import check_count, check_number
 from jaxgrad.data.frames import spread_columns
+from jaxgrad.data.masks import refuse_masked
 from jaxgrad.data.tables import on_host_if_cpu, tidied
 from jaxgrad.logistic import inputs, labels, prediction, shares
 from jaxgrad.logistic.outcome import Ending, Outcome
@@ -105,6 +106,12 @@ class Classifier(ClassifierMixin, BaseEstimator):
                 )
         numbers = self._predict(X, lambda margins: prediction.choices(margins, threshold))
         return prediction.labels_of(self.classes_, numbers)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the accuracy."""
+        refuse_masked("y", y)
+        refuse_masked("sample_weight", sample_weight)
+        return super().score(X, y, sample_weight)
 
     def __sklearn_is_fitted__(self) -> bool:
         return "coef_" in self.__dict__

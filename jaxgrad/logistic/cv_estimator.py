@@ -7,7 +7,9 @@ from sklearn.model_selection import check_cv
 from sklearn.utils.metadata_routing import get_routing_for_object
 
 from jaxgrad.data.agreement import refuse_differences
+from jaxgrad.data.arrow import plain_series
 from jaxgrad.data.checks import check_count, check_number
+from jaxgrad.data.masks import refuse_masked
 from jaxgrad.data.meshes import in_float64
 from jaxgrad.logistic import inputs
 from jaxgrad.logistic.auto import MAX_STEPS, Solver
@@ -57,6 +59,8 @@ class LogisticRegressionCV(Classifier):
         alphas = _check_alphas(self.alphas)
         l1_ratio, tol, max_steps = self._check_shared_options()
         max_steps = MAX_STEPS if max_steps is None else max_steps
+        groups = plain_series(groups)
+        refuse_masked("groups", groups)
         with in_float64():
             training = self._read(*inputs.learn_matrix(X, baseline=False), y, sample_weight)
             problem, scores, missed = training.problem, [], 0
@@ -65,6 +69,8 @@ class LogisticRegressionCV(Classifier):
             folds = splitter.get_n_splits(labels, labels, groups)
             with progress_bar(self.progress, folds, "fold") as report:
                 for train, test in splitter.split(labels, labels, groups):
+                    refuse_masked("cv", train)
+                    refuse_masked("cv", test)
                     if getattr(problem.X, "is_joint", False):
                         refuse_differences({"the folds of cv": (folds, train, test)})
                     path = fit_path(problem, train, alphas, l1_ratio, tol, max_steps)

@@ -9,6 +9,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from jaxgrad.data import processes
 from jaxgrad.data.checks import check_choice, check_count, check_number
+from jaxgrad.data.masks import refuse_masked
 from jaxgrad.data.meshes import in_float64
 from jaxgrad.logistic import batches, gd, inputs, sgd
 from jaxgrad.logistic.auto import MAX_STEPS, Solver
@@ -125,6 +126,7 @@ class LogisticRegression(Classifier):
                 f"class_weight is {self.class_weight!r}, but partial_fit cannot see all the "
                 "labels. Pass a dict from labels to weights."
             )
+        refuse_masked("classes", classes)
         fitted = self.__sklearn_is_fitted__()
         if classes is None and not fitted:
             raise ValueError(

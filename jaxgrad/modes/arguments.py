@@ -12,6 +12,7 @@ from jaxgrad.data.checks import (
     check_count,
     check_number,
 )
+from jaxgrad.data.masks import refuse_masked
 from jaxgrad.data.tables import column_names
 from jaxgrad.data.vectors import row_weights
 from jaxgrad.modes.kernels import Profile
@@ -34,6 +35,9 @@ class Options(NamedTuple):
 
 def check_concrete(name: str, values: Any) -> None:
     """Refuse an array whose values this process cannot read."""
+    # A table is checked as it is read. A list or a vector may go to a user's metric unread.
+    if getattr(values, "ndim", 1) == 1:
+        refuse_masked(name, values, depth=2)
     if isinstance(values, jax.core.Tracer):
         raise TypeError(
             f"{name} is being traced, but mode_shift compiles and drives its own loop. "
