@@ -253,9 +253,10 @@ def spell_ends(X: Any) -> str:
     frame, _ = open_frame(X)
     if not is_pandas(frame):
         return repr(frame[[0, len(frame) - 1]].rows())
-    # A slice, as pandas cannot pick rows from all of Arrow's layouts.
-    ends = frame.iloc[:: max(len(frame) - 1, 1)]
-    return repr(ends.to_numpy(object).tolist())
+    # Cell by cell, where it must be: pandas cannot pick rows from all of Arrow's layouts.
+    if any(hasattr(dtype, "pyarrow_dtype") for dtype in frame.dtypes):
+        return repr([(series.iloc[0], series.iloc[-1]) for _, series in frame.items()])
+    return repr(frame.iloc[[0, -1]].to_numpy().tolist())
 
 
 @contextmanager

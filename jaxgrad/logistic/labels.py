@@ -72,12 +72,14 @@ def _number(y: Any, count: int, known: Any) -> Numbered:
         classes = _classes(glance if known is None else np.asarray(known))
         numbers = _numbers(y, classes)
         if numbers.min() < 0:
-            others = np.asarray(y)[np.asarray(numbers) < 0]
+            rows = np.flatnonzero(np.asarray(numbers) < 0)
+            others = np.asarray(y)[rows]
             classes = _classes(np.concatenate([classes, others]))
             if known is not None:
                 raise ValueError(
                     f"y has the label {others[:1].tolist()[0]!r}, which is not among the classes "
-                    f"{np.unique(known).tolist()}. Pass every class to the first partial_fit."
+                    f"{np.unique(known).tolist()}, in row {rows[0]}. Correct it, or pass every "
+                    "class to the first partial_fit."
                 )
             numbers = _numbers(y, classes)
     except (TypeError, ValueError) as error:
@@ -178,7 +180,7 @@ def _is_numbering(classes: np.ndarray, numbers: Any) -> bool:
     amount skips several times more, or the amount starts far from zero.
     """
     low, high = float(classes[0]), float(classes[-1])
-    singles = np.count_nonzero(np.bincount(np.asarray(numbers)) == 1)
+    singles = int(np.count_nonzero(np.bincount(np.asarray(numbers)) == 1))
     return -1 <= low < 10 and high - len(classes) <= 2 * singles + len(classes) / 10
 
 
