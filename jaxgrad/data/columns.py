@@ -108,7 +108,7 @@ def read_values(frame: Any, labels: list[str]) -> Iterator[Column]:
         yield from read_columns(frame, labels)
         return
     if is_pandas(frame):
-        table = frame.to_numpy(object).T.tolist()
+        table = _cells(frame)
         singles = [dtype == np.float32 for dtype in frame.dtypes]
     else:
         table = zip(*frame.rows(), strict=True)
@@ -149,6 +149,14 @@ def is_missing(column: Column) -> np.ndarray:
 def narrow(values: np.ndarray) -> np.ndarray:
     """Return `values` as float32 if that loses no digit, else as they are."""
     return values.astype(np.float32) if fits_float32(values) else values
+
+
+def _cells(frame: Any) -> list[list[Any]]:
+    """Return the columns of a pandas frame as lists."""
+    try:
+        return frame.to_numpy(object).T.tolist()
+    except NotImplementedError:  # A layout of Arrow's that lacks a kernel.
+        return [series.tolist() for _, series in frame.items()]
 
 
 def _read_pandas(label: str, series: Any) -> Column:
@@ -253,10 +261,8 @@ def spell_ends(X: Any) -> str:
     frame, _ = open_frame(X)
     if not is_pandas(frame):
         return repr(frame[[0, len(frame) - 1]].rows())
-    # Cell by cell, where it must be: pandas cannot pick rows from all of Arrow's layouts.
-    if any(hasattr(dtype, "pyarrow_dtype") for dtype in frame.dtypes):
-        return repr([(series.iloc[0], series.iloc[-1]) for _, series in frame.items()])
-    return repr(frame.iloc[[0, -1]].to_numpy().tolist())
+    # Slices, as pandas cannot pick rows from all of Arrow's layouts.
+    return repr((_cells(frame.iloc[:1]), _cells(frame.iloc[-1:])))
 
 
 @contextmanager
