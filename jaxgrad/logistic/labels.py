@@ -175,13 +175,14 @@ def _refuse_amounts(classes: np.ndarray, numbers: Any) -> None:
 def _is_numbering(classes: np.ndarray, numbers: Any) -> bool:
     """Whether numeric classes count up from 0 or 1, but for those that a sample may lack.
 
-    A sample misses about as many classes as it holds only once (Good and Turing). Twice that many
-    may be absent, and a tenth of the classes besides, but not the first ten. The thin tail of an
-    amount skips several times more, or the amount starts far from zero.
+    With f₁ classes of one row and f₂ of two, a sample misses about f₁² / 2f₂ (the Chao1 estimate).
+    Twice that many may be absent, and a tenth of the classes besides, but not the first ten. The
+    thin tail of an amount skips several times more, or the amount starts far from zero.
     """
     low, high = float(classes[0]), float(classes[-1])
-    singles = int(np.count_nonzero(np.bincount(np.asarray(numbers)) == 1))
-    return -1 <= low < 10 and high - len(classes) <= 2 * singles + len(classes) / 10
+    sizes = np.bincount(np.asarray(numbers))
+    once, twice = int((sizes == 1).sum()), int((sizes == 2).sum())
+    return -1 <= low < 10 and high - len(classes) <= once**2 / (twice + 1) + len(classes) / 10
 
 
 def _refuse_twins(names: list[str]) -> None:
