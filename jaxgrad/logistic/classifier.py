@@ -70,8 +70,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute 'coef_'")
         # scikit-learn's selectors take coefficient j for column j of X. They check no length and
         # offer no hook, so only the reader's name can keep them from picking the wrong columns.
-        if sys._getframe(1).f_code.co_name == "_get_feature_importances":
-            self._refuse_selection()
+        coding = self.__dict__.get("_coding")
+        if coding and sys._getframe(1).f_code.co_name == "_get_feature_importances":
+            _refuse_selection(coding)
         return self.__dict__["coef_"]
 
     @coef_.setter
@@ -120,14 +121,6 @@ class Classifier(ClassifierMixin, BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
-
-    def _refuse_selection(self) -> None:
-        if self._coding is not None and (spread := spread_columns(self._coding)):
-            raise ValueError(
-                f"X has text or categories in column {spread[0]!r}, so coef_ has an entry for each "
-                "level, but a feature selector needs one for each column. One-hot code X before "
-                "the selector, as with pandas.get_dummies or OneHotEncoder."
-            )
 
     def _predict(self, X: Any, from_margins: Callable[[Any], Any]) -> Any:
         matrix = self._known_matrix(X)
@@ -212,6 +205,15 @@ class Classifier(ClassifierMixin, BaseEstimator):
         if coding is not None and "unnamed" not in coding:
             fitted["feature_names_in_"] = np.array(coding["labels"], object)
         self.__dict__.update(fitted, **more)
+
+
+def _refuse_selection(coding: Any) -> None:
+    if spread := spread_columns(coding):
+        raise ValueError(
+            f"X has text or categories in column {spread[0]!r}, so coef_ has an entry for each "
+            "level, but a feature selector needs one for each column. One-hot code X before the "
+            "selector, as with pandas.get_dummies or OneHotEncoder."
+        )
 
 
 def _check_share(name: str, value: Any) -> float:
