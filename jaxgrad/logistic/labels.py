@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from numbers import Number
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,9 @@ from jaxgrad.reporting import warn
 _GLANCE_ROWS = 512
 # Up to this many distinct labels are classes, whatever they look like.
 _MANY_CLASSES = 50
+# A numbering counts up from -1, 0 or 1, but a sample lacks its rare classes: a few at the start,
+# and any share of a thousand. Prices start later, or skip thousands of values in their thin tail.
+_LATEST_START, _MOST_SKIPPED = 9, 1000
 # A label in one row is a stray if every other class has this many. A long tail has sizes between.
 _COMMON_ROWS = 20
 _NAMED_STRAYS = 5
@@ -38,7 +41,7 @@ def number_labels(y: Any, count: int, known: Any = None) -> Numbered:
     classes, numbers, declared = y if isinstance(y, Numbered) else _number(y, count, known)
     if not declared:
         if known is None:
-            _refuse_amounts(classes, numbers)
+            _refuse_amounts(classes, count)
         _refuse_twins([each for each in classes.tolist() if isinstance(each, str)])
     return Numbered(classes, numbers, declared or known is not None)
 
@@ -156,33 +159,20 @@ def _classes(values: np.ndarray) -> np.ndarray:
     return classes
 
 
-def _refuse_amounts(classes: np.ndarray, numbers: Any) -> None:
+def _refuse_amounts(classes: np.ndarray, count: int) -> None:
     """Refuse more classes than n rows bear out: n / 2 if they are names or a numbering, else √n."""
     if len(classes) <= _MANY_CLASSES:
         return
-    count, (low, high) = len(numbers), classes[[0, -1]].tolist()
-    fewer = math.isqrt(count)
-    may_be_amounts = len(classes) > fewer and isinstance(low, Number)
-    most = fewer if may_be_amounts and not _is_numbering(classes, numbers) else count // 2
-    if len(classes) > most:
+    low, high = classes[[0, -1]].tolist()
+    may_be_amounts = isinstance(low, int | float | Decimal) and not (
+        -1 <= low <= _LATEST_START and high - len(classes) <= _MOST_SKIPPED
+    )
+    if len(classes) > (math.isqrt(count) if may_be_amounts else count // 2):
         raise ValueError(
             f"y has {len(classes):,} different values in {count:,} rows, from {low!r} to {high!r}, "
             "so they look like identifiers or the amounts of a regression target. Pass class "
             "labels, or use a regressor. If these are classes, give y the category type."
         )
-
-
-def _is_numbering(classes: np.ndarray, numbers: Any) -> bool:
-    """Whether numeric classes count up from 0 or 1, but for those that a sample may lack.
-
-    With f₁ classes of one row and f₂ of two, a sample misses about f₁² / 2f₂ (the Chao1 estimate).
-    Twice that many may be absent, and a tenth of the classes besides, but not the first ten. The
-    thin tail of an amount skips several times more, or the amount starts far from zero.
-    """
-    low, high = float(classes[0]), float(classes[-1])
-    sizes = np.bincount(np.asarray(numbers))
-    once, twice = int((sizes == 1).sum()), int((sizes == 2).sum())
-    return -1 <= low < 10 and high - len(classes) <= once**2 / (twice + 1) + len(classes) / 10
 
 
 def _refuse_twins(names: list[str]) -> None:

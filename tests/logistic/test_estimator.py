@@ -292,7 +292,10 @@ def test_folds_may_be_masks_but_must_train_on_every_class():
     folds = [(mask, ~mask), (np.arange(300), np.arange(300, 400))]
     scores = jg.LogisticRegressionCV([1, 10], cv=folds).fit(X, y).scores_
     np.testing.assert_array_equal(scores[0], scores[1])
-    with pytest.raises(ValueError, match=r"no training row.*class number 2"):
+    with (
+        pytest.warns(UserWarning, match="label 2 only in row 399"),
+        pytest.raises(ValueError, match=r"no training row.*class number 2"),
+    ):
         jg.LogisticRegressionCV([1, 10], cv=folds).fit(X, changed(y, 399, 2))
 
 

@@ -77,7 +77,7 @@ def test_small_and_imbalanced_classes_draw_no_warning(sizes):
 
 
 @pytest.mark.parametrize(
-    ("classes", "rows"), [(77, 500), (118, 2000), (1000, 5000), (5000, 50_000)]
+    ("classes", "rows"), [(77, 500), (118, 2000), (1000, 5000), (5000, 100_000)]
 )
 def test_a_long_tail_of_numbered_or_named_classes_passes(classes, rows):
     rng = np.random.default_rng(0)
