@@ -3,7 +3,7 @@
 import datetime
 import numbers
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -107,6 +107,7 @@ def read_values(frame: Any, labels: list[str]) -> Iterator[Column]:
     if len(frame) > _FEW_ROWS:
         yield from read_columns(frame, labels)
         return
+    table: Iterable[Sequence[Any]]
     if is_pandas(frame):
         table = _cells(frame)
         singles = [dtype == np.float32 for dtype in frame.dtypes]

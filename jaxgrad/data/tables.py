@@ -19,7 +19,8 @@ def as_table(name: str, values: Any) -> Table:
     """
     if hasattr(values, "tocsr"):
         raise TypeError(f"{name} is sparse, and dense data is required. Pass {name}.toarray().")
-    table = values if isinstance(values, jax.Array) else _as_numpy(name, unwrapped(values))
+    is_plain = type(values) is np.ndarray or isinstance(values, jax.Array)
+    table = values if is_plain else _as_numpy(name, unwrapped(values))
     if table.ndim != 2:
         raise ValueError(
             f"{name} has shape {table.shape}, but a 2D array of rows and columns is needed. "
