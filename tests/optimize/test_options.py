@@ -12,10 +12,8 @@ import pytest
 import jaxgrad as jg
 from jaxgrad import Status
 
-pytestmark = pytest.mark.usefixtures("quick_compiler")
-
 pytestmark = [
-    pytest.mark.usefixtures("x64"),
+    pytest.mark.usefixtures("quick_compiler", "x64"),
     pytest.mark.filterwarnings("ignore::jaxgrad.ConvergenceWarning"),
 ]
 

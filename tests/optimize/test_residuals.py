@@ -8,9 +8,10 @@ import pytest
 import jaxgrad as jg
 from jaxgrad import Status
 
-pytestmark = pytest.mark.usefixtures("quick_compiler")
-
-pytestmark = pytest.mark.filterwarnings("ignore::jaxgrad.ConvergenceWarning")
+pytestmark = [
+    pytest.mark.usefixtures("quick_compiler"),
+    pytest.mark.filterwarnings("ignore::jaxgrad.ConvergenceWarning"),
+]
 
 T = np.linspace(0, 1, 40)
 

@@ -7,9 +7,7 @@ import pytest
 
 import jaxgrad as jg
 
-pytestmark = pytest.mark.usefixtures("quick_compiler")
-
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = pytest.mark.usefixtures("quick_compiler", "x64")
 
 
 def differences(function, at):
