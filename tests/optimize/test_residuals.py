@@ -30,7 +30,9 @@ def line(x, slope, root):
     [(100001.0, 1e5, 0.1), (2021.0, 2020.0, 1e-4), (1e6 + 5, 1e6, 1.0), (1.0, 0.0, 1e-8)],
 )
 def test_a_near_miss_is_no_root(x0, centre, height, method):
-    assert not jg.find_root(parabola, x0, args=(centre, height), method=method).converged
+    result = jg.find_root(parabola, x0, args=(centre, height), method=method)
+    assert result.status == Status.NO_ROOT
+    np.testing.assert_allclose(result.x, centre, rtol=1e-6, atol=1e-5)
 
 
 @pytest.mark.parametrize("method", ["lm", "lbfgs"])
@@ -89,9 +91,15 @@ def test_tiny_residuals_keep_the_value_error_bars_and_derivatives_of_their_fit()
     np.testing.assert_allclose(result.std_err, y.std(ddof=1) / 3**0.5, rtol=1e-5)
 
 
-def test_residuals_that_fall_out_of_range_are_no_solution():
-    result = jg.find_root(lambda x: jnp.exp(x) - 1e-30, 0.0)
-    assert not result.converged or abs(result.x - np.log(1e-30)) < 1e-3
+def test_residuals_that_fall_out_of_range_reach_their_root_from_a_second_start():
+    def fun(x):
+        return jnp.exp(x) - 1e-30
+
+    first = jg.find_root(fun, jnp.float32(0))
+    second = jg.find_root(fun, first.x)
+    assert first.converged == (abs(first.x - np.log(1e-30)) < 1e-3)
+    assert second.converged
+    np.testing.assert_allclose(second.x, np.log(1e-30), atol=1e-3)
 
 
 def test_a_root_is_found_from_a_start_with_no_slope():
@@ -186,7 +194,7 @@ def growth(p, t):
 @pytest.mark.parametrize("end", [10, 20, 40, 80])
 def test_a_value_that_has_fallen_far_is_not_yet_least(end, method):
     result = jg.least_squares(growth, [1, 1], args=(end * T,), method=method)
-    assert result.converged or end > 10
+    assert result.converged or end > 40
     assert not result.converged or np.allclose(result.x, [2, 0.05], rtol=1e-3)
 
 
