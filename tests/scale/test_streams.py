@@ -74,6 +74,25 @@ def test_each_solver_gives_its_fit_in_memory(solver):
     np.testing.assert_array_equal(model.coef_, whole.coef_)
 
 
+def test_gd_reads_a_long_stream_at_every_step_of_the_textbook_ascent(monkeypatch):
+    monkeypatch.setattr(backend, "KEPT_BYTES", 0)
+    X, y = tables.dense(3000, 6)
+    reads = []
+
+    def make_batches():
+        reads.append(None)
+        return batches(X, y)()
+
+    model = jg.LogisticRegression(solver="gd", learning_rate=0.1, max_iter=25, tol=1e-9)
+    with pytest.warns(jg.ConvergenceWarning, match="max_iter"):
+        model.fit_batches(make_batches)
+    assert 25 < len(reads) <= 30
+    coef, intercept = baseline.gradient_ascent(X.astype(np.float64), y, 0.1, 25)
+    np.testing.assert_allclose(
+        np.append(model.coef_, model.intercept_), [*coef, intercept], atol=1e-6
+    )
+
+
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
 def test_sgd_shuffles_a_long_sorted_stream(monkeypatch, form):
     monkeypatch.setattr(backend, "KEPT_BYTES", 0)
