@@ -1,0 +1,73 @@
+"""The work of `solver="auto"`, counted in passes over all the rows.
+
+A plan whose curvature is wrong still reaches the optimum, by many more steps or by falling back on
+Newton's method. So only these counts show it.
+"""
+
+import collections
+
+import numpy as np
+import pytest
+from scipy import sparse
+
+import jaxgrad as jg
+from bench import tables
+from jaxgrad import backend
+from jaxgrad.logistic.design import Design
+
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
+
+@pytest.fixture
+def count_passes(monkeypatch):
+    """Return a function that fits, and counts all the passes and those that sum a Hessian."""
+    sweep, counts = Design.sweep, collections.Counter()
+
+    def counted(design, *args):
+        sums = sweep(design, *args)
+        if design.on_host:
+            counts.update(passes=1, hessians=int(sums.outer is not None))
+        return sums
+
+    def count(X, y, **options):
+        # The table is read from the host, a call for each pass. Any sample stays on the device.
+        monkeypatch.setattr(backend, "resident_bytes", lambda: getattr(X, "nbytes", 1) - 1)
+        monkeypatch.setattr(Design, "sweep", counted)
+        model = jg.LogisticRegression(**options).fit(X, y)
+        assert model.converged_
+        assert counts["passes"] > model.n_iter_, "Some passes were not counted."
+        return counts["passes"], counts["hessians"]
+
+    return count
+
+
+def in_mixed_units(X, y):
+    units = 10 ** np.random.default_rng(0).uniform(0, 2, X.shape[1])
+    return sparse.csr_array(X * units), y
+
+
+# Each bound is about a third over the count, which rounding moves by a pass or two.
+@pytest.mark.parametrize(
+    ("table", "options", "most"),
+    [
+        pytest.param(lambda: tables.dense(30_011, 60, "raw"), {}, 8, id="tall"),
+        pytest.param(
+            lambda: tables.dense(30_011, 60), {"alpha": 80, "l1_ratio": 1}, 12, id="lasso"
+        ),
+        pytest.param(lambda: tables.dense(12_000, 40, "raw", classes=6), {}, 16, id="many classes"),
+        pytest.param(lambda: tables.dense(150, 700, "raw"), {}, 190, id="wide, raw"),
+        pytest.param(lambda: tables.dense(150, 700), {}, 62, id="wide"),
+        pytest.param(lambda: in_mixed_units(*tables.tfidf(2000, 20_000, 30)), {}, 60, id="sparse"),
+    ],
+)
+def test_a_large_fit_takes_few_passes_and_no_hessian_of_all_rows(
+    count_passes, table, options, most
+):
+    passes, hessians = count_passes(*table(), **options)
+    assert hessians == 0
+    assert passes <= most
+
+
+def test_a_small_fit_takes_a_few_newton_steps(count_passes):
+    passes, _ = count_passes(*tables.dense(400, 3, "raw"))
+    assert passes <= 10
