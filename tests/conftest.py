@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 
@@ -26,3 +27,26 @@ def quick_compiler():
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
+
+
+@contextlib.contextmanager
+def recording_compilations():
+    """Yield a list that gains the name of each program that XLA compiles, on any thread."""
+    names = []
+
+    def listen(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            names.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def compiled():
+    """The names of the programs compiled since the test began, or since it cleared this list."""
+    with recording_compilations() as names:
+        yield names

@@ -1,7 +1,5 @@
 """Calls never answer from stale values, and new values compile nothing."""
 
-import contextlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,21 +12,7 @@ from jaxgrad.capture import capture
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 
 
-@contextlib.contextmanager
-def no_compilation():
-    compiled = []
-
-    def listen(event, seconds, **details):
-        compiled.extend([details] * event.endswith("backend_compile_duration"))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield compiled
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
-
-
-def test_new_values_are_seen_and_compile_nothing():
+def test_new_values_are_seen_and_compile_nothing(compiled):
     closed, setting = np.array([1.0, 2.0]), {"shift": 1.0}
 
     def solve(x0, extra, tol, method):
@@ -40,14 +24,13 @@ def test_new_values_are_seen_and_compile_nothing():
     def methods(rate):
         return [{}, {"method": "gd", "learning_rate": rate}, {"method": optax.sgd(rate, 0.5)}]
 
-    with no_compilation() as compiled:
-        for method in methods(0.1):
-            np.testing.assert_allclose(solve([0, 0], 0.0, 1e-3, method), [2, 3], atol=1e-3)
-        assert compiled
-        compiled.clear()
-        closed[:], setting["shift"] = [5.0, 6.0], 2.0
-        for method in methods(0.2):
-            np.testing.assert_allclose(solve([1, 1], 0.5, 1e-4, method), [7.5, 8.5], atol=1e-3)
+    for method in methods(0.1):
+        np.testing.assert_allclose(solve([0, 0], 0.0, 1e-3, method), [2, 3], atol=1e-3)
+    assert compiled
+    compiled.clear()
+    closed[:], setting["shift"] = [5.0, 6.0], 2.0
+    for method in methods(0.2):
+        np.testing.assert_allclose(solve([1, 1], 0.5, 1e-4, method), [7.5, 8.5], atol=1e-3)
     assert not compiled
 
 
@@ -78,15 +61,15 @@ def in_an_exponent(x, value):
 @pytest.mark.parametrize(
     "fun", [in_a_scan, in_a_jit, in_a_forward_rule, in_a_backward_rule, in_an_exponent]
 )
-def test_a_value_buried_in_the_function_is_never_stale(fun):
+def test_a_value_buried_in_the_function_is_never_stale(fun, compiled):
     slope = jax.jit(lambda function: jax.grad(function)(1.0))
 
     def captured(value):
         return capture(lambda x: fun(x, value), 1.0)[0]
 
     assert [slope(captured(value)) for value in (2.0, 3.0)] == [2, 3]
-    with no_compilation() as compiled:
-        slope(captured(3.0))
+    compiled.clear()
+    slope(captured(3.0))
     assert not compiled
 
 
