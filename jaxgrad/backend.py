@@ -59,8 +59,10 @@ _GPU = Tuning(
 class ShiftTuning(NamedTuple):
     """The same for mode shift."""
 
-    # Points that climb together. A CPU gives each core one such chunk at a time.
+    # The most points that climb together, and their size. A CPU gives each core one such chunk at
+    # a time, and holds about ten copies of it.
     chunk_points: int
+    chunk_bytes: int
 
     # Bytes of distances that a dense search holds at once, and the most points that share them.
     distance_bytes: int
@@ -89,6 +91,7 @@ _ONLY_PRODUCTS: dict[str, str | int] = {
 
 _CPU_SHIFT = ShiftTuning(
     chunk_points=1024,
+    chunk_bytes=4 << 20,
     distance_bytes=32 << 20,
     block_points=64,
     wide_strips=1,
@@ -102,6 +105,7 @@ _CPU_SHIFT = ShiftTuning(
 
 _GPU_SHIFT = ShiftTuning(
     chunk_points=1 << 22,
+    chunk_bytes=1 << 30,
     distance_bytes=1 << 30,
     block_points=1 << 12,
     wide_strips=4,
@@ -143,10 +147,14 @@ def resident_bytes() -> int:
 
     A CPU reads a larger one in place, on all cores. A GPU streams what would fill half its memory.
     """
+    free = free_on_device()
+    return tuning().slab_bytes if free is None else free // 2
+
+
+def free_on_device() -> int | None:
+    """Return how many more bytes the device can hold, if it keeps count. A CPU does not."""
     memory = default_device().memory_stats() or {}
-    if "bytes_limit" not in memory:
-        return tuning().slab_bytes
-    return (memory["bytes_limit"] - memory["bytes_in_use"]) // 2
+    return memory["bytes_limit"] - memory["bytes_in_use"] if "bytes_limit" in memory else None
 
 
 def default_device() -> jax.Device:

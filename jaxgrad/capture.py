@@ -1,9 +1,10 @@
-"""Turn a Python function into a pytree, so that compiled code is reused and is never stale.
+"""Turn a Python function into a pytree, so that compiled code is reused with new values.
 
 `jax.jit` knows a function by its identity: a new lambda compiles again, and an old one answers
 from the values that it closed over when it was first traced. Here a function is traced on every
 call. Its arrays and numbers become operands, and only the structure of what is left picks the
-compiled program.
+compiled program. What JAX caches inside the function, such as the trace of a jitted callee, stays
+as stale as in a direct call.
 """
 
 import dataclasses
@@ -51,7 +52,7 @@ class Captured:
     @property
     def reverse_only(self) -> bool:
         """Whether it calls a `jax.custom_vjp` function, which forward mode cannot pass."""
-        return _calls(self.program.item[0], "custom_vjp_call")
+        return _has_custom_vjp(self.program.item[0])
 
     def __call__(self, *args: Any) -> Any:
         jaxpr, outputs = self.program.item
@@ -88,12 +89,18 @@ def capture(function: Callable[..., Any], *args: Any) -> tuple[Captured, Any]:
     return Captured(arrays, vectors, program), shapes  # type: ignore[arg-type]
 
 
-def _calls(jaxpr: core.Jaxpr, primitive: str) -> bool:
-    return any(
-        equation.primitive.name == primitive
-        or any(_calls(inner, primitive) for inner in core.jaxprs_in_params(equation.params))
-        for equation in jaxpr.eqns
-    )
+def _has_custom_vjp(jaxpr: core.Jaxpr) -> bool:
+    for equation in jaxpr.eqns:
+        # Under `jax_custom_vjp3` and its like, the rule is an object that holds its own trace.
+        rule: Any = equation.params.get("_prim")
+        inner = [rule.traced.jaxpr] if hasattr(rule, "traced") else []
+        if (
+            equation.primitive.name == "custom_vjp_call"
+            or type(rule).__name__.startswith("CustomVJP")
+            or any(map(_has_custom_vjp, [*inner, *core.jaxprs_in_params(equation.params)]))
+        ):
+            return True
+    return False
 
 
 def _is_operand(atom: Any, equation: core.JaxprEqn, index: int) -> bool:

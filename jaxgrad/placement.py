@@ -6,16 +6,18 @@ from typing import Any
 
 import jax
 
+from jaxgrad.programs import jitted
+
 
 def host_or_device(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Decorate a function to be jitted if its first argument is a JAX array."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        jitted = jax.jit(function, static_argnames=static)
+        compiled = jitted(function, static)
 
         @functools.wraps(function)
         def call(first: Any, *rest: Any) -> Any:
-            return (jitted if isinstance(first, jax.Array) else function)(first, *rest)
+            return (compiled if isinstance(first, jax.Array) else function)(first, *rest)
 
         return call
 

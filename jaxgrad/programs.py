@@ -1,46 +1,194 @@
-"""Compile a function with the options that suit an outermost program on the current device."""
+"""`jax.jit` for jaxgrad's own functions, with a bounded cache of their programs.
 
+JAX keeps a function's programs for as long as the function lives, and each holds megabytes and
+dozens of the 65,530 memory maps that Linux allows a process. So here every shape of arguments gets
+a function of its own, and the least recently used are dropped. JAX then frees what belongs to them,
+and nothing of the user's.
+"""
+
+import collections
+import contextlib
+import dataclasses
 import functools
+import inspect
 import math
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
+from jax.extend import core
 
-from jaxgrad import backend
+from jaxgrad import backend, memory
+
+CompilerOptions = dict[str, str | int]
 
 # On so little data, the time to compile is all that counts.
 _FEW_CELLS = 8192
+# Measured on a CPU: what an equation costs once it is traced, lowered and compiled.
+_EQUATION_BYTES = 15_000
+# That is some 60 calls of different shapes, and at most about 22,000 memory maps.
+_CACHE_BYTES = 768 << 20
+# More than one call of a solver uses, so that programs larger than the cache still compile once.
+_LEAST_KEPT = 12
 
 
-def outermost(
-    function: Callable[..., Any], static: str | None = None, *, is_foreign: bool = False
-) -> Any:
-    """Return `function` jitted. Inside another trace, which refuses options, it has none.
+@dataclasses.dataclass
+class _Program:
+    """A jitted function of flat arguments, once it is made, and about how much memory it holds."""
 
-    A function `is_foreign` if it calls the user's code, which the quickest compiler may not suit.
+    run: Any = None
+    nbytes: int = 0
+    making: Any = dataclasses.field(default_factory=threading.Lock)
+
+
+class _Cache:
+    """The most recently used programs, up to `_CACHE_BYTES`."""
+
+    def __init__(self) -> None:
+        self._programs: collections.OrderedDict[Hashable, _Program] = collections.OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable, make: Callable[[], tuple[Any, int]]) -> Any:
+        """Return the function for `key`. If it is new, one thread makes it and the others wait."""
+        with self._lock:
+            if program := self._programs.get(key):
+                self._programs.move_to_end(key)
+            else:
+                program = self._programs[key] = _Program()
+        with program.making:
+            if program.run is None:
+                program.run, program.nbytes = make()
+                self._trim()
+        return program.run
+
+    def _trim(self) -> None:
+        with self._lock:
+            total = sum(each.nbytes for each in self._programs.values())
+            while total > _CACHE_BYTES and len(self._programs) > _LEAST_KEPT:
+                total -= self._programs.popitem(last=False)[1].nbytes
+
+
+_cache = _Cache()
+
+
+def jitted(
+    function: Callable[..., Any],
+    static: Sequence[str] = (),
+    options: Callable[[list[Any]], CompilerOptions] | None = None,
+    **settings: Any,
+) -> Callable[..., Any]:
+    """Return `function` jitted. It takes its arguments by position; those named are `static`.
+
+    `options(leaves)` gives compiler options, and makes it an outermost program: one that is never
+    called inside another trace, unless on tracers. The `settings` are those of `jax.jit`.
     """
+    fixed = [[*inspect.signature(function).parameters].index(name) for name in static]
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
-        leaves, options = jax.tree.leaves(args), {}
-        if not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-            options = backend.tuning().loop_options
-            cells = (math.prod(getattr(each, "shape", ())) for each in leaves)
-            if not is_foreign or sum(cells) <= _FEW_CELLS:
-                options = options | backend.quick_options()
-        return jitted(function, options, static)(*args)
+        traced, constants = list(args), tuple((place, args[place]) for place in fixed)
+        for place in fixed:
+            traced[place] = None
+        leaves, structure = jax.tree.flatten(traced)
+        is_traced = any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, leaves)))
+        chosen = options(leaves) if options and not is_traced else None
+        shapes = [getattr(each, "shape", ()) for each in leaves]
+        # Outside `jit`, `vmap` compiles again for each size of its batch.
+        batch = batch_size(leaves) if is_traced else None
+        key = function, constants, structure, tuple(shapes), batch, str(chosen)
+
+        def make() -> tuple[Any, int]:
+            flat = _of_leaves(function, structure, constants)
+            run = jax.jit(flat, compiler_options=chosen or None, **settings)
+            trace = run.trace(*leaves)
+            if chosen is not None:
+                _check_fits(trace.lower().compile())
+            return run, _size(trace.jaxpr, set())
+
+        with standard_jax():
+            return _cache.get(key, make)(*leaves)
 
     return call
 
 
-def jitted(
-    function: Callable[..., Any], options: dict[str, Any], static: str | None = None
+def outermost(
+    function: Callable[..., Any], static: Sequence[str] = (), *, is_foreign: bool = False
 ) -> Callable[..., Any]:
-    """Return `function` jitted with these compiler `options`, the same object every time."""
-    return _jitted(function, static, tuple(options.items()))
+    """Return `function` jitted, with the options that suit a solver's loop on the current device.
+
+    A function `is_foreign` if it calls the user's code, which the quickest compiler may not suit.
+    """
+
+    def options(leaves: list[Any]) -> CompilerOptions:
+        cells = (math.prod(getattr(each, "shape", ())) for each in leaves)
+        is_quick = not is_foreign or sum(cells) <= _FEW_CELLS
+        return backend.tuning().loop_options | (backend.quick_options() if is_quick else {})
+
+    return jitted(function, static, options)
 
 
-@functools.cache
-def _jitted(function: Any, static: str | None, options: Any) -> Callable[..., Any]:
-    return jax.jit(function, static_argnames=static, compiler_options=dict(options) or None)
+@contextlib.contextmanager
+def standard_jax() -> Iterator[None]:
+    """Suspend JAX's strict checks, which are for the user's code and not for jaxgrad's.
+
+    A solver broadcasts, mixes types, and meets NaN and infinity on trials that it then rejects.
+    """
+    with (
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+    ):
+        yield
+
+
+def batch_size(tree: Any) -> int:
+    """Return how many calls the `vmap`s around this one make of it, as far as `tree` shows."""
+    sizes = {}
+    for leaf in jax.tree.leaves(tree):
+        while isinstance(leaf, jax.core.Tracer):
+            if (axis := getattr(leaf, "batch_dim", None)) is None:
+                leaf = getattr(leaf, "primal", None)
+            else:
+                level, leaf = leaf._trace, leaf.val  # type: ignore[attr-defined]
+                sizes[id(level)] = leaf.shape[axis]
+    return math.prod(sizes.values())
+
+
+def _of_leaves(
+    function: Callable[..., Any], structure: Any, constants: tuple[tuple[int, Any], ...]
+) -> Callable[..., Any]:
+    """Return a new function of the arguments' leaves, with the static ones put in their places."""
+
+    def flat(*leaves: Any) -> Any:
+        args = jax.tree.unflatten(structure, leaves)
+        for place, value in constants:
+            args[place] = value
+        return function(*args)
+
+    flat.__name__ = function.__name__
+    return flat
+
+
+def _check_fits(compiled: jax.stages.Compiled) -> None:
+    """Refuse a program by the compiler's own plan of its memory, which covers a user's function."""
+    if plan := compiled.memory_analysis():
+        memory.check_fits(
+            plan.temp_size_in_bytes + plan.output_size_in_bytes,
+            "The arrays that one step of this call computes",
+            "Make the problem smaller. A function of your own can take its rows as data=, which "
+            "is summed in blocks.",
+        )
+
+
+def _size(jaxpr: Any, seen: set[int]) -> int:
+    """Return about how many bytes a program holds: its code, and the arrays built into it."""
+    if isinstance(jaxpr, tuple | list):
+        return sum(_size(each, seen) for each in jaxpr)
+    if not isinstance(jaxpr, core.ClosedJaxpr | core.Jaxpr) or id(jaxpr) in seen:
+        return 0
+    seen.add(id(jaxpr))
+    constants = sum(getattr(each, "nbytes", 0) for each in getattr(jaxpr, "consts", ()))
+    inner = [each for equation in jaxpr.eqns for each in equation.params.values()]
+    return constants + _EQUATION_BYTES * len(jaxpr.eqns) + _size(inner, seen)

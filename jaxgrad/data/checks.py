@@ -6,9 +6,11 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad.data.tables import is_sparse
+from jaxgrad.programs import jitted
 
 # Rows searched at once for NaN, so that the search needs little memory beside the data.
 _SEARCH_ROWS = 65_536
@@ -59,13 +61,14 @@ def check_finite(
                 first_row,
             )
         return
-    xp = table.__array_namespace__()
+    if isinstance(table, jax.Array) and _all_finite(table):
+        return
     counts = np.zeros(table.shape[1], int)
     firsts = np.zeros(table.shape[1], int)
     for start in range(0, len(table), _SEARCH_ROWS):
-        finite = xp.isfinite(table[start : start + _SEARCH_ROWS])
+        finite = np.isfinite(np.asarray(table[start : start + _SEARCH_ROWS]))
         if not finite.all():
-            bad = ~np.asarray(finite)
+            bad = ~finite
             firsts = np.where(counts > 0, firsts, start + bad.argmax(axis=0))
             counts += bad.sum(axis=0)
     names = range(len(counts)) if columns is None else columns
@@ -75,6 +78,11 @@ def check_finite(
     ]
     if faults:
         raise ValueError(f"{name} has NaN or inf in {', '.join(faults)}. Drop or impute them.")
+
+
+@jitted
+def _all_finite(table: jax.Array) -> jax.Array:
+    return jnp.isfinite(table).all()
 
 
 def describe_rows(count: int, first: int) -> str:

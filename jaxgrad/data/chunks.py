@@ -18,6 +18,7 @@ from jax import Array, lax
 from jaxgrad import backend
 from jaxgrad.data.blocks import accumulate
 from jaxgrad.data.padding import ALIGNMENT, padded, power_of_two, round_up
+from jaxgrad.programs import jitted
 
 # A window must be shorter than its table to have a length that other tables share. A column-major
 # one needs this many for that.
@@ -175,6 +176,6 @@ def _column_groups(width: int) -> list[range]:
     return [range(start, min(start + size, width)) for start in range(0, width, size)]
 
 
-@functools.partial(jax.jit, donate_argnums=0)
+@functools.partial(jitted, donate_argnums=0)
 def _write(cells: Array, slab: Array, start: Array) -> Array:
     return lax.dynamic_update_slice_in_dim(cells, slab, start, 0)

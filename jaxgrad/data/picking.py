@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxgrad.programs import jitted
+
 
 @functools.lru_cache(maxsize=16)
 def scattered(count: int, size: int) -> np.ndarray:
@@ -23,6 +25,6 @@ def pick(array: Any, indices: np.ndarray) -> Any:
     return _pick(array, indices) if isinstance(array, jax.Array) else array[indices]
 
 
-@jax.jit
+@jitted
 def _pick(array: jax.Array, indices: jax.Array) -> jax.Array:
     return array[indices]

@@ -14,12 +14,13 @@ from jaxgrad.data.picking import pick
 from jaxgrad.data.rows import Part
 from jaxgrad.data.sparse import SparseChunk
 from jaxgrad.data.tables import is_sparse
+from jaxgrad.programs import jitted
 from jaxgrad.threads import ahead
 
 # A slab of a file is made of this many runs of neighbouring rows. A single row costs a seek too.
 _RUNS = 256
 
-_rows_at = jax.jit(batch_at, static_argnames="batch_size")
+_rows_at = jitted(batch_at, ["batch_size"])
 
 
 def shuffled_slabs(

@@ -4,9 +4,12 @@ The rows are a pytree of arrays. Beside them a function gets `real`, which is No
 """
 
 import dataclasses
+import functools
+import itertools
 import math
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -73,66 +76,104 @@ class Resident:
             return self.arrays, None
         return self.arrays, (jnp.arange(max(self.counts)) < np.array(self.counts)[:, None]).ravel()
 
+    def kept_alive(self) -> "Resident":
+        """Return the store for a trace. Its arrays are operands, which a trace keeps by itself."""
+        return self
 
-@jax.tree_util.register_static
-class Hosted:
-    """NumPy rows too large for the device. The loop calls back for a slab of them at a time."""
 
-    is_joint = False
+class _Reader:
+    """NumPy rows, read as bytes, because the thread that calls back may not have x64 enabled."""
 
-    def __init__(self, arrays: Any) -> None:
-        self.arrays, self.row = arrays, _row_of(arrays)
-        self.count = len(jax.tree.leaves(arrays)[0])
-        self._slab = min(max(backend.tuning().slab_bytes // row_bytes(self.row), 1), self.count)
+    def __init__(self, arrays: Any, slab: int) -> None:
+        self.arrays, self.row, self.slab = arrays, _row_of(arrays), slab
         self._coming: dict[int, Any] = {}
+
+    def read(self, where: Any) -> Any:
+        return _as_bytes(self.arrays, self.row, where)
+
+    def read_slab(self, index: np.ndarray) -> Any:
+        """Return a slab, and start reading the one after it."""
+        count = len(jax.tree.leaves(self.arrays)[0])
+        slabs = self._coming.pop(int(index), None)
+        if slabs is None:
+            starts = np.minimum(range(int(index) * self.slab, count, self.slab), count - self.slab)
+            spans = [slice(start, start + self.slab) for start in starts]
+            slabs = ahead(functools.partial(_as_bytes, self.arrays, self.row), spans, 1)
+        slab = next(slabs)
+        self._coming = {int(index) + 1: slabs}
+        return slab
+
+
+# A program finds its rows here by a ticket, so it serves any rows of one form and keeps none alive.
+_readers: dict[int, _Reader] = {}
+_tickets = itertools.count()
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Hosted:
+    """NumPy rows too large for the device. The loop calls back for a slab of them at a time.
+
+    They can be read for as long as the ticket that `of` made is alive.
+    """
+
+    ticket: Any
+    form: tuple[Any, Any] = dataclasses.field(metadata={"static": True})  # `row`, flattened.
+    count: int = dataclasses.field(metadata={"static": True})
+    slab: int = dataclasses.field(metadata={"static": True})
+    kept: _Reader | None = dataclasses.field(default=None, metadata={"static": True})
+    is_joint: ClassVar[bool] = False
+
+    @classmethod
+    def of(cls, arrays: Any) -> "Hosted":
+        """Return the store of these rows."""
+        row, count = _row_of(arrays), len(jax.tree.leaves(arrays)[0])
+        slab = min(max(backend.tuning().slab_bytes // row_bytes(row), 1), count)
+        ticket = np.array(next(_tickets), np.int32)
+        _readers[int(ticket)] = _Reader(arrays, slab)
+        weakref.finalize(ticket, _readers.pop, int(ticket))
+        leaves, structure = jax.tree.flatten(row)
+        return cls(ticket, (structure, tuple(leaves)), count, slab)
+
+    @property
+    def row(self) -> Any:
+        """The shapes of one row."""
+        return jax.tree.unflatten(*self.form)
 
     def total(self, score: Score, size: int) -> Any:
         """Add up `score` over blocks of `size` rows."""
 
         def term(index: Array) -> Any:
             # The last slab reaches back into the one before it.
-            repeated = jnp.maximum((index + 1) * self._slab - self.count, 0)
-            rows = self._fetch(self._read_slab, index, self._slab)
-            real = jnp.arange(self._slab) >= repeated
+            repeated = jnp.maximum((index + 1) * self.slab - self.count, 0)
+            rows = self._fetch(_Reader.read_slab, index, self.slab)
+            real = jnp.arange(self.slab) >= repeated
             return sum_blocks(lambda block: score(*block), (rows, real), size)
 
-        return accumulate(term, -(-self.count // self._slab))
+        return accumulate(term, -(-self.count // self.slab))
 
     def at(self, indices: Array) -> Any:
         """Return the rows with these numbers."""
-        return self._fetch(self._read, indices, len(indices))
+        return self._fetch(_Reader.read, indices, len(indices))
 
-    def _fetch(self, read: Callable[[Any], Any], where: Array, count: int) -> Any:
-        # As bytes, because the thread that calls back may not have x64 enabled.
+    def kept_alive(self) -> "Hosted":
+        """Return the store for a trace, whose program may be run long after this call."""
+        if isinstance(self.ticket, jax.core.Tracer):  # An operand, of a call that is under way.
+            return self
+        return dataclasses.replace(self, kept=_readers[int(self.ticket)])
+
+    def _fetch(self, read: Callable[[_Reader, Any], Any], where: Array, count: int) -> Any:
         shapes = jax.tree.map(
             lambda leaf: jax.ShapeDtypeStruct((count, *leaf.shape, leaf.dtype.itemsize), np.uint8),
             self.row,
         )
-        raw = jax.pure_callback(
-            lambda where: read(np.asarray(where)), shapes, where, vmap_method="sequential"
-        )
+        kept = self.kept
+
+        def call_back(ticket: Array, where: Array) -> Any:
+            return read(kept or _readers[int(ticket)], np.asarray(where))
+
+        raw = jax.pure_callback(call_back, shapes, self.ticket, where, vmap_method="sequential")
         return jax.tree.map(_from_bytes, raw, self.row)
-
-    def _read(self, where: Any) -> Any:
-        return jax.tree.map(
-            lambda leaf, row: np.array(leaf[where], row.dtype, order="C")[..., None].view(np.uint8),
-            self.arrays,
-            self.row,
-        )
-
-    def _read_slab(self, index: np.ndarray) -> Any:
-        """Return a slab, and start reading the one after it."""
-
-        def read(start: int) -> Any:
-            return self._read(slice(start, start + self._slab))
-
-        starts = (min(at, self.count - self._slab) for at in range(0, self.count, self._slab))
-        slabs = self._coming.pop(int(index), None)
-        if slabs is None:
-            slabs = ahead(read, [*starts][int(index) :], 1)
-        slab = next(slabs)
-        self._coming = {int(index) + 1: slabs}
-        return slab
 
 
 Store = Resident | Hosted
@@ -153,7 +194,7 @@ def store(arrays: Any, *, may_stream: bool) -> Store:
     if processes.are_joined() and (joined := _joined(jax.device_get(arrays))):
         return joined
     if may_stream and _exceeds_device(leaves):
-        return Hosted(jax.device_get(arrays))
+        return Hosted.of(jax.device_get(arrays))
     return Resident(arrays, (count,))
 
 
@@ -168,6 +209,14 @@ def _row_of(arrays: Any) -> Any:
             leaf.shape[1:], jax.dtypes.canonicalize_dtype(leaf.dtype)
         ),
         arrays,
+    )
+
+
+def _as_bytes(arrays: Any, row: Any, where: Any) -> Any:
+    return jax.tree.map(
+        lambda leaf, row: np.array(leaf[where], row.dtype, order="C")[..., None].view(np.uint8),
+        arrays,
+        row,
     )
 
 

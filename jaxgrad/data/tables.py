@@ -3,10 +3,10 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad.data.masks import as_unmasked
+from jaxgrad.placement import host_or_device
 
 Table = np.ndarray | jax.Array
 
@@ -42,7 +42,12 @@ def as_table(name: str, values: Any) -> Table:
     if table.dtype in (np.float32, np.float64):
         return table
     with jax.enable_x64(True):
-        return table.astype(jnp.float32 if table.dtype.itemsize <= 2 else jnp.float64)
+        return _as_floats(table)
+
+
+@host_or_device()
+def _as_floats(table: Table) -> Table:
+    return table.astype(np.float32 if table.dtype.itemsize <= 2 else np.float64)
 
 
 def on_host_if_cpu(array: Any) -> Any:

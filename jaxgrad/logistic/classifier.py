@@ -10,13 +10,14 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.validation import check_is_fitted
 
+from jaxgrad.data import processes
 from jaxgrad.data.checks import check_count, check_number
 from jaxgrad.data.frames import spread_columns
 from jaxgrad.data.masks import refuse_masked
 from jaxgrad.data.tables import on_host_if_cpu, tidied
 from jaxgrad.logistic import inputs, labels, prediction, shares
 from jaxgrad.logistic.outcome import Ending, Outcome
-from jaxgrad.logistic.problem import Problem, prepare
+from jaxgrad.logistic.problem import Problem, check_memory, prepare
 from jaxgrad.logistic.weighting import weigh
 from jaxgrad.reporting import warn_unconverged
 
@@ -85,7 +86,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     def decision_function(self, X: Any) -> Any:
         """Return the log-odds of the second class, or with more classes a margin for each."""
-        return self._predict(X, lambda margins: margins[:, 0] if margins.shape[1] == 1 else margins)
+        return self._predict(X, prediction.scores)
 
     def predict_proba(self, X: Any) -> Any:
         """Return the probability of each of `classes_`, shaped (rows, classes)."""
@@ -154,7 +155,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
         y: Any,
         sample_weight: Any,
         known: Any = None,
-        **options: bool,
+        *,
+        solver: str = "auto",
+        kept_fits: int = 0,
     ) -> Training:
         """Check the labels and weights, and lay out the rows. `known` classes are all kept."""
         labels.warn_if_column(y, DataConversionWarning)
@@ -172,8 +175,14 @@ class Classifier(ClassifierMixin, BaseEstimator):
             labels.warn_of_strays(classes, numbers, weights)
         if not isinstance(matrix, jax.Array):
             numbers = np.asarray(numbers)
+        processes.agreed(lambda: check_memory(matrix.shape[1], len(classes), solver, kept_fits))
         problem = prepare(
-            matrix, numbers, weights, len(classes), intercept=self.fit_intercept, **options
+            matrix,
+            numbers,
+            weights,
+            len(classes),
+            intercept=self.fit_intercept,
+            centre=solver != "gd",
         )
         return Training(problem, classes, coding)
 

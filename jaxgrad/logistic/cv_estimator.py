@@ -62,7 +62,9 @@ class LogisticRegressionCV(Classifier):
         groups = plain_series(groups)
         refuse_masked("groups", groups)
         with in_float64():
-            training = self._read(*inputs.learn_matrix(X, baseline=False), y, sample_weight)
+            matrix, coding = inputs.learn_matrix(X, baseline=False)
+            # A fold's path is held, and again to be scored, beside that of the fold before.
+            training = self._read(matrix, coding, y, sample_weight, kept_fits=3 * len(alphas))
             problem, scores, missed = training.problem, [], 0
             labels = np.asarray(problem.labels)
             splitter = check_cv(self.cv, labels, classifier=True)

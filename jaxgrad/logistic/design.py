@@ -68,7 +68,7 @@ class Design(NamedTuple):
         return self._replace(center=np.asarray(self.center, np.float64))
 
 
-@functools.partial(outermost, static="row_terms")
+@functools.partial(outermost, static=["row_terms"])
 def _sweep_dense(
     chunk: Chunk, center: Array, constant: Array, row_terms: RowTerms, coefs: Array, parameters: Any
 ) -> Terms:
@@ -146,7 +146,7 @@ def _sweep_sparse(
     return _bordered(np, chunk.sum(score, size), constant)
 
 
-@functools.partial(outermost, static="row_terms")
+@functools.partial(outermost, static=["row_terms"])
 def _sparse_terms(
     row_terms: RowTerms, margins: Array, extras: Any, count: Array, parameters: Any
 ) -> Terms:

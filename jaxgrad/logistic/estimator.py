@@ -142,7 +142,7 @@ class LogisticRegression(Classifier):
                 matrix, coding, classes = self._known_matrix(X), self._coding, self.classes_
             else:
                 matrix, coding = inputs.learn_matrix(X, sample_weight, baseline=options.baseline)
-            training = self._read(matrix, coding, y, sample_weight, classes)
+            training = self._read(matrix, coding, y, sample_weight, classes, solver="sgd")
             x = training.problem.centred(self.coef_, self.intercept_) if fitted else None
             outcome, history = self._sgd(training, options, x, self._history if fitted else {})
         self._store(training, outcome, quiet=True, _history=history, _alpha=options.alpha)
@@ -190,7 +190,7 @@ class LogisticRegression(Classifier):
         return table
 
     def _fit(self, options: Options, matrix: Any, coding: Any, y: Any, sample_weight: Any) -> Self:
-        training = self._read(matrix, coding, y, sample_weight, centre=options.solver != "gd")
+        training = self._read(matrix, coding, y, sample_weight, solver=options.solver)
         unit = "epoch" if options.solver == "sgd" else "step"
         with reporter(self.progress, unit, training.problem.total_weight) as report:
             outcome, history = self._solve(training, options, report)

@@ -13,6 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxgrad import backend
+from jaxgrad.programs import standard_jax
 
 
 class Terms(NamedTuple):
@@ -28,6 +29,7 @@ class Terms(NamedTuple):
     outer: Any = None  # Times xxᵀ.
 
 
+@standard_jax()
 def log_likelihood(coef: ArrayLike, intercept: ArrayLike, X: ArrayLike, y: ArrayLike) -> Array:
     """Return the mean log-likelihood of the rows of `X`, or that of one row. Plain JAX.
 
@@ -136,6 +138,7 @@ def _log_sigmoid(margin: Array) -> Array:
 
 
 @_log_sigmoid.defjvp
+@standard_jax()
 def _log_sigmoid_jvp(margins: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     # One exponential serves the value and the slope. Each branch is smooth through 0, where the
     # second derivative by way of `abs` and `minimum` would be wrong.

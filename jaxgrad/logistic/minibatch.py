@@ -110,9 +110,10 @@ class Batches:
             return xp.concatenate([x, xp.asarray(other)]).reshape(-1, design.width)
 
         loss, change, *_ = design.sweep(_change_terms, beside_x(landmark.x), landmark.known)
-        slopes = change.ravel() / self.weight + xp.asarray(landmark.slopes)
+        weight = xp.asarray(self.weight)
+        slopes = change.ravel() / weight + xp.asarray(landmark.slopes)
         grad, direction = _standardise(self.penalty, self.scales, x, slopes)
-        bend = design.sweep(_bend_terms, beside_x(direction)).total / self.weight
+        bend = design.sweep(_bend_terms, beside_x(direction)).total / weight
         return Evaluation(
             loss, grad, None, (direction, _relative(self.penalty, bend, grad, direction))
         )

@@ -10,6 +10,7 @@ import numpy as np
 from jaxgrad.data.blocks import block_rows
 from jaxgrad.data.tables import is_sparse
 from jaxgrad.placement import host_or_device
+from jaxgrad.programs import jitted
 
 # A margin is summed in float32 only if its terms are this small, so that it is good to about 1e-5.
 _MOST_FLOAT32_TERMS = 64
@@ -44,7 +45,7 @@ def _product(X: Any, coef: Any, intercept: Any) -> Any:
     return X @ coef.T + intercept
 
 
-@jax.jit
+@jitted
 def _precise_margins(X: jax.Array, coef: jax.Array, intercept: jax.Array) -> jax.Array:
     # A sum and not a product, so that XLA widens each cell as it reads it, wherever that lies.
     return ((X[:, None, :] * coef).sum(axis=2) + intercept).astype(X.dtype)
@@ -54,6 +55,12 @@ def _precise_margins(X: jax.Array, coef: jax.Array, intercept: jax.Array) -> jax
 def all_finite(margins: Any) -> Any:
     """Whether every margin is finite, as it is not for a row with NaN or infinity."""
     return margins.__array_namespace__().isfinite(margins).all()
+
+
+@host_or_device()
+def scores(margins: Any) -> Any:
+    """Return the margins as scikit-learn shapes them: for two classes, as a vector."""
+    return margins[:, 0] if margins.shape[1] == 1 else margins
 
 
 @host_or_device("log")
@@ -91,7 +98,7 @@ def labels_of(classes: np.ndarray, numbers: Any) -> Any:
     return classes[np.asarray(numbers)]
 
 
-@jax.jit
+@jitted
 def _labels_on_device(classes: jax.Array, numbers: jax.Array) -> jax.Array:
     # Indexing would ask how its result is sharded.
     chosen = numbers[:, None] == np.arange(len(classes))

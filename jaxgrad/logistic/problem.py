@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxgrad import memory
 from jaxgrad.data.picking import pick, scattered
 from jaxgrad.data.pieces import Pieces
 from jaxgrad.data.rows import lay_out, with_extras
@@ -21,6 +22,8 @@ _FAR_SPREADS = 100
 _DENSE_CELLS = 1 << 20
 # A table of so few is laid out in one way whatever its type and weights, to share its programs.
 _TINY_CELLS = 1 << 15
+# Measured on wide, sparse data. Most are the pairs of L-BFGS, which the proof of "gd" sets up too.
+_COEFFICIENT_COPIES = {"auto": 100, "gd": 100, "sgd": 60}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +70,16 @@ class Problem:
         """Return the stepper's vector as the user's coefficients and intercepts."""
         coefs = np.array(x).reshape(self.shape)
         return coefs[:, :-1].copy(), coefs[:, -1] - coefs[:, :-1] @ self.design.center
+
+
+def check_memory(columns: int, classes: int, solver: str, kept_fits: int = 0) -> None:
+    """Refuse a model whose coefficients cannot be held as often as `solver` holds them."""
+    size = (1 if classes == 2 else classes) * (columns + 1)
+    memory.check_fits(
+        8 * size * (_COEFFICIENT_COPIES[solver] + kept_fits),
+        f"X has {columns:,} columns and y has {classes:,} classes, whose fit",
+        "Drop rare columns, levels or classes.",
+    )
 
 
 def prepare(

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad.capture import capture
@@ -79,7 +78,7 @@ def _averaging(average: Callable[..., Any], reference: np.ndarray) -> Callable[.
         )
         with jax.enable_x64(dtype == np.float64):
             if width not in captured:
-                function, returned = capture(average, *(jnp.asarray(each[0]) for each in windows))
+                function, returned = capture(average, *(each[0] for each in windows))
                 if getattr(returned, "shape", None) != shape:
                     raise ValueError(
                         f"average must return one point, shaped {shape}. Reduce rows over axis 0."

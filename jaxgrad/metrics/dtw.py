@@ -25,6 +25,8 @@ _LEAST_EXPONENT = -120
 # The fewest pairs that are aligned side by side, and the most such groups in one call.
 _LEAST_LANES, _MOST_GROUPS = 32, 8
 
+_in_groups = jitted(warping.in_groups, ["job"], lambda _: backend.shift_tuning().options)
+
 
 @dataclasses.dataclass(frozen=True)
 class DTW:
@@ -119,7 +121,6 @@ class DTW:
         shape = (min(max(tuning.series_steps // time, 1), _MOST_GROUPS), lanes)
         series = [_scaled(each, scale, time) for each in (points, rows)]
         window = None if self.window is None else np.int32(min(self.window, time))
-        run = jitted(warping.in_groups, tuning.options, "job")
         for first in range(0, len(i), math.prod(shape)):
             places = first + np.arange(math.prod(shape)).reshape(shape)
             chosen = i.take(places, mode="clip"), j.take(places, mode="clip")
@@ -131,7 +132,7 @@ class DTW:
                 ),
             )
             with jax.enable_x64(points.dtype == np.float64):
-                found = jax.device_get(run(pairs, window, (function, width)))
+                found = jax.device_get(_in_groups(pairs, window, (function, width)))
             yield first, found
 
 

@@ -1,5 +1,6 @@
 """Apply a JAX function of two rows to many pairs, in tiles of a few shapes that compile once."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ _LEAST_SIDE, _GROWTH = 64, 8
 # A tile has at most this many times more rows than a block has points.
 _ROWS_PER_POINT = 64
 
+_tile_program = functools.partial(jitted, options=lambda _: backend.shift_tuning().tile_options)
+
 
 class Tiled(NamedTuple):
     """A distance between two rows. It is a pytree, so the values that it uses are operands."""
@@ -31,12 +34,11 @@ class Tiled(NamedTuple):
         fitting = power_of_two(tuning.distance_bytes // (width * rows[0].nbytes) + 1)
         height = 1 if len(points) == 1 else min(_side(len(points), tuning.block_points), fitting)
         found = np.empty((len(points), len(rows)))
-        measure = jitted(_all_pairs, tuning.tile_options)
         with jax.enable_x64(self.x64):
             for left in range(0, len(rows), width):
                 columns = filled(rows[left : left + width], width)
                 for top in range(0, len(points), height):
-                    tile = measure(
+                    tile = _all_pairs(
                         self.distance, filled(points[top : top + height], height), columns
                     )
                     part = found[top : top + height, left : left + width]
@@ -51,9 +53,9 @@ class Tiled(NamedTuple):
 
 def map_rows(function: Callable[..., Array], size: int, *arrays: np.ndarray) -> np.ndarray:
     """Return `function`, a pytree, of each row of the `arrays`, taking `size` rows at a time."""
-    count, each = len(arrays[0]), jitted(_each, backend.shift_tuning().tile_options)
+    count = len(arrays[0])
     parts = [
-        each(function, *(filled(array[first : first + size], size) for array in arrays))
+        _each(function, *(filled(array[first : first + size], size) for array in arrays))
         for first in range(0, count, size)
     ]
     return np.concatenate(parts)[:count]
@@ -66,9 +68,11 @@ def _side(count: int, most: int) -> int:
     return side
 
 
+@_tile_program
 def _all_pairs(distance: Callable[[Array, Array], Array], points: Array, rows: Array) -> Array:
     return jax.vmap(lambda point: jax.vmap(lambda row: distance(point, row))(rows))(points)
 
 
+@_tile_program
 def _each(function: Callable[..., Array], *arrays: Any) -> Array:
     return jax.vmap(lambda *rows: function(*rows))(*arrays)

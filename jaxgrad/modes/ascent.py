@@ -7,7 +7,7 @@ from typing import Any, cast
 import jax
 import numpy as np
 
-from jaxgrad import backend
+from jaxgrad import backend, memory
 from jaxgrad.data.meshes import without_mesh
 from jaxgrad.data.tables import Table
 from jaxgrad.metrics.euclidean import Euclidean
@@ -21,6 +21,9 @@ from jaxgrad.modes.loop import Climb
 from jaxgrad.modes.pairwise import PairwiseDensity
 from jaxgrad.modes.vectors import VectorDensity
 from jaxgrad.reporting import warn_unconverged
+
+# Measured: how many copies of the points and the reference, and of a trace, are alive at once.
+_COPIES, _TRACE_COPIES = 4, 3
 
 
 def density_of(
@@ -37,6 +40,7 @@ def climbed(
     density: Density, points: Table, weights: np.ndarray | None, options: Options
 ) -> tuple[Climb, Table | None]:
     """Return `density.climb(...)`, after reporting whatever went wrong in it."""
+    _check_memory(density.reference, points, options)
     climb, path = density.climb(points, weights, options)
     if callable(options.kernel) and np.isnan(climb.total_shift).any():
         raise ValueError(
@@ -50,6 +54,18 @@ def climbed(
             "steps is what you want."
         )
     return climb, path
+
+
+def _check_memory(reference: Table, points: Table, options: Options) -> None:
+    needed = _COPIES * (reference.nbytes + points.nbytes)
+    work = f"A shift of {len(points):,} points on {len(reference):,} reference rows"
+    memory.check_fits(needed, work, "Shift a sample, or the points in parts, or fewer columns.")
+    if options.trace and options.tol == 0:  # Otherwise the points may well rest after a few steps.
+        memory.check_fits(
+            needed + _TRACE_COPIES * options.max_steps * points.nbytes,
+            f"A trace of {options.max_steps:,} steps of {len(points):,} points",
+            "Lower max_steps, or trace fewer points on the same reference.",
+        )
 
 
 @contextlib.contextmanager

@@ -10,10 +10,12 @@ import numpy as np
 
 from jaxgrad import backend
 from jaxgrad.data.padding import power_of_two, round_up
+from jaxgrad.data.picking import pick
 from jaxgrad.data.tables import Table
 from jaxgrad.metrics.euclidean import Position
 from jaxgrad.modes import loop
 from jaxgrad.modes.kernels import Kernel
+from jaxgrad.modes.search.dense import chunk_rows
 from jaxgrad.pacing import paced
 from jaxgrad.placement import host_or_device
 from jaxgrad.programs import jitted
@@ -24,6 +26,8 @@ from jaxgrad.threads import ahead
 _FEWEST_POINTS = 1024
 # Fewer points than this are not worth a thread.
 _FEWEST_REAL = 128
+
+_advance = jitted(loop.advance, options=lambda _: backend.shift_tuning().options)
 
 
 class Plan(NamedTuple):
@@ -43,12 +47,12 @@ def climb_all(
     """Return where `points` end, and their trace. They are taken in `order`, if one is given."""
     xp, home = points.__array_namespace__(), backend.default_device()
     share = power_of_two(-(-len(points) // len(plan.devices)))
-    size = min(max(share, _FEWEST_POINTS), backend.shift_tuning().chunk_points)
+    size = min(max(share, _FEWEST_POINTS), chunk_rows(points))
     threads = backend.cores() if xp is np else 1
     # A chunk that is not full may start anywhere, and still reads `size` rows.
     capacity = round_up(len(points), size) + size * (threads > 1)
-    starts, count, source = _distinct(points, order, capacity)
-    count, advance = int(count), jitted(loop.advance, backend.shift_tuning().options)
+    kept, count, source = _distinct(points, order, capacity)
+    count = int(count)
     each = _even_share(count, size, threads)
     firsts = range(0, count, each)
     movers = [jax.device_put(mover, device) for device in plan.devices[: len(firsts)]]
@@ -60,13 +64,13 @@ def climb_all(
     def climb_chunk(first: int) -> tuple[loop.Climb, list[Table]]:
         turn, real = first // each % len(movers), min(count - first, each)
         with jax.enable_x64(points.dtype == np.float64):
-            climb = _start(starts[first : first + size], real)
-            path, left = [climb.position.value], plan.max_steps
+            climb = _start(pick(points, kept[first : first + size]), real)
+            path, left = [climb.position.value] * plan.trace, plan.max_steps
             lengths = itertools.repeat(1) if plan.trace else paced(1)
             climb = jax.device_put(climb, plan.devices[turn])
             while left and settled[first] < real and not abandoned.is_set():
                 sweeps = min(next(lengths), left)
-                climb, moving = advance(
+                climb, moving = _advance(
                     climb, movers[turn], kernel, plan.tolerance, np.int32(sweeps)
                 )
                 settled[first], left = real - int(moving), left - sweeps
@@ -93,7 +97,7 @@ def _even_share(count: int, size: int, threads: int) -> int:
     """Return how many points to put in each chunk of `size`, so that no thread is left idle."""
     if threads == 1:
         return size
-    return max(-(-count // round_up(-(-count // size), threads)), _FEWEST_REAL)
+    return max(-(-count // round_up(-(-count // size), threads)), min(_FEWEST_REAL, size))
 
 
 @host_or_device()
@@ -108,7 +112,8 @@ def _start(points: Table, count: int) -> loop.Climb:
 def _distinct(points: Table, order: Table | None, capacity: int) -> tuple[Table, Any, Table]:
     """Put points in order and drop repeats of the row before, which would climb the same way.
 
-    Return the rest (and any rows up to `capacity`), their count, and which stands for each point.
+    Return the places of the rest (and any others up to `capacity`), their count, and which of them
+    stands for each point.
     """
     xp = points.__array_namespace__()
     rows = points if order is None else points[order[: len(points)]]
@@ -117,7 +122,7 @@ def _distinct(points: Table, order: Table | None, capacity: int) -> tuple[Table,
     if order is not None:
         source = source[xp.argsort(order[: len(points)])]
     kept = xp.argsort(~fresh, stable=True).take(xp.arange(capacity), mode="clip")
-    return rows[kept], fresh.sum(), source
+    return kept if order is None else order[kept], fresh.sum(), source
 
 
 @host_or_device()

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxgrad import backend
+from jaxgrad.data.padding import padded
 from jaxgrad.data.tables import Table
 from jaxgrad.metrics.euclidean import Position
 from jaxgrad.metrics.sphere import Sphere, along_sphere
@@ -67,6 +68,7 @@ class VectorDensity(NamedTuple):
                 kernel = OnSphere(kernel, self.sphere, unit)  # type: ignore[arg-type]
             masses = None if weights is None else weights.astype(units.dtype)
             search, order = prepare(reference, masses, kernel)
+            search = jax.tree.map(_shared, search)
             if order is not None and not alone:
                 order = spatial_order(points, reference)
             tolerance = make_tolerance(options, units)
@@ -86,6 +88,11 @@ class VectorDensity(NamedTuple):
 
     def without_copies(self) -> "VectorDensity":
         return self._replace(reference=np.unique(np.asarray(self.reference), axis=0))
+
+
+def _shared(array: Any) -> Any:
+    """Return a NumPy array in memory that a CPU's programs read in place, and need not copy."""
+    return padded(array, len(array)) if isinstance(array, np.ndarray) else array
 
 
 def _placed(table: Table) -> Any:

@@ -26,7 +26,7 @@ def covariance(objective: Objective, x: Array, free: Array) -> Array:
     weights = jnp.where(firm, 1 / jnp.where(firm, values, 1) ** power, 0)
     matrix = _inverse_of(curvature, times(vectors * weights, vectors.T))
     if objective.squares:
-        spare = objective.count_residuals(x) - firm.sum(dtype=x.dtype)
+        spare = objective.count_residuals - firm.sum(dtype=x.dtype)
         matrix *= jnp.where(spare > 0, dot(residuals, residuals) / spare, jnp.nan)
     shares = jnp.square(vectors)
     known = free & (shares.sum(axis=1, where=~firm) <= eps**0.5 * shares.sum(axis=1))

@@ -8,7 +8,7 @@ from jax import Array
 from jaxgrad.optimize import linesearch
 from jaxgrad.optimize.linalg import dot
 from jaxgrad.optimize.region import Region
-from jaxgrad.optimize.stepper import Evaluation, Point, select
+from jaxgrad.optimize.stepper import Evaluation, Point, is_finite, select
 
 # The rounding noise of a value, in units of its last digit. Too few, and a search fails on noise.
 NOISE_ULPS = 64
@@ -71,8 +71,8 @@ class Descent(NamedTuple):
 
     def advance(self, state: DescentState, here: Point, evaluation: Evaluation) -> DescentState:
         first = jnp.isinf(here.evaluation.value)
-        here = Point(here.x, self.tame(here.x, here.evaluation))
-        evaluation = self.tame(state.trial, evaluation)
+        here = Point(here.x, self._tame(here.x, here.evaluation))
+        evaluation = self._tame(state.trial, evaluation)
         trial = Point(state.trial, evaluation)
         search, stepped, failed = self._judge(state, here, trial)
         accepted = stepped | first
@@ -102,7 +102,11 @@ class Descent(NamedTuple):
             memory=self.model.forget(state.memory, scale),  # type: ignore[attr-defined]
         )
 
-    def tame(self, x: Array, evaluation: Evaluation) -> Evaluation:
+    def bears(self, x: Array, evaluation: Evaluation, state: DescentState) -> Array:
+        """Whether the run can go on from `evaluation`."""
+        return is_finite(self._tame(x, evaluation))
+
+    def _tame(self, x: Array, evaluation: Evaluation) -> Evaluation:
         """Drop infinite slopes that only press `x` against a bound, as that of √x does at 0."""
         if self.region.bounds is None:
             return evaluation

@@ -29,7 +29,7 @@ from jaxgrad.optimize.stepper import (
     turn,
 )
 from jaxgrad.pacing import paced
-from jaxgrad.programs import outermost
+from jaxgrad.programs import jitted, outermost
 
 Record = Callable[[Point], Any]
 Report = Callable[[Run], None]
@@ -59,7 +59,7 @@ def run_compiled(
     the evaluator calls a user's function, which may take any time, `foreign` names that work.
     """
     run = origin if isinstance(origin, Run) else _start(stepper, origin)
-    chunk = outermost(_chunk, "record", is_foreign=foreign is not None)
+    chunk = _own_chunk if foreign is None else _foreign_chunk
     pieces = []
     for turns in chunk_lengths(foreign):
         run, rows, counts = chunk(stepper, run, np.array([max_steps, turns], np.int32), record)
@@ -141,6 +141,10 @@ def _chunk(
     return run, rows, jnp.stack([running, _points(run) - first_row])
 
 
+_own_chunk = outermost(_chunk, ["record"])
+_foreign_chunk = outermost(_chunk, ["record"], is_foreign=True)
+
+
 def _loop(
     stepper: Parts,
     run: Run,
@@ -183,6 +187,6 @@ def _is_running_on_host(run: Run, max_steps: int) -> bool:
     return bool(is_running(run._replace(**counters), max_steps))
 
 
-@jax.jit
+@jitted
 def _init(method: Any, x0: Array) -> Any:
     return method.init(x0)

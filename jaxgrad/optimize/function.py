@@ -1,5 +1,6 @@
 """Check the user's function and its data, and make them an `Objective`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from jaxgrad import backend
 from jaxgrad.capture import capture
 from jaxgrad.data.stores import store
-from jaxgrad.optimize.inputs import as_arrays, would_wrap
+from jaxgrad.optimize.inputs import as_arrays, unmasked, unshared, would_wrap
 from jaxgrad.optimize.layout import Layout
 from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.trees import with_leaves
@@ -44,11 +45,14 @@ def make_objective(
         raise TypeError(f"args is {type(args).__name__}. Pass a tuple, as in args=(value,).")
     hint = _pandas_hint(args, data)
     data = None if data is None else store(_check_data(data), may_stream=may_stream)
+    args = jax.tree.map(functools.partial(unmasked, "args"), args)
     _check_integers("args", args)
     row = None if data is None else data.row
     # Floats and arrays are traced. Anything else may be a size, a name or a switch, and stays.
     operands = {
-        index: leaf for index, leaf in enumerate(jax.tree.leaves(args)) if _is_operand(leaf)
+        index: unshared(leaf)
+        for index, leaf in enumerate(jax.tree.leaves(args))
+        if _is_operand(leaf)
     }
 
     def call(x: Any, row: Any, operands: dict[int, Any]) -> tuple[Any, Any]:
@@ -76,7 +80,9 @@ def make_objective(
             raise
         raise TypeError(f"fun raised {type(error).__name__}: {error}\n{hint}") from error
     _check_output(output, squares)
-    return jax.tree.map(_upload, Objective(function, operands, data, layout, sign, squares))
+    outputs = sum(leaf.size for leaf in jax.tree.leaves(output))
+    objective = Objective(function, operands, data, layout, sign, squares, outputs)
+    return jax.tree.map(_upload, objective)
 
 
 def _pandas_hint(args: Any, data: Any) -> str:

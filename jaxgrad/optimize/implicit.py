@@ -25,6 +25,7 @@ from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Evaluation, Point
 from jaxgrad.optimize.trees import with_leaves
+from jaxgrad.programs import standard_jax
 
 # Up to this size the Hessian is factored, which no conditioning slows and no saddle stops.
 _DENSE_SIZE = 256
@@ -36,19 +37,26 @@ _ITERATIONS_EACH = 10
 
 @jax.custom_jvp
 def differentiable(
-    setting: tuple[Objective, Region], point: Point, scale: Array, verdict: Array, is_root: Array
+    setting: tuple[Objective, Region],
+    route: Any,
+    point: Point,
+    scale: Array,
+    verdict: Array,
+    is_root: Array,
 ) -> Point:
     """Return `point`, with derivatives by whatever the objective and the region depend on.
 
     `verdict` is 1 if the point is known to be stationary, 0 if it is to be tested against the
     `scale` of its coordinates, and NaN if it is no solution. Unless it is stationary, they are NaN.
+    So are those by the `route`, such as the start and the rate, which otherwise are zero.
     """
     return point
 
 
 @functools.partial(differentiable.defjvp, symbolic_zeros=True)
+@standard_jax()
 def _derivative(primals: Any, tangents: Any) -> tuple[Point, Point]:
-    (objective, region), _, scale, verdict, is_root = primals
+    (objective, region), _, _, scale, verdict, is_root = primals
     point = differentiable(*primals)
     x, grad = point.x, region.steepest(point.x, point.evaluation.grad)
     free = region.free(x, grad)
@@ -77,14 +85,38 @@ def _derivative(primals: Any, tangents: Any) -> tuple[Point, Point]:
     poison = jnp.where(stationary, 1, jnp.nan).astype(x.dtype)
 
     dx = carried - solve(jnp.where(free, pushed, 0))
+    unmoved = _nothing(tangents[1])
     _, (total, *_) = jax.jvp(at, (x, moving), (dx, rates))
     if region.l1 is None:
         # The free coordinates do not move the value, so it has a slope where `x` is not unique.
         total = total._replace(value=direct.value + dot(point.evaluation.grad, carried))
-    return point, jax.tree.map(
-        lambda rate: rate if rate.dtype == jax.dtypes.float0 else rate * poison.astype(rate.dtype),
-        Point(dx, total),
-    )
+
+    def poisoned(rate: Array) -> Array:
+        if rate.dtype == jax.dtypes.float0:
+            return rate
+        return ((rate + unmoved) * poison).astype(rate.dtype)
+
+    return point, jax.tree.map(poisoned, Point(dx, total))
+
+
+@jax.custom_jvp
+def undifferentiable(tree: Any, inputs: Any) -> Any:
+    """Return `tree`, of floats that depend on `inputs` through the steps: by NaN, and not by 0."""
+    return tree
+
+
+@functools.partial(undifferentiable.defjvp, symbolic_zeros=True)
+@standard_jax()
+def _no_derivative(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    unknown = _nothing(tangents[1]) * jnp.nan
+    rates = jax.tree.map(lambda leaf: jnp.full_like(leaf, unknown), primals[0])
+    return undifferentiable(*primals), rates
+
+
+def _nothing(tangents: Any) -> Any:
+    """Return zero as a linear function of `tangents`, so that a factor of NaN reaches them."""
+    rates = [each for each in jax.tree.leaves(tangents) if not isinstance(each, SymbolicZero)]
+    return 0 * sum(jnp.sum(rate) for rate in rates if rate.dtype != jax.dtypes.float0)
 
 
 def _edges(region: Region, x: Array) -> Array:

@@ -16,6 +16,7 @@ def as_arrays(name: str, tree: Any) -> Any:
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, int | float):
             return float(leaf)
+        leaf = unmasked(name, leaf)
         try:
             traced = is_traced(leaf)
             array = leaf if isinstance(leaf, jax.Array) else (jnp if traced else np).asarray(leaf)
@@ -28,7 +29,7 @@ def as_arrays(name: str, tree: Any) -> Any:
                 f"{name} holds {type(leaf).__name__} of type {array.dtype}. "
                 "Pass real numbers, arrays of them, or a pytree of those."
             )
-        return array
+        return unshared(array)
 
     return jax.tree.map(convert, tree, is_leaf=_is_number_list)
 
@@ -37,6 +38,26 @@ def as_start(name: str, tree: Any) -> Any:
     """Return `as_arrays`, with floats for integers that would not reach JAX whole."""
     arrays = as_arrays(name, tree)
     return jax.tree.map(lambda leaf: leaf.astype(float) if would_wrap(leaf) else leaf, arrays)
+
+
+def unmasked(name: str, leaf: Any) -> Any:
+    """Return `leaf` without its mask, which JAX would ignore. A masked entry is refused."""
+    if not isinstance(leaf, np.ma.MaskedArray):
+        return leaf
+    if count := np.ma.count_masked(leaf):
+        raise ValueError(
+            f"{name} has masked entries ({count:,} of {leaf.size:,}), and JAX would read what lies "
+            "under the mask. Drop them, as compressed() does, or fill them."
+        )
+    return leaf.data
+
+
+def unshared(leaf: Any) -> Any:
+    """Return a new view of a NumPy array.
+
+    JAX remembers its float32 copy of each array object, and does not see a later change in place.
+    """
+    return leaf.view() if isinstance(leaf, np.ndarray) else leaf
 
 
 def would_wrap(leaf: Any) -> bool:

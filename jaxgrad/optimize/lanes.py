@@ -13,6 +13,7 @@ from jax.custom_batching import custom_vmap
 
 from jaxgrad import backend
 from jaxgrad.optimize.trees import with_leaves
+from jaxgrad.programs import standard_jax
 
 
 def in_groups(function: Callable[..., Any], *args: Any) -> Any:
@@ -29,6 +30,7 @@ def in_groups(function: Callable[..., Any], *args: Any) -> Any:
     grouped = custom_vmap(flat)
 
     @grouped.def_vmap
+    @standard_jax()
     def over_lanes(count: int, mapped: list[list[bool]], leaves: list[Any]) -> tuple[Any, Any]:
         groups = -(-count // most)
         own = {index: leaf for index, leaf in enumerate(leaves) if mapped[0][index]}

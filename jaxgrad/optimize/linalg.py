@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxgrad import backend
+from jaxgrad.programs import standard_jax
 
 # Up to this many entries a product is left to fuse with its neighbours. Under `vmap` a library
 # call for each tiny matrix costs many times the arithmetic.
@@ -38,6 +39,7 @@ def dots(vectors: Sequence[Array] | Array, other: Array) -> Array:
 
 # JAX's own rule for a reduction of several operands fails when one of them is constant.
 @dots.defjvp
+@standard_jax()
 def _dots_derivative(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return jax.jvp(lambda vectors, other: dot(jnp.asarray(vectors), other), primals, tangents)
 

@@ -1,18 +1,20 @@
 """Solve from many starts at once, and keep each solution once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad.optimize.inputs import as_start
 from jaxgrad.optimize.layout import layout_of
 from jaxgrad.optimize.outset import nudge
 from jaxgrad.optimize.result import Result
-from jaxgrad.optimize.solvers import find_root, least_squares, maximize, minimize
+from jaxgrad.optimize.solve import UNKNOWN_LENGTH, solve_each
+from jaxgrad.optimize.solvers import GOALS, find_root, maximize, run_solver
+from jaxgrad.optimize.status import Status
 from jaxgrad.optimize.trees import is_traced
+from jaxgrad.optimize.watch import tolerance
 from jaxgrad.reporting import warn_unconverged
 
 
@@ -22,14 +24,15 @@ def multistart(
     """Run `solver` from every start, and return the distinct solutions, best first.
 
     `solver` is `minimize`, `maximize`, `least_squares` or `find_root`, and `options` are its own.
-    `starts` is an `x0` with a new leading axis. Runs that did not converge are left out; if none
-    did, the list is empty and a warning says why. Roots are equally good, and come in order of `x`.
+    `starts` is a list of them, or one `x0` with a new leading axis. Runs that did not converge are
+    left out, with a warning if that leaves none or if one of them reached a better value. Roots are
+    equally good, and come in order of `x`.
 
     >>> roots = multistart(find_root, lambda x: 3 + 14 * x - 5 * x**2, np.linspace(-10, 10, 21))
     >>> [round(float(root.x), 4) for root in roots]
     [-0.2, 3.0]
     """
-    if solver not in (minimize, maximize, least_squares, find_root):
+    if solver not in [*GOALS]:
         raise TypeError(
             f"solver is {solver!r}. Pass minimize, maximize, least_squares or find_root."
         )
@@ -37,44 +40,83 @@ def multistart(
         raise ValueError(
             "multistart needs whole runs that converge. Leave out resume and batch_size."
         )
-    starts = as_start("starts", list(starts) if isinstance(starts, range) else starts)
-    counts = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(starts)}
-    if len(counts) != 1 or counts & {(), (0,)}:
-        raise ValueError(
-            "starts needs a leading axis with one entry for each start, the same in every leaf. "
-            "Stack the starts, as np.stack does."
+    starts = _stacked(starts)
+
+    def solve_all(starts: Any) -> Result:
+        first = jax.tree.map(lambda leaf: leaf[0], starts)
+        return run_solver(
+            solver, fun, first, options, lambda problem, _, plan: solve_each(starts, problem, plan)
         )
-    solve_all = jax.vmap(lambda x0: solver(fun, x0, **options))
+
     batch = solve_all(starts)
-    if is_traced(batch):
-        raise TypeError("multistart returns a list of unknown length. Under jit, vmap the solver.")
-    batch = jax.device_get(batch)
     # A stationary start may be a peak or a saddle, which a run from beside it leaves.
-    unmoved = batch.converged & (batch.steps == 0)
+    unmoved = np.asarray(batch.converged & (batch.steps == 0))
     if unmoved.any() and solver is not find_root:
-        batch = jax.device_get(solve_all(_moved(starts, unmoved)))
+        batch = solve_all(_moved(starts, unmoved))
     solved = np.flatnonzero(batch.converged)
     if not solved.size:
         warn_unconverged(batch.message)
         return []
 
-    places, values = _rows(batch.x)[solved], batch.value[solved]
-    order = np.argsort(-values if solver is maximize else values, kind="stable")
     (state,) = batch.state.values()
-    kept = _distinct(places, np.asarray(state["vagueness"])[solved], order)
+    places, vagueness = _rows(batch.x), state["vagueness"]
+    with np.errstate(all="ignore"):
+        penalties = (state["setting"]["l1"].reshape(len(places), -1) * np.abs(places)).sum(axis=1)
+    losses = (-batch.value if solver is maximize else batch.value) + penalties
+    kept = _distinct(places, vagueness, solved[np.argsort(losses[solved], kind="stable")])
     if solver is find_root:
         kept.sort(key=lambda index: tuple(places[index]))
-    return [jax.tree.map(lambda leaf, run=solved[index]: leaf[run], batch) for index in kept]
+    else:
+        best = kept[0]
+        better = losses < losses[best] - tolerance(losses) * abs(losses[best])
+        better &= (np.abs(places - places[best]) > 2 * vagueness[best]).any(axis=1)
+        if better.any():
+            _warn_of_better(batch, best, np.flatnonzero(better)[losses[better].argmin()], better)
+    return [jax.tree.map(lambda leaf, run=index: leaf[run], batch) for index in kept]
+
+
+def _stacked(starts: Any) -> Any:
+    """Return the starts as one pytree of NumPy arrays, with a leading axis."""
+    if isinstance(starts, range | Iterator):
+        starts = list(starts)
+    if is_traced(starts):
+        raise TypeError(UNKNOWN_LENGTH)
+    if isinstance(starts, list) and starts:
+        each = [as_start("starts", start) for start in starts]
+        try:
+            starts = jax.tree.map(lambda *leaves: np.stack(leaves), *each)
+        except ValueError:
+            raise ValueError(
+                "starts is a list, so each entry is one start, but they differ in form. Give them "
+                "all the form of x0; for an x0 with a leading axis, pass a tuple or a dict."
+            ) from None
+    starts = jax.device_get(as_start("starts", starts))
+    counts = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(starts)}
+    if len(counts) != 1 or counts & {(), (0,)}:
+        raise ValueError(
+            "starts needs a leading axis with one entry for each start, the same in every leaf. "
+            "Stack the starts, as np.stack does, or pass a list of them."
+        )
+    return starts
+
+
+def _warn_of_better(batch: Result, best: int, rival: int, better: np.ndarray) -> None:
+    warn_unconverged(
+        f"The best solution has the value {batch.value[best]:.6g}, but {better.sum():,} of "
+        f"{len(better):,} runs did better without converging: start {rival} reached "
+        f"{batch.value[rival]:.6g} and ended {Status(int(batch.status[rival])).name}. Run the "
+        "solver from that start to see why."
+    )
 
 
 def _moved(starts: Any, which: np.ndarray) -> Any:
-    layout, flat = layout_of(jax.tree.map(lambda leaf: leaf[0], starts)), _rows(starts)
-    x = jnp.asarray(flat, layout.dtype)
+    layout = layout_of(jax.tree.map(lambda leaf: leaf[0], starts))
+    x = _rows(starts).astype(layout.dtype)
     return layout.unflatten(x + which[:, None] * nudge(x))
 
 
 def _rows(tree: Any) -> np.ndarray:
-    return np.hstack([np.reshape(leaf, (len(leaf), -1)) for leaf in jax.tree.leaves(tree)])
+    return np.hstack([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(tree)])
 
 
 def _distinct(places: np.ndarray, vagueness: np.ndarray, order: np.ndarray) -> list[int]:

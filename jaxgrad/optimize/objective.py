@@ -12,7 +12,7 @@ from jax import Array
 from jaxgrad.capture import Captured
 from jaxgrad.data import minibatches
 from jaxgrad.data.blocks import block_rows
-from jaxgrad.data.stores import row_bytes
+from jaxgrad.data.stores import Score, row_bytes
 from jaxgrad.optimize.layout import Layout
 from jaxgrad.optimize.linalg import dot, dots, largest, triangulate
 from jaxgrad.optimize.stepper import Evaluation
@@ -38,6 +38,8 @@ class Objective:
     sign: int = dataclasses.field(metadata={"static": True})
     # Whether the output is residuals, whose squares are summed.
     squares: bool = dataclasses.field(metadata={"static": True})
+    # How many numbers the function returns for one row.
+    outputs: int = dataclasses.field(metadata={"static": True})
     # A power of two that residuals are multiplied by, lest their squares underflow or overflow.
     unit: Array | None = None
 
@@ -91,10 +93,19 @@ class Objective:
         size = largest(residuals)
         return size, backward(residuals / size)[0]
 
-    def count_residuals(self, x: Array) -> int:
-        """Return how many residuals there are, padding apart."""
-        row = None if self.data is None else self.data.row
-        return self.rows * jax.eval_shape(self._output, x, row)[0].size
+    @property
+    def count_residuals(self) -> int:
+        """How many residuals there are, padding apart."""
+        return self.rows * self.outputs
+
+    def finite_share(self, x: Array) -> Array:
+        """Return the share of the rows at which the function is finite."""
+
+        def count(rows: Any, real: Array | None) -> Array:
+            values = jax.vmap(self._scalar, (None, 0))(x, rows)[0]
+            return _sum_rows(jnp.isfinite(values).astype(x.dtype), real)
+
+        return self._mean_over_rows(count)
 
     def hessian(self, x: Array) -> Array:
         return self._average(lambda each: self.jacobian(jax.grad(lambda x: each(x)[0]))(x))
@@ -123,12 +134,13 @@ class Objective:
         """Return `measure(objective)`, where `measure` is linear, a block of rows at a time."""
         if self.data is None:
             return measure(lambda x: self._scalar(x, None))
-        size = max(block_rows(row_bytes(self.data.row)), min(self.layout.size, _AMPLE_ROWS))
-        total = self.data.total(
-            lambda rows, real: measure(functools.partial(self._total, rows=rows, real=real)),
-            min(size, _MOST_ROWS),
+        return self._mean_over_rows(
+            lambda rows, real: measure(functools.partial(self._total, rows=rows, real=real))
         )
-        return _divide(total, self.rows)
+
+    def _mean_over_rows(self, score: Score) -> Any:
+        size = max(block_rows(row_bytes(self.data.row)), min(self.layout.size, _AMPLE_ROWS))
+        return _divide(self.data.total(score, min(size, _MOST_ROWS)), self.rows)
 
     def _total(self, x: Array, rows: Any, real: Array | None) -> tuple[Array, Any]:
         return _sum_rows(jax.vmap(self._scalar, (None, 0))(x, rows), real)

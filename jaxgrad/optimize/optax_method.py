@@ -1,64 +1,158 @@
-"""Any Optax optimiser as a method."""
+"""Any Optax optimiser as a method: x += update(grad), clipped to the bounds."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.flatten_util import ravel_pytree
 
 from jaxgrad.capture import Captured, capture
-from jaxgrad.optimize.gd import UpdateState
+from jaxgrad.optimize.layout import Layout
+from jaxgrad.optimize.linalg import largest
 from jaxgrad.optimize.region import Region
-from jaxgrad.optimize.stepper import Evaluation, Point
+from jaxgrad.optimize.stepper import Evaluation, Point, is_finite
+from jaxgrad.programs import standard_jax
 
 
-class OptaxMethod(NamedTuple):
-    """An optimiser's two functions, over flat vectors. Make one with `optax_method`."""
+class OptaxState(NamedTuple):
+    trial: Array
+    memory: Any  # The optimiser's own state.
+    # The largest entry of the update that leads to `trial`, and of any update before it.
+    length: Array
+    longest: Array
+    skipped: Array  # Whether the optimiser has passed over a batch that was not finite.
+    # For a schedule-free optimiser, from the current point to the average that is its answer.
+    to_average: Array | None
+
+    @property
+    def accepted(self) -> Array:
+        return jnp.bool_(True)
+
+    @property
+    def stalled(self) -> Array:
+        return jnp.bool_(False)
+
+    @property
+    def is_slowing(self) -> Array:
+        """Whether a short update means anything: not in a warm-up, nor while gradients add up."""
+        return (self.length > 0) & (self.length <= self.longest)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class OptaxMethod:
+    """An optimiser's functions, over flat vectors. Make one with `optax_method`."""
 
     begin: Captured
     update: Captured
-    region: Region = Region()
+    average: Captured | None
+    region: Region
+    is_stochastic: bool = dataclasses.field(metadata={"static": True})
 
-    def init(self, x0: Array) -> UpdateState:
-        return UpdateState(x0, self.begin(x0))
+    def init(self, x0: Array) -> OptaxState:
+        zero, to_average = jnp.zeros((), x0.dtype), jnp.zeros_like(x0) if self.average else None
+        return OptaxState(x0, self.begin(x0), zero, zero, jnp.bool_(False), to_average)
 
-    def advance(self, state: UpdateState, here: Point, evaluation: Evaluation) -> UpdateState:
-        move, memory = self.update(state.trial, evaluation.value, evaluation.grad, state.memory)
-        return UpdateState(self.region.clip(state.trial + move), memory)
+    def advance(self, state: OptaxState, here: Point, evaluation: Evaluation) -> OptaxState:
+        x, (value, grad, *_) = state.trial, evaluation
+        # A guard such as `optax.apply_if_finite` sees only the gradient, so a bad value goes there.
+        grad = jnp.where(jnp.isfinite(value) | ~jnp.isfinite(grad).all(), grad, jnp.nan)
+        move, memory = self.update(x, value, grad, state.memory)
+        length = largest(move)
+        passed_over = ~is_finite(evaluation) & jnp.isfinite(length) & self.is_stochastic
+        return OptaxState(
+            trial=self.region.clip(x + move),
+            memory=memory,
+            length=length,
+            longest=jnp.maximum(state.longest, state.length),
+            skipped=state.skipped | passed_over,
+            to_average=self.average(x, state.memory) - x if self.average else None,
+        )
+
+    def bears(self, x: Array, evaluation: Evaluation, state: OptaxState) -> Array:
+        """Whether the run can go on: after a bad minibatch, if the optimiser passed over it."""
+        return is_finite(evaluation) | (jnp.isfinite(state.length) & self.is_stochastic)
 
 
+@standard_jax()
 def optax_method(
     optimiser: Any,
-    x0: Array,
-    unflatten: Callable[[Array], Any],
-    value_fn: Callable[[Any], Array],
+    layout: Layout,
+    value: Callable[[Array], Array],
+    *,
+    is_bounded: bool,
+    is_stochastic: bool,
 ) -> OptaxMethod:
-    """Wrap `optimiser` for vectors like `x0`. A new one of the same kind compiles nothing.
+    """Wrap `optimiser`. A new one of the same kind compiles nothing.
 
-    It sees parameters as `unflatten` shapes them, so masks and per-layer rules work. `value_fn` is
-    the objective of those, which only optimisers with a line search of their own call.
+    It sees parameters in the user's own pytree, so masks and per-layer rules work. `value` is the
+    objective, which only optimisers with a line search or a curvature of their own call.
     """
     import optax
 
     optimiser = optax.with_extra_args_support(optimiser)
 
+    def value_fn(params: Any, **ignored: Any) -> Array:
+        if is_bounded or is_stochastic:
+            raise ValueError(
+                "it evaluates the function itself, for a line search or for its curvature, and "
+                "knows nothing of lower, upper or batch_size"
+            )
+        return value(layout.flatten(params))
+
     def begin(x: Array) -> Any:
-        return _strongly_typed(optimiser.init(unflatten(x)))
+        memory = optimiser.init(layout.unflatten(x))
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), memory)
 
     def update(x: Array, value: Array, grad: Array, memory: Any) -> tuple[Array, Any]:
-        grads = unflatten(grad)
+        params, grads = layout.unflatten(x), layout.unflatten(grad)
         extras = {"value": value, "grad": grads, "value_fn": value_fn}
-        updates, following = optimiser.update(grads, memory, unflatten(x), **extras)
+        if _parts(memory, optax.contrib.HutchinsonState):
+            extras["obj_fn"] = value_fn
+        updates, following = optimiser.update(grads, memory, params, **extras)
+        if jax.tree.map(jnp.shape, updates) != jax.tree.map(jnp.shape, params):
+            raise ValueError("its updates are not shaped like x0")
         following = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), following, memory)
-        return ravel_pytree(updates)[0].astype(x.dtype), following
+        return layout.flatten(updates), following
 
-    vector = jax.ShapeDtypeStruct(x0.shape, x0.dtype)
-    captured_begin, memory = capture(begin, vector)
-    captured_update, _ = capture(update, vector, jax.ShapeDtypeStruct((), x0.dtype), vector, memory)
-    return OptaxMethod(captured_begin, captured_update)
+    vector, number = (jax.ShapeDtypeStruct(shape, layout.dtype) for shape in ((layout.size,), ()))
+    try:
+        captured_begin, memory = capture(begin, vector)
+        captured_update, _ = capture(update, vector, number, vector, memory)
+    except (TypeError, ValueError, AttributeError) as error:
+        raise ValueError(
+            f"method is an Optax optimiser that cannot be run here: {error}. Pass one that needs "
+            "only x0's own pytree, its gradient and its value, or leave method out."
+        ) from error
+    average = None
+    # The average is inferred from the iterate, which clipping to a bound would falsify.
+    if _parts(memory, optax.contrib.ScheduleFreeState) and not is_bounded:
+        average, _ = capture(_schedule_free_average(layout), vector, memory)
+    return OptaxMethod(captured_begin, captured_update, average, Region(), is_stochastic)
 
 
-def _strongly_typed(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), tree)
+def _schedule_free_average(layout: Layout) -> Callable[[Array, Any], Array]:
+    """Such an optimiser takes gradients at y = b x + (1 - b) z, and its answer is the average x."""
+    import optax
+
+    def average(y: Array, memory: Any) -> Array:
+        params = layout.unflatten(y)
+        for state in _parts(memory, optax.contrib.ScheduleFreeState):
+
+            def evaluated(leaf: Array, z: Any, state: Any = state) -> Array:
+                if isinstance(z, optax.MaskedNode):
+                    return leaf
+                return optax.contrib.schedule_free_eval_params(state._replace(z=z), leaf)
+
+            params = jax.tree.map(evaluated, params, state.z)
+        return layout.flatten(params)
+
+    return average
+
+
+def _parts(memory: Any, kind: type) -> list[Any]:
+    """Return the states of this `kind`, however chains and wrappers nest them."""
+    nodes = jax.tree.leaves(memory, lambda node: isinstance(node, kind))
+    return [node for node in nodes if isinstance(node, kind)]

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxgrad.data.checks import check_count, check_number
 from jaxgrad.data.minibatches import steps_per_epoch
+from jaxgrad.optimize.inputs import unmasked
 from jaxgrad.optimize.layout import Layout
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stopping import Tolerances
@@ -134,6 +135,7 @@ def make_region(lower: Any, upper: Any, l1: Any, layout: Layout, method: str) ->
 def _spread(name: str, given: Any, default: float, layout: Layout) -> Any:
     """Return a flat vector from a number, or from a pytree that covers `x0` or its branches."""
     xp: Any = jnp if is_traced(given) else np
+    given = jax.tree.map(lambda leaf: unmasked(name, leaf), given)
 
     def filled(entry: Any) -> Any:
         if isinstance(entry, list | tuple):

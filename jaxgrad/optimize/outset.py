@@ -13,6 +13,7 @@ from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.stepper import Run, start
 from jaxgrad.optimize.stopping import Tolerances
 from jaxgrad.optimize.watch import tolerance
+from jaxgrad.programs import jitted
 
 # Residuals and their slopes are scaled up to 2 to this power, which leaves them room to fall,
 _LEAST_EXPONENT = -10
@@ -22,24 +23,25 @@ _MOST_SHARE = 0.4
 _SPARE_BITS = 8
 
 
-def begin(problem: Problem, x0: Any) -> tuple[Problem, Run]:
-    """Return the problem in its unit, and a new run from the user's `x0`."""
-    unit, tolerances, run = _begin(problem, x0)
+def begin(problem: Problem, x0: Any) -> tuple[Problem, Array, Run]:
+    """Return the problem in its unit, the user's `x0` as a vector, and a new run from there."""
+    unit, tolerances, flat, run = _begin(problem, x0)
     objective = dataclasses.replace(problem.objective, unit=unit)
-    return problem._replace(objective=objective, tolerances=tolerances), run
+    return problem._replace(objective=objective, tolerances=tolerances), flat, run
 
 
-def nudge(x: Array) -> Array:
+def nudge(x: Any) -> Any:
     """Return a short move from `x`, in a direction that no symmetry is likely to share."""
-    shares = 3 + jnp.cos(jnp.arange(x.shape[-1], dtype=x.dtype))
-    return shares * tolerance(x) * (1 + jnp.abs(x))
+    xp = x.__array_namespace__()
+    return (3 + xp.cos(xp.arange(x.shape[-1], dtype=x.dtype))) * tolerance(x) * (1 + abs(x))
 
 
-@jax.jit
-def _begin(problem: Problem, x0: Any) -> tuple[Array | None, Tolerances, Run]:
-    problem, x0 = jax.lax.stop_gradient((problem, x0))
+@jitted
+def _begin(problem: Problem, x0: Any) -> tuple[Array | None, Tolerances, Array, Run]:
+    flat, tolerances = problem.objective.layout.flatten(x0), problem.tolerances
+    problem, x = jax.lax.stop_gradient((problem, flat))
     objective, region = problem.objective, problem.region
-    x, unit = region.clip(objective.layout.flatten(x0)), None
+    x, unit = region.clip(x), None
     if region.bounds is not None:
         # Traced bounds could not be checked, and nothing lies between crossed ones.
         x = jnp.where(jnp.less_equal(*region.bounds), x, jnp.nan)
@@ -48,11 +50,12 @@ def _begin(problem: Problem, x0: Any) -> tuple[Array | None, Tolerances, Run]:
     if problem.holds_residuals and not has_rate and region.l1 is None:
         size, slopes = objective.gauge(x)
         unit = _unit(size, largest(slopes * (1 + jnp.abs(x))))
-        problem = problem._replace(tolerances=problem.tolerances.times(unit))
+        tolerances = tolerances.times(unit)
+        problem = problem._replace(tolerances=jax.lax.stop_gradient(tolerances))
         if problem.plan.seeks_root:
             x = _freed(problem, x, slopes == 0)
     run = start(problem, x)
-    return unit, problem.tolerances, problem.rule.keep_best(run) if has_rate else run
+    return unit, tolerances, flat, problem.rule.keep_best(run) if has_rate else run
 
 
 def _freed(problem: Problem, x: Array, stuck: Array) -> Array:

@@ -1,6 +1,7 @@
-"""The choices of a call that pick its compiled program."""
+"""The choices of a call: those that pick its compiled program, and how long to run it."""
 
 import dataclasses
+from typing import Any, NamedTuple
 
 import jax
 
@@ -17,3 +18,15 @@ class Plan:
     batch_size: int | None
     seeks_root: bool
     covariance: bool
+
+
+class Schedule(NamedTuple):
+    """How long to run, and what to show of it."""
+
+    max_steps: Any
+    # Whether the user gave the length, and whether running all of it is the expected end.
+    is_given: bool
+    is_planned: bool
+    trace: bool | str
+    progress: bool
+    resume: Any  # A `Result`, or None.

@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
-from jax import Array
 
 from jaxgrad.data.agreement import refuse_differences
 from jaxgrad.data.checks import check_count
@@ -14,15 +12,13 @@ from jaxgrad.optimize.adam import decaying_adam
 from jaxgrad.optimize.function import make_objective
 from jaxgrad.optimize.inputs import as_start
 from jaxgrad.optimize.layout import layout_of
-from jaxgrad.optimize.objective import Objective
-from jaxgrad.optimize.optax_method import OptaxMethod, optax_method
-from jaxgrad.optimize.plan import Plan
+from jaxgrad.optimize.optax_method import optax_method
+from jaxgrad.optimize.plan import Plan, Schedule
 from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.result import Result
-from jaxgrad.optimize.solve import Schedule
 from jaxgrad.optimize.trees import is_traced
 
-# A covariance of more parameters than this takes gigabytes, and minutes to factor.
+# A covariance of more parameters than this takes minutes to factor.
 _COVARIANCE_SIZE = 10_000
 
 
@@ -107,7 +103,10 @@ def prepare(
     optax = None
     if name == "optax":
         optimiser = decaying_adam(rate) if method is None else method
-        optax = _wrap(optimiser, objective, may_search=not stochastic and region.bounds is None)
+        is_bounded = region.bounds is not None
+        optax = optax_method(
+            optimiser, layout, objective.value, is_bounded=is_bounded, is_stochastic=stochastic
+        )
     plan = Plan(name, batch_size, seeks_root, bool(covariance))
     is_given = max_steps is not None or epochs is not None
     schedule = Schedule(limit, is_given, is_planned, trace, bool(progress), resume)
@@ -121,18 +120,3 @@ def prepare(
             }
         )
     return Problem(plan, objective, region, tolerances, rate, optax, seed), x0, schedule
-
-
-def _wrap(optimiser: Any, objective: Objective, may_search: bool) -> OptaxMethod:
-    layout = objective.layout
-
-    def value_fn(params: Any, **ignored: Any) -> Array:
-        if not may_search:
-            raise ValueError(
-                "method is an Optax optimiser with a line search of its own, which knows nothing "
-                "of lower, upper or batch_size. Leave method out."
-            )
-        return objective.value(layout.flatten(params))
-
-    vector: Any = jax.ShapeDtypeStruct((layout.size,), layout.dtype)
-    return optax_method(optimiser, vector, layout.unflatten, value_fn)

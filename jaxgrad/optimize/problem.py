@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
+from jaxgrad.data.stores import Store
 from jaxgrad.optimize.descent import Descent
 from jaxgrad.optimize.gd import GradientDescent, SteepestDescent
 from jaxgrad.optimize.lbfgs import bfgs
@@ -41,8 +42,12 @@ class Problem(NamedTuple):
 
     def bare(self) -> "Problem":
         """Return it without its function, for a program that all of one shape can then share."""
-        dropped: dict[str, Any] = dict.fromkeys(("function", "args", "data"))
+        dropped: dict[str, Any] = dict.fromkeys(("function", "args", "data", "outputs"))
         return self._replace(objective=dataclasses.replace(self.objective, **dropped))
+
+    def with_data(self, data: Store) -> "Problem":
+        """Return it with its rows in another store."""
+        return self._replace(objective=dataclasses.replace(self.objective, data=data))
 
     @property
     def can_rest(self) -> bool:
@@ -75,4 +80,4 @@ class Problem(NamedTuple):
                 assert self.rate is not None
                 return GradientDescent(self.rate, self.region)
         assert self.optax is not None
-        return self.optax._replace(region=self.region)
+        return dataclasses.replace(self.optax, region=self.region)

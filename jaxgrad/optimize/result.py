@@ -7,10 +7,11 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxgrad.optimize.layout import layout_of
+from jaxgrad.optimize.layout import Layout, layout_of
 from jaxgrad.optimize.plan import FIXED_RATE_METHODS
 from jaxgrad.optimize.status import Status
 from jaxgrad.optimize.trees import is_traced
+from jaxgrad.placement import host_or_device
 
 _OUTCOMES = {
     Status.CONVERGED: "converged",
@@ -101,7 +102,7 @@ class Result:
         one = jax.tree.map(
             lambda leaf: jax.ShapeDtypeStruct(leaf.shape[batch:], leaf.dtype), self.x
         )
-        return layout_of(one).unflatten(self.covariance.diagonal(axis1=-2, axis2=-1) ** 0.5)
+        return _root_of_diagonal(self.covariance, layout_of(one))
 
     @property
     def message(self) -> str:
@@ -139,6 +140,11 @@ class Result:
     def __getstate__(self) -> dict[str, Any]:
         # NumPy arrays open under any JAX, with any devices, and in their own precision.
         return jax.device_get(vars(self))
+
+
+@host_or_device()
+def _root_of_diagonal(covariance: Any, layout: Layout) -> Any:
+    return layout.unflatten(covariance.diagonal(axis1=-2, axis2=-1) ** 0.5)
 
 
 def _show(tree: Any) -> str:

@@ -1,5 +1,12 @@
-"""Take up the run that an earlier `Result` saved."""
+"""Save a run in a `Result`, and take it up again.
 
+A saved run is plain containers of arrays, with a format number:
+
+    format 2: {"format": 2, "run": {field: {field: ... [arrays]}}, "setting": {name: array}}
+    format 1: {"run": [the arrays in order], "setting": (the arrays in order)}, from 0.1.0.
+"""
+
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -7,52 +14,94 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxgrad.optimize.plan import FIXED_RATE_METHODS
 from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.status import RUNNING, Status
-from jaxgrad.optimize.stepper import Run, select, status_if
+from jaxgrad.optimize.stepper import Evaluation, Point, Run, select, status_if
 from jaxgrad.optimize.trees import is_traced
 from jaxgrad.optimize.watch import tolerance
+from jaxgrad.programs import jitted
 
-# What a saved run holds to, in the order of `_setting`.
+_FORMAT = 2
 _SETTING = ("lower", "upper", "l1", "batch_size", "seed", "number of rows in data")
+# The fields of a method's state that format 1 lacks. They start as in a new run.
+_SINCE_FORMAT_1 = {"OptaxState": ("length", "longest", "skipped", "to_average")}
 _START_ANEW = "To go on from where it ended, pass x0=resume.x and leave resume out."
 
 
 def saved(problem: Problem, run: Run) -> dict[str, Any]:
-    """Return what `restore` needs, as plain containers of arrays."""
-    return {"run": jax.tree.leaves(run), "setting": _setting(problem)}
+    """Return what `restore` needs."""
+    return {"format": np.int32(_FORMAT), "run": _by_name(run), "setting": _setting(problem)}
 
 
-def restore(problem: Problem, fresh: Run, result: Result) -> Run:
-    """Return the saved run, which must have the form of the `fresh` one."""
-    blanks, structure = jax.tree.flatten(fresh)
-    state = result.state.get(problem.plan.method, {"run": []})
-    if [(each.shape, each.dtype) for each in state["run"]] != [(b.shape, b.dtype) for b in blanks]:
+def restore(
+    problem: Problem, fresh: Run, result: Result, evaluate: Callable[[Array], Evaluation]
+) -> Run:
+    """Return the saved run, which must have the form of the `fresh` one.
+
+    `evaluate` gives the objective at a point, rounded as the run itself would round it.
+    """
+    try:
+        state = _migrated(result.state[problem.plan.method], fresh)
+        run = _filled(fresh, state["run"])
+    except (LookupError, ValueError):
         raise ValueError(
-            "resume comes from a run with another method, shape or precision, or from another "
+            "resume comes from a run with another method, shape or precision, or from a later "
             "release. Pass the same options as before, or start anew from x0=resume.x."
-        )
-    run = jax.tree.unflatten(structure, state["run"])
+        ) from None
     # The old verdict would otherwise be returned for the new problem.
-    changes = {
-        f"with another {name}": (jnp if is_traced((old, new)) else np).not_equal(old, new).any()
-        for name, old, new in zip(_SETTING, state["setting"], _setting(problem), strict=True)
-    }
+    changes = {}
+    for name, new in _setting(problem).items():
+        pair = state["setting"][name], new
+        changes[f"with another {name}"] = (jnp if is_traced(pair) else np).not_equal(*pair).any()
     if not problem.plan.batch_size:
-        operands = jax.lax.stop_gradient((problem, run)) if is_traced(problem) else (problem, run)
-        changes["on another function, or other args or data"] = _differs(*operands)
-    run = _reopen(run, fresh.rule.asked)
+        run, changes["on another function, or other args or data"] = _updated(
+            problem, run, evaluate(run.point.x), fresh.rule.asked
+        )
     for cause, changed in changes.items():
         if is_traced(changed):
             # Nothing can be refused on a traced value, so the new problem is solved from its start.
-            run = select(changed, fresh, run)
+            run = _select(changed, fresh, run)
         elif changed:
             raise ValueError(f"resume comes from a run {cause}. {_START_ANEW}")
     return run
 
 
-def _setting(problem: Problem) -> tuple[Any, ...]:
+_select = jitted(select)
+
+
+@jitted
+def _updated(problem: Problem, run: Run, now: Evaluation, asked: Array) -> tuple[Run, Array]:
+    """Return `run` for the objective and the tolerances as they are `now`, and if it is another.
+
+    A change that barely shows in the value may be rounding on another machine, or may have moved
+    the solution. So a run goes on from any such change, and has to reach its verdict again.
+    """
+    problem, run, now = jax.lax.stop_gradient((problem, run, now))
+    (x, old), course, state = run.point, run.rule, run.method
+    allowed = tolerance(x) * jnp.abs(old.value) + tolerance(x) ** 2 * jnp.abs(course.first_value)
+    is_same = jnp.array_equal(now.value, old.value, equal_nan=True) & jnp.array_equal(
+        now.grad, old.grad, equal_nan=True
+    )
+    is_other = jnp.abs(now.value - old.value) > allowed
+    is_other |= jnp.isfinite(now.value) != jnp.isfinite(old.value)
+    is_other |= (run.status == Status.NOT_FINITE) & jnp.isfinite(now.value + now.grad).all()
+    if problem.plan.method != "optax":  # Its state would count the step twice.
+        unvisited = Point(x, old._replace(value=jnp.full_like(old.value, jnp.inf)))
+        state = problem.method.advance(state._replace(trial=x), unvisited, now)
+    if problem.plan.method not in FIXED_RATE_METHODS:
+        new = problem.rule.init(x)
+        course = course._replace(failures=new.failures, failed_at=new.failed_at)
+    run = select(is_same, run, run._replace(point=Point(x, now), method=state, rule=course))
+    ended = (run.status == Status.CONVERGED) | (run.status == Status.STALLED)
+    reopened = ended & (~is_same | (course.asked != asked).any())
+    status = status_if(reopened, RUNNING, run.status)
+    return run._replace(status=status, rule=run.rule._replace(asked=asked)), is_other
+
+
+def _setting(problem: Problem) -> dict[str, Any]:
+    """Return what a saved run holds to."""
     dtype, (bounds, l1) = problem.objective.layout.dtype, problem.region
     region = (*(bounds or (-np.inf, np.inf)), 0 if l1 is None else l1)
     seed = 0 if problem.seed is None else problem.seed
@@ -63,19 +112,47 @@ def _setting(problem: Problem) -> tuple[Any, ...]:
             return jax.lax.stop_gradient(value).astype(dtype)
         return np.asarray(value, dtype)
 
-    return (*(keep(each, dtype) for each in region), *(keep(each, np.uint32) for each in counts))
+    kept = *(keep(each, dtype) for each in region), *(keep(each, np.uint32) for each in counts)
+    return dict(zip(_SETTING, kept, strict=True))
 
 
-@jax.jit
-def _differs(problem: Problem, run: Run) -> Array:
-    x, old = run.point.x, run.point.evaluation.value
-    allowed = tolerance(x) * jnp.abs(old) + tolerance(x) ** 2 * jnp.abs(run.rule.first_value)
-    return jnp.abs(problem.objective.value(x) - old) > allowed
+def _is_record(node: Any) -> bool:
+    """Whether `node` is a named tuple of jaxgrad's. The user's `aux` and Optax's state are not."""
+    return hasattr(node, "_fields") and type(node).__module__.startswith("jaxgrad.")
 
 
-@jax.jit
-def _reopen(run: Run, asked: Array) -> Run:
-    """Let a run that ended under other tolerances go on."""
-    ended = (run.status == Status.CONVERGED) | (run.status == Status.STALLED)
-    status = status_if(ended & (run.rule.asked != asked).any(), RUNNING, run.status)
-    return run._replace(status=status, rule=run.rule._replace(asked=asked))
+def _by_name(node: Any) -> Any:
+    if _is_record(node):
+        return {name: _by_name(field) for name, field in zip(node._fields, node, strict=True)}
+    return jax.tree.leaves(node)
+
+
+def _filled(blank: Any, stored: Any) -> Any:
+    """Return `blank` with the arrays that `_by_name` stored of one like it."""
+    if _is_record(blank):
+        return type(blank)(*(_filled(getattr(blank, name), stored[name]) for name in blank._fields))
+    leaves, structure = jax.tree.flatten(blank)
+    if [(each.shape, each.dtype) for each in stored] != [(b.shape, b.dtype) for b in leaves]:
+        raise ValueError
+    return jax.tree.unflatten(structure, stored)
+
+
+def _migrated(state: dict[str, Any], fresh: Run) -> dict[str, Any]:
+    """Return `state` in today's format."""
+    if "format" in state:
+        if not is_traced(state["format"]) and np.any(state["format"] != _FORMAT):
+            raise ValueError
+        return state
+
+    def take(blank: Any, arrays: Iterator[Any]) -> Any:
+        if not _is_record(blank):
+            return [each for _, each in zip(jax.tree.leaves(blank), arrays, strict=False)]
+        later = _SINCE_FORMAT_1.get(type(blank).__name__, ())
+        fields = zip(blank._fields, blank, strict=True)
+        return {name: _by_name(at) if name in later else take(at, arrays) for name, at in fields}
+
+    arrays = iter(state["run"])
+    run = take(fresh, arrays)
+    if list(arrays):
+        raise ValueError
+    return {"run": run, "setting": dict(zip(_SETTING, state["setting"], strict=True))}

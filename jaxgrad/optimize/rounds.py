@@ -5,6 +5,7 @@ which are many more, carry none of its state.
 """
 
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from jaxgrad.optimize import confirm, drivers, lanes, packing
 from jaxgrad.optimize.drivers import Record, Report
 from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.status import RESTING, RUNNING
-from jaxgrad.optimize.stepper import Run, is_running, select
+from jaxgrad.optimize.stepper import Evaluation, Run, is_running, select
 from jaxgrad.programs import outermost
 
 _begin = outermost(confirm.begin)
@@ -27,8 +28,7 @@ def run_eagerly(
     problem: Problem, run: Run, max_steps: int, record: Record | None, report: Report | None
 ) -> tuple[Run, Any]:
     """Run outside any trace, in chunks. The test is compiled only if it is needed."""
-    pieces, objective = [], problem.objective
-    work = hash(objective.function.program), objective.rows, problem.plan
+    pieces, work = [], _work(problem)
     while True:
         run, rows = drivers.run_compiled(problem, run, max_steps, record, report, work)
         pieces.append(rows)
@@ -46,6 +46,17 @@ def run_eagerly(
         if int(run.status) != RUNNING:
             break
     return run, drivers.join_rows(pieces)
+
+
+def evaluate_eagerly(problem: Problem, fresh: Run, record: Record | None, x: Array) -> Evaluation:
+    """Evaluate `x` in the program of `run_eagerly`, which repeats a run's rounding to the bit."""
+    run = fresh._replace(method=fresh.method._replace(trial=x))
+    return drivers.run_compiled(problem, run, 0, record, None, _work(problem))[0].point.evaluation
+
+
+def _work(problem: Problem) -> Hashable:
+    """Return what tells how long a turn takes."""
+    return hash(problem.objective.function.program), problem.objective.rows, problem.plan
 
 
 def run_in_trace(

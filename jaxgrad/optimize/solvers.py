@@ -5,9 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxgrad.data.meshes import on_automatic_axes
+from jaxgrad.optimize.plan import Schedule
 from jaxgrad.optimize.prepare import prepare
+from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.solve import solve
+from jaxgrad.programs import standard_jax
 
 
 def minimize(
@@ -69,7 +72,8 @@ def minimize(
     Returns:
         A `Result`. Outside `jit`, one that has not converged comes with a `ConvergenceWarning`.
     """
-    return _run(**locals())
+    options = dict(locals())
+    return run_solver(minimize, options.pop("fun"), options.pop("x0"), options)
 
 
 def _like_minimize(solver: Callable[..., Result]) -> Callable[..., Result]:
@@ -90,7 +94,7 @@ def maximize(fun: Callable[..., Any], x0: Any, **options: Any) -> Result:
     >>> round(float(maximize(lambda x: 3 + 14 * x - 5 * x**2, 0.0).x), 4)
     1.4
     """
-    return _run(fun, x0, sign=-1, **_completed(options))
+    return run_solver(maximize, fun, x0, options)
 
 
 @_like_minimize
@@ -104,7 +108,7 @@ def least_squares(residuals: Callable[..., Any], x0: Any, **options: Any) -> Res
     >>> round(float(least_squares(lambda x: (x - 1, x - 2), 0.0).x), 4)
     1.5
     """
-    return _run(residuals, x0, squares=True, **_completed(options))
+    return run_solver(least_squares, residuals, x0, options)
 
 
 @_like_minimize
@@ -114,13 +118,32 @@ def find_root(fun: Callable[..., Any], x0: Any, **options: Any) -> Result:
     >>> round(float(find_root(lambda x: x**2 - 2, 1.0).x), 4)
     1.4142
     """
-    return _run(fun, x0, squares=True, seeks_root=True, **_completed(options))
+    return run_solver(find_root, fun, x0, options)
 
 
-def _run(fun: Callable[..., Any], x0: Any, **options: Any) -> Result:
+# What each solver makes of the function's output.
+GOALS: dict[Callable[..., Result], dict[str, Any]] = {
+    minimize: {},
+    maximize: {"sign": -1},
+    least_squares: {"squares": True},
+    find_root: {"squares": True, "seeks_root": True},
+}
+
+
+def run_solver(
+    solver: Callable[..., Result],
+    fun: Callable[..., Any],
+    x0: Any,
+    options: dict[str, Any],
+    solve: Callable[[Problem, Any, Schedule], Result] = solve,
+) -> Result:
+    """Check a call to `solver`, and `solve` the problem that it poses."""
+    options = _completed(options) | GOALS[solver]
+
     def run(data: Any, rest: Any) -> Result:
         problem, x0, schedule = prepare(fun, rest[0], **options | {"data": data, "args": rest[1]})
-        return solve(problem, x0, schedule)
+        with standard_jax():
+            return solve(problem, x0, schedule)
 
     return on_automatic_axes(run, options["data"], (x0, options["args"]))
 

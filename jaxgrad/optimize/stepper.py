@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgrad.optimize.status import RUNNING, Status
+from jaxgrad.programs import jitted
 
 
 class Evaluation(NamedTuple):
@@ -51,7 +52,8 @@ class MethodState(Protocol):
 class Method(Protocol):
     """A state machine that chooses where to evaluate.
 
-    One that can bear some infinite slopes also has `tame(x, evaluation)`, which drops them.
+    One that can go on from some evaluations that are not finite also has
+    `bears(x, evaluation, state)`, which says whether it can from this one.
     """
 
     def init(self, x0: Array) -> Any:
@@ -119,7 +121,8 @@ class Parts(Protocol):
 
 def start(stepper: Parts, x0: Array) -> Run:
     """Return a run that has yet to evaluate `x0`."""
-    shapes = jax.eval_shape(_evaluate, stepper, stepper.method.init(x0), jnp.int32(0))
+    # Through a new function, as JAX keeps each trace for as long as the function it was given.
+    shapes = jax.eval_shape(lambda: _evaluate(stepper, stepper.method.init(x0), jnp.int32(0)))
     return start_like(stepper.method, stepper.rule, x0, shapes)
 
 
@@ -151,9 +154,10 @@ def absorb(method: Method, rule: StopRule, run: Run, evaluation: Evaluation) -> 
     )
     after = rule.check(run, after)
     failure = status_if(first, Status.NOT_FINITE, Status.DIVERGED)
-    if hasattr(method, "tame"):
-        evaluation = method.tame(run.method.trial, evaluation)
-    broken = state.accepted & ~is_finite(evaluation)
+    if hasattr(method, "bears"):
+        broken = state.accepted & ~method.bears(run.method.trial, evaluation, state)
+    else:
+        broken = state.accepted & ~is_finite(evaluation)
     return after._replace(status=status_if(broken, failure, after.status))
 
 
@@ -178,6 +182,6 @@ def select(condition: Array, chosen: Any, otherwise: Any) -> Any:
 
 
 # Jitted only so that `start` and `turn` share one trace of the objective.
-@functools.partial(jax.jit, inline=True)
+@functools.partial(jitted, inline=True)
 def _evaluate(stepper: Parts, state: Any, count: Array) -> Evaluation:
     return stepper.evaluate(state, count)

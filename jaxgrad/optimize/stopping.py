@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxgrad.optimize.linalg import dot, largest
@@ -35,6 +36,12 @@ class Tolerances(NamedTuple):
     @property
     def are_given(self) -> bool:
         return any(each is not None for each in self)
+
+    @property
+    def run_every_step(self) -> bool:
+        """Whether nothing but the count of steps is known to end the run."""
+        is_zero = isinstance(self.tol, np.generic) and self.tol == 0
+        return bool(is_zero) and self.step_tol is None and self.target is None
 
     def times(self, unit: Array) -> "Tolerances":
         """Return the tolerances for residuals that are multiplied by `unit`."""
@@ -143,8 +150,13 @@ class Stopping(NamedTuple):
         _, step_tol, target = self.tolerances
         met = self.is_level(run.point)
         if step_tol is not None:
-            moved = largest(run.point.x - before.point.x)
-            met |= run.method.accepted & (before.evaluations > 0) & (moved <= step_tol)
+            x, state = run.point.x, run.method
+            is_short = largest(x - before.point.x) <= step_tol
+            if hasattr(state, "is_slowing"):
+                # A schedule makes short steps anywhere, so the next one is judged too.
+                is_flat = largest(self.region.steepest(x, run.point.evaluation.grad)) == 0
+                is_short &= (largest(state.trial - x) <= step_tol) & (state.is_slowing | is_flat)
+            met |= state.accepted & (before.evaluations > 0) & is_short
         if target is not None:
             met |= run.point.evaluation.value <= target
         return met

@@ -22,10 +22,11 @@ _USER_SLACK = 1e-2
 _DEFAULT_SLACK = 2
 
 
-def finish(problem: Problem, x0: Array, run: Run) -> Result:
-    """Return the result without its trace and its run. Only `problem` is differentiated."""
+def finish(problem: Problem, start: Array, run: Run) -> Result:
+    """Return the result of a run from `start`, without its trace and its run."""
     objective, region = problem.objective, problem.region
     fixed = jax.lax.stop_gradient(problem)
+    x0 = fixed.region.clip(jax.lax.stop_gradient(start))
     status, point = _last_point(fixed, x0, run)
     scale, slack = _accuracy(fixed, x0, point.x, run)
     if problem.plan.seeks_root:
@@ -42,8 +43,9 @@ def finish(problem: Problem, x0: Array, run: Run) -> Result:
         (status == Status.DIVERGED) | (status == Status.NOT_FINITE) | (status == Status.NO_ROOT)
     )
     verdict = jnp.where(failed, jnp.nan, vouched)
+    route = start, problem.tolerances, problem.rate, problem.optax
     x, (value, grad, aux, _) = implicit.differentiable(
-        (objective, region), point, scale, verdict, jnp.bool_(problem.plan.seeks_root)
+        (objective, region), route, point, scale, verdict, jnp.bool_(problem.plan.seeks_root)
     )
 
     matrix = None
@@ -65,7 +67,12 @@ def finish(problem: Problem, x0: Array, run: Run) -> Result:
 
 def calls_function(problem: Problem) -> bool:
     """Whether `finish` evaluates the user's function, when it is not being differentiated."""
-    return problem.objective.squares or problem.plan.covariance or bool(problem.plan.batch_size)
+    return problem.objective.squares or problem.plan.covariance or _evaluates_again(problem)
+
+
+def _evaluates_again(problem: Problem) -> bool:
+    """Whether the run's last evaluation may be of a batch, or of another point than its answer."""
+    return bool(problem.plan.batch_size or (problem.optax and problem.optax.average))
 
 
 def _last_point(problem: Problem, x0: Array, run: Run) -> tuple[Array, Point]:
@@ -74,11 +81,22 @@ def _last_point(problem: Problem, x0: Array, run: Run) -> tuple[Array, Point]:
     if problem.plan.batch_size:
         blown_up = (status == Status.MAX_STEPS) & _has_blown_up(problem, x0, point.x)
         status = status_if(blown_up, Status.DIVERGED, status)
+    if problem.optax and problem.optax.average:
+        # A tolerance that was met vouches for the iterate itself.
+        average = jnp.where(status == Status.MAX_STEPS, point.x + run.method.to_average, point.x)
+        point = point._replace(x=average)
     if run.rule.best is not None:
         point = select(status == Status.DIVERGED, run.rule.best, point)
-    if problem.plan.batch_size:
+    if _evaluates_again(problem):
         point = Point(point.x, problem.objective.evaluate(point.x))
         broken = (status == Status.MAX_STEPS) & ~is_finite(point.evaluation)
+        if problem.optax and problem.plan.batch_size:
+            # The few bad rows that the optimiser was told to pass over spoil this mean too.
+            broken &= jax.lax.cond(
+                broken & run.method.skipped,
+                lambda: problem.objective.finite_share(point.x) <= 1 / 2,
+                lambda: jnp.bool_(True),
+            )
         status = status_if(broken, Status.DIVERGED, status)
     return status, Point(point.x, point.evaluation._replace(curvature=None))
 

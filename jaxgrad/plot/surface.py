@@ -8,13 +8,14 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxgrad.data.stores import Resident
+from jaxgrad.data.stores import Resident, Store
 from jaxgrad.optimize.function import make_objective
 from jaxgrad.optimize.layout import layout_of
 from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.result import Result
 from jaxgrad.plot.runs import drawable
 from jaxgrad.plot.samples import share, some_rows
+from jaxgrad.programs import jitted
 
 # The mean over this many rows of data is within about 1% of a row's spread from that over all.
 _MOST_ROWS = 10_000
@@ -56,7 +57,7 @@ def surface_of(
     objective = make_objective(
         fun, layout, args, data, has_aux=has_aux, sign=1, squares=True, exact=True, may_stream=True
     )
-    is_single = objective.count_residuals(path[0].astype(layout.dtype)) == objective.rows
+    is_single = objective.outputs == 1
     probed = path[:_PROBED_STEPS], values[:_PROBED_STEPS]
     squares = _was_squared(objective, result, *probed) or not is_single
     is_residual = squares and is_single and data is None
@@ -64,7 +65,7 @@ def surface_of(
     if data is not None:
         rows = some_rows(objective.rows, _MOST_ROWS)
         label = f"mean {label}\n{share(len(rows), objective.rows, 'rows')}".strip()
-        sample = Resident(jax.device_put(objective.data.at(rows)), (len(rows),))
+        sample = Resident(_rows_at(objective.data, rows), (len(rows),))
         objective = dataclasses.replace(objective, data=sample)
     objective = dataclasses.replace(objective, squares=squares and not is_residual)
     return Surface(objective, label, is_residual)
@@ -111,7 +112,12 @@ def _readings(objective: Objective, points: np.ndarray) -> np.ndarray:
     return drawable(np.hstack([_read(objective, call) for call in calls])[:, : len(points)])
 
 
-@jax.jit
+@jitted
+def _rows_at(data: Store, rows: Array) -> Any:
+    return data.at(rows)
+
+
+@jitted
 def _read(objective: Objective, points: Array) -> tuple[Array, Array]:
     plain = dataclasses.replace(objective, squares=False)
     return jax.vmap(plain.value)(points), jax.vmap(objective.value)(points)

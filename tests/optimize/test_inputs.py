@@ -61,7 +61,7 @@ def test_a_pytree_with_an_empty_leaf_and_bounds_on_branches():
         ({"method": "BFGS"}, "method is 'BFGS'"),
         ({"method": "lm"}, "method is 'lm'"),
         ({"method": optax.adam}, "an Optax optimiser such as"),
-        ({"method": optax.lbfgs(), "lower": 0}, "line search of its own"),
+        ({"method": optax.lbfgs(), "lower": 0}, "evaluates the function itself"),
         ({"method": "gd", "learning_rate": -1}, "learning_rate is -1"),
         ({"lower": 2, "upper": 1}, "lower is 2.0 and upper is 1.0"),
         ({"lower": [0, 0, 0]}, "lower does not fit x0"),

@@ -13,6 +13,7 @@ from jaxgrad import pacing
 from jaxgrad.optimize.descent import Descent
 from jaxgrad.optimize.drivers import run_compiled, run_on_host
 from jaxgrad.optimize.gd import GradientDescent
+from jaxgrad.optimize.layout import layout_of
 from jaxgrad.optimize.optax_method import optax_method
 from jaxgrad.optimize.status import Status
 from jaxgrad.optimize.stepper import Evaluation, Stepper, status_if
@@ -77,7 +78,8 @@ def test_the_line_search_finds_the_length_of_any_direction(drive, factor):
 
 @drivers
 def test_a_run_goes_on_as_if_it_had_not_stopped(drive):
-    method = optax_method(optax.adam(0.1), np.zeros(3), lambda x: x, None)
+    layout = layout_of(np.zeros(3))
+    method = optax_method(optax.adam(0.1), layout, None, is_bounded=False, is_stochastic=False)
     stepper = Stepper(Partial(bowl, CENTRE), method, SmallGradient(0.0))
     whole, whole_trace = drive(stepper, np.zeros(3), 30, aux_of)
     half, head = drive(stepper, np.zeros(3), 12, aux_of)

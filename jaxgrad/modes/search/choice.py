@@ -12,7 +12,7 @@ from jaxgrad.data.tables import Table
 from jaxgrad.metrics.euclidean import FAR, Position
 from jaxgrad.modes.kernels import Custom, Flat, Kernel, Knn, OnSphere, Profile
 from jaxgrad.modes.search import pivots, tree
-from jaxgrad.modes.search.dense import DenseSearch
+from jaxgrad.modes.search.dense import DenseSearch, chunk_rows
 from jaxgrad.modes.search.products import ProductSearch, ShortlistSearch, centred
 from jaxgrad.modes.search.smallest import GROUP
 from jaxgrad.modes.search.walk import TreeSearch
@@ -51,7 +51,8 @@ def prepare(
     """Return a search of `reference`, and the rows' spatial order if the search gains from one."""
     tuning, walker = backend.shift_tuning(), _walker(reference, weights, kernel)
     if walker is None or not _suits_tree(reference):
-        if walker is TreeSearch and isinstance(kernel, Knn):
+        has_tiles = _least_rows(reference) == pivots.TILE
+        if walker is TreeSearch and isinstance(kernel, Knn) and has_tiles:
             return _pivot_search(np.asarray(reference), weights, kernel)
         return _dense_search(reference, weights, kernel), None
     order = spatial_order(reference, reference)
@@ -94,7 +95,7 @@ def _walker(
 
 def _dense_search(reference: Table, weights: np.ndarray | None, kernel: Kernel) -> Search:
     count, columns = reference.shape
-    rows, weights = _padded(reference, weights, _dense_size(count))
+    rows, weights = _padded(reference, weights, _dense_size(count, _least_rows(reference)))
     plain = kernel.kernel if isinstance(kernel, OnSphere) else kernel
     if isinstance(plain, Flat | Custom) and rows.dtype == np.float32:
         # Rounded products would move rows across a sharp edge.
@@ -118,13 +119,19 @@ def _pivot_search(
     masses = None if weights is None else weights[cells.order]
     # A shortlist ends in padding, so there must be some.
     rows, masses = _padded(
-        reference[cells.order], masses, _dense_size(max(len(reference) + 1, keep))
+        reference[cells.order], masses, _dense_size(max(len(reference) + 1, keep), pivots.TILE)
     )
     return ShortlistSearch(DenseSearch(rows, masses, keep), pivots.screen(rows, cells)), cells.order
 
 
-def _dense_size(rows: int) -> int:
-    return round_up(rows, max(power_of_two(rows) // (2 * _DENSE_SIZES), pivots.TILE))
+def _dense_size(rows: int, unit: int) -> int:
+    return round_up(rows, max(power_of_two(rows) // (2 * _DENSE_SIZES), unit))
+
+
+def _least_rows(reference: Table) -> int:
+    """Return the unit to pad to: a tile, unless the rows are few and wide."""
+    share = power_of_two(len(reference)) // _DENSE_SIZES
+    return min(max(chunk_rows(reference), share), pivots.TILE)
 
 
 def _candidates(kernel: Knn) -> int:

@@ -1,6 +1,7 @@
 """Compare blocks of points with every reference row. This is the search that is always right."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +10,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgrad import backend
+from jaxgrad.data.blocks import accumulate
 from jaxgrad.data.padding import power_of_two
+from jaxgrad.data.tables import Table
 from jaxgrad.metrics.euclidean import Position, mean_pull
 from jaxgrad.modes.kernels import Kernel
 from jaxgrad.modes.search.smallest import ranked
@@ -45,12 +48,33 @@ class DenseSearch:
     ) -> tuple[Array, Array]:
         """Return each point's pull and radius, from its own `candidates` or from all rows."""
         chosen = slice(None) if candidates is None else candidates
-        offsets = self.offsets(block, chosen)
-        distances = jnp.square(offsets).sum(axis=-1)
+        # XLA stores the offsets, so too many are worked out a run of rows at a time, and twice.
+        shape = (len(block.value), len(self.rows) if candidates is None else self.keep)
+        fitting = _fitting(shape[0] * self.rows.nbytes // len(self.rows))
+        runs = None
+        if 2 * fitting < shape[1]:
+            every = jnp.arange(shape[1])[None] if candidates is None else candidates
+            runs = _runs(every, math.gcd(fitting, shape[1]))
+
+        def lengths(rows: Array | slice) -> Array:
+            return jnp.square(self.offsets(block, rows)).sum(axis=-1)
+
+        def pulled(rows: Array | slice, weights: Array) -> Array:
+            return (weights[..., None] * self.offsets(block, rows)).sum(axis=1)
+
+        distances = (
+            lengths(chosen)
+            if runs is None
+            else lax.map(lengths, runs).swapaxes(0, 1).reshape(shape)
+        )
         weights, radius = weigh(kernel, Distances(distances, self.keep))
         if self.weights is not None:
             weights *= self.weights[chosen]
-        weighted = (weights[..., None] * offsets).sum(axis=1)
+        if runs is None:
+            weighted = pulled(chosen, weights)
+        else:
+            shares = _runs(weights, runs.shape[2])
+            weighted = accumulate(lambda run: pulled(runs[run], shares[run]), len(runs))
         return mean_pull(weighted, weights.sum(axis=1, keepdims=True)), radius
 
     def offsets(self, block: Position, chosen: Array | slice) -> Array:
@@ -94,6 +118,11 @@ class Distances(NamedTuple):
         )
 
 
+def _runs(table: Array, length: int) -> Array:
+    """Cut the rows of `table` into runs, shaped (runs, rows, length)."""
+    return table.reshape(len(table), -1, length).swapaxes(0, 1)
+
+
 def _count(held: Array) -> Array:
     return held.sum(axis=-1, keepdims=True, dtype=jnp.int32)
 
@@ -105,10 +134,20 @@ def weigh(kernel: Kernel, distances: Distances) -> tuple[Array, Array]:
     return window.weigh(distances.values), radius[:, 0]
 
 
+def chunk_rows(table: Table) -> int:
+    """Return how many rows of `table` make a chunk: a power of two, and few if they are wide."""
+    tuning = backend.shift_tuning()
+    fitting = power_of_two(tuning.chunk_bytes // (2 * table.nbytes // len(table)) + 1)
+    return min(fitting, tuning.chunk_points)
+
+
 def block_size(bytes_each: int) -> int:
     """Return how many points make a block, when each needs this much scratch memory."""
-    tuning = backend.shift_tuning()
-    return min(power_of_two(tuning.distance_bytes // (2 * bytes_each) + 1), tuning.block_points)
+    return min(_fitting(bytes_each), backend.shift_tuning().block_points)
+
+
+def _fitting(bytes_each: int) -> int:
+    return power_of_two(backend.shift_tuning().distance_bytes // (2 * bytes_each) + 1)
 
 
 def map_chosen(

@@ -88,7 +88,7 @@ class PivotScreen(NamedTuple):
         return candidates, jnp.minimum(edges, skipped), lengths
 
     def scratch_bytes(self, keep: int) -> int:
-        return max(4 * TILE * len(self.tiles.columns), keep * self.tiles.centre.nbytes)
+        return 4 * TILE * len(self.tiles.columns)
 
     def _bounds(self, vectors: Array, lengths: Array) -> Array:
         """Return squared distances that no row is nearer than, shaped (tiles, points)."""

@@ -43,7 +43,7 @@ class Screen(Protocol):
         """
 
     def scratch_bytes(self, keep: int) -> int:
-        """Return the memory that one point needs."""
+        """Return the memory that its products need for one point."""
 
 
 class Centred(NamedTuple):
@@ -67,27 +67,28 @@ class Centred(NamedTuple):
         return *smallest(self.distances(vectors, lengths), dense.keep), lengths
 
     def scratch_bytes(self, keep: int) -> int:
-        return max(self.columns.nbytes // len(self.columns), keep * self.centre.nbytes)
+        return self.columns.nbytes // len(self.columns)
 
 
 @host_or_device("dtype")
 def centred(rows: Table, dtype: np.dtype) -> Centred:
     """Prepare padded `rows` for products in `dtype`."""
     xp, real, centre = rows.__array_namespace__(), rows[:, 0] < FAR, middle(rows)
-    columns = xp.where(real, (rows - centre).T, 0).astype(dtype)
+    columns = xp.where(real, (rows - centre).T, 0).astype(dtype, copy=False)
     lengths = xp.where(real, (columns * columns).sum(axis=0), xp.inf)
     return Centred(centre, xp.vstack([columns, xp.ones_like(lengths), lengths]))
 
 
 def middle(rows: Table) -> Array:
     """Return a centre for padded `rows` that outliers do not move."""
-    return rows.__array_namespace__().sort(sample(rows), axis=0)[_SAMPLE // 2]
+    spaced = sample(rows)
+    return rows.__array_namespace__().sort(spaced, axis=0)[len(spaced) // 2].copy()
 
 
 def sample(rows: Table) -> Table:
     """Return evenly spaced real rows."""
-    xp = rows.__array_namespace__()
-    return rows[(xp.arange(_SAMPLE) / _SAMPLE * (rows[:, 0] < FAR).sum()).astype(xp.int32)]
+    xp, count = rows.__array_namespace__(), min(_SAMPLE, len(rows))
+    return rows[(xp.arange(count) / count * (rows[:, 0] < FAR).sum()).astype(xp.int32)]
 
 
 @jax.tree_util.register_dataclass

@@ -18,6 +18,7 @@ from jaxgrad.metrics.euclidean import FAR, Position
 from jaxgrad.modes.search.dense import DenseSearch
 from jaxgrad.modes.search.products import middle, sample
 from jaxgrad.modes.search.smallest import smallest, take
+from jaxgrad.programs import jitted
 
 # A thread block multiplies _ROWS rows by _POINTS points at a time, _DEPTH columns deep.
 _ROWS, _POINTS, _DEPTH = 64, 128, 64
@@ -63,7 +64,7 @@ def suits(rows: int, columns: int, keep: int) -> bool:
     return columns <= 3 * _DEPTH and rows % _SLAB == 0 and rows >= 8 * keep * _GROUP
 
 
-@jax.jit
+@jitted
 def halved(rows: Array) -> Halves:
     """Prepare padded `rows` for the kernel."""
     centre, real = middle(rows), rows[:, 0] < FAR

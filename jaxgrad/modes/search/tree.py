@@ -13,6 +13,7 @@ from jaxgrad.data.tables import Table
 from jaxgrad.metrics.euclidean import FAR
 from jaxgrad.modes.search.lanes import WIDTH
 from jaxgrad.placement import host_or_device
+from jaxgrad.programs import jitted
 
 
 class Tree(NamedTuple):
@@ -76,7 +77,7 @@ def _order_on_host(rows: np.ndarray) -> np.ndarray:
     return order
 
 
-@jax.jit
+@jitted
 def _order_on_device(rows: Array) -> Array:
     """The same with shapes that never change, so that one level's program serves them all."""
     count, strips = len(rows), len(rows) // WIDTH
