@@ -12,7 +12,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 
 from bench.timing import clock, race
-from jaxgrad import backend
+from jaxgrad.runtime import backend
 
 # Each job is a module whose CASES maps a name to a function from a size factor to a `Case`.
 _CPU_JOBS = ["optimize", "logistic", "modes"]

@@ -16,7 +16,7 @@ from bench import optimize_peers as peers
 from bench.baselines import optimize as baseline
 from bench.optimize_peers import Solver
 from bench.timing import Case, Contender
-from jaxgrad import backend
+from jaxgrad.runtime import backend
 
 _ACCURACY = "largest gradient entry, 99th percentile"
 _HAS_OPTIMISTIX = importlib.util.find_spec("optimistix") is not None

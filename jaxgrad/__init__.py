@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from jaxgrad import logistic, metrics
 from jaxgrad.data.processes import one_process
 from jaxgrad.modes import Shift, mode_shift
+from jaxgrad.optimize.api import find_root, least_squares, maximize, minimize
 from jaxgrad.optimize.multistart import multistart
 from jaxgrad.optimize.result import Result
-from jaxgrad.optimize.solvers import find_root, least_squares, maximize, minimize
 from jaxgrad.optimize.status import Status
 from jaxgrad.reporting import ConvergenceWarning
 

@@ -16,7 +16,7 @@ import jaxgrad as jg
 from bench import tables
 from bench.baselines import logistic as baseline
 from bench.baselines.modes import kernel_weights
-from jaxgrad import backend
+from jaxgrad.runtime import backend
 
 
 @pytest.fixture(autouse=True)

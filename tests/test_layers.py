@@ -9,12 +9,13 @@ import jaxgrad
 ROOT = pathlib.Path(jaxgrad.__file__).parent
 # The packages that each may import, beside itself and the files at the top.
 ALLOWED = {
-    "data": set(),
-    "optimize": {"data"},
-    "logistic": {"optimize", "data"},
-    "metrics": {"data"},
-    "modes": {"metrics", "data"},
-    "plot": {"optimize", "modes", "data"},
+    "runtime": set(),
+    "data": {"runtime"},
+    "optimize": {"data", "runtime"},
+    "logistic": {"optimize", "data", "runtime"},
+    "metrics": {"data", "runtime"},
+    "modes": {"metrics", "data", "runtime"},
+    "plot": {"optimize", "modes", "data", "runtime"},
 }
 FILES = {
     ".".join(path.relative_to(ROOT.parent).with_suffix("").parts): path

@@ -15,7 +15,7 @@ import pytest
 from scipy import sparse
 
 import jaxgrad as jg
-from jaxgrad import backend, memory, programs
+from jaxgrad.runtime import backend, memory, programs
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 

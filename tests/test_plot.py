@@ -17,8 +17,8 @@ from sklearn.datasets import load_iris
 from sklearn.linear_model import LogisticRegression
 
 import jaxgrad as jg
-from jaxgrad import backend
 from jaxgrad.optimize.result import Trace
+from jaxgrad.runtime import backend
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgrad import backend
 from jaxgrad.data import processes
 from jaxgrad.data.pieces import as_pieces
 from jaxgrad.data.tables import is_sparse
+from jaxgrad.runtime import backend
 
 
 def have_same_rows(tables: list[Any]) -> bool:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgrad import backend
+from jaxgrad.runtime import backend
 
 # With fewer rows, adding up the blocks' results costs as much as computing them.
 _LEAST_ROWS = 16

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad.data.tables import is_sparse
-from jaxgrad.programs import jitted
+from jaxgrad.runtime.programs import jitted
 
 # Rows searched at once for NaN, so that the search needs little memory beside the data.
 _SEARCH_ROWS = 65_536

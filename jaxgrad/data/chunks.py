@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgrad import backend
 from jaxgrad.data.blocks import accumulate
 from jaxgrad.data.padding import ALIGNMENT, padded, power_of_two, round_up
-from jaxgrad.programs import jitted
+from jaxgrad.runtime import backend
+from jaxgrad.runtime.programs import jitted
 
 # A window must be shorter than its table to have a length that other tables share. A column-major
 # one needs this many for that.

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgrad.programs import jitted
+from jaxgrad.runtime.programs import jitted
 
 
 @functools.lru_cache(maxsize=16)

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxgrad import backend
 from jaxgrad.data import chunks, processes
 from jaxgrad.data.blocks import add_up
 from jaxgrad.data.chunks import Chunk
@@ -20,7 +19,8 @@ from jaxgrad.data.picking import pick
 from jaxgrad.data.pieces import Pieces, as_pieces
 from jaxgrad.data.sparse import SparseChunk
 from jaxgrad.data.tables import is_sparse
-from jaxgrad.threads import ahead
+from jaxgrad.runtime import backend
+from jaxgrad.runtime.threads import ahead
 
 # A part smaller than this costs more to dispatch than a second thread saves.
 _LEAST_PART_BYTES = 2 << 20

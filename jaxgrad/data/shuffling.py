@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgrad import backend
 from jaxgrad.data import chunks
 from jaxgrad.data.minibatches import batch_at, steps_per_epoch
 from jaxgrad.data.padding import padded, power_of_two
@@ -14,8 +13,9 @@ from jaxgrad.data.picking import pick
 from jaxgrad.data.rows import Part
 from jaxgrad.data.sparse import SparseChunk
 from jaxgrad.data.tables import is_sparse
-from jaxgrad.programs import jitted
-from jaxgrad.threads import ahead
+from jaxgrad.runtime import backend
+from jaxgrad.runtime.programs import jitted
+from jaxgrad.runtime.threads import ahead
 
 # A slab of a file is made of this many runs of neighbouring rows. A single row costs a seek too.
 _RUNS = 256

@@ -8,8 +8,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from jaxgrad import backend
 from jaxgrad.data.pieces import Pieces
+from jaxgrad.runtime import backend
 
 
 def collected(table: Pieces) -> Any:

@@ -16,13 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgrad import backend
 from jaxgrad.data import processes
 from jaxgrad.data.agreement import have_same_rows, refuse_differences
 from jaxgrad.data.blocks import accumulate, sum_blocks
 from jaxgrad.data.chunks import is_mapped, is_shareable
 from jaxgrad.data.meshes import by_rows, is_spread, rows_like
-from jaxgrad.threads import ahead
+from jaxgrad.runtime import backend
+from jaxgrad.runtime.threads import ahead
 
 Score = Callable[[Any, Array | None], Any]
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxgrad.data.masks import as_unmasked
-from jaxgrad.placement import host_or_device
+from jaxgrad.runtime.placement import host_or_device
 
 Table = np.ndarray | jax.Array
 

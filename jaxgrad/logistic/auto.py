@@ -19,7 +19,7 @@ from jaxgrad.logistic.problem import Problem
 from jaxgrad.logistic.rough_fit import rough_fit
 from jaxgrad.logistic.sample import Sample, draw, is_whole, usual_size
 from jaxgrad.logistic.scales import MOST_DECORRELATED, Scales, measure
-from jaxgrad.optimize.descent import Descent
+from jaxgrad.optimize.methods.descent import Descent
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.status import RUNNING, Status
 from jaxgrad.optimize.stepper import Point, Stepper

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxgrad import backend
 from jaxgrad.data import frames, processes
 from jaxgrad.data.census import Census, merged
 from jaxgrad.data.columns import is_frame, spell_ends
@@ -17,6 +16,7 @@ from jaxgrad.data.stream import Stream
 from jaxgrad.data.tables import is_sparse, tidied
 from jaxgrad.data.vectors import row_weights
 from jaxgrad.logistic import inputs, labels
+from jaxgrad.runtime import backend
 
 
 class Survey(NamedTuple):

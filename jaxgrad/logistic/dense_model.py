@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgrad.logistic.objective import Penalty, level
-from jaxgrad.optimize.descent import Move
+from jaxgrad.optimize.methods.descent import Move
 from jaxgrad.optimize.region import Region, orthant
-from jaxgrad.programs import outermost
+from jaxgrad.runtime.programs import outermost
 
 # With an L1 penalty, each round of a step's search costs one factorisation and no pass.
 _MOST_ROUNDS = 64

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgrad import backend
 from jaxgrad.data.blocks import block_rows
 from jaxgrad.data.chunks import Chunk
 from jaxgrad.data.padding import padded
@@ -22,7 +21,8 @@ from jaxgrad.logistic.likelihood import (
     hessian_terms,
     product,
 )
-from jaxgrad.programs import outermost
+from jaxgrad.runtime import backend
+from jaxgrad.runtime.programs import outermost
 
 # (margins, labels, weights, parameters) -> Terms. It is a static argument: define it once.
 RowTerms = Callable[[Array, Array, Array, Any], Terms]

@@ -12,8 +12,8 @@ from jaxgrad.logistic.objective import Objective, Penalty, drive, noise
 from jaxgrad.logistic.outcome import Ending, Outcome, Report
 from jaxgrad.logistic.plans import is_underdetermined
 from jaxgrad.logistic.problem import Problem
-from jaxgrad.optimize.descent import Descent
-from jaxgrad.optimize.gd import GradientDescent, SteepestDescent
+from jaxgrad.optimize.methods.descent import Descent
+from jaxgrad.optimize.methods.gd import GradientDescent, SteepestDescent
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.status import Status
 from jaxgrad.optimize.stepper import Run, Stepper, status_if

@@ -10,8 +10,8 @@ from jax import Array
 from jaxgrad.logistic.flattening import Flattening, Solve
 from jaxgrad.logistic.objective import Penalty, level
 from jaxgrad.logistic.scales import Scales
-from jaxgrad.optimize.descent import Move
-from jaxgrad.optimize.lbfgs import Pairs, corrected, no_pairs, remember
+from jaxgrad.optimize.methods.descent import Move
+from jaxgrad.optimize.methods.lbfgs import Pairs, corrected, no_pairs, remember
 
 
 @jax.tree_util.register_dataclass

@@ -12,8 +12,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxgrad import backend
-from jaxgrad.programs import standard_jax
+from jaxgrad.runtime import backend
+from jaxgrad.runtime.programs import standard_jax
 
 
 class Terms(NamedTuple):

@@ -12,10 +12,10 @@ from jaxgrad.logistic.design import Design
 from jaxgrad.logistic.likelihood import Terms, gradient_terms, log_probabilities, logits
 from jaxgrad.logistic.objective import Penalty
 from jaxgrad.logistic.scales import Scales
-from jaxgrad.optimize.gd import UpdateState
+from jaxgrad.optimize.methods.gd import UpdateState
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Evaluation, Point, Run
-from jaxgrad.programs import outermost
+from jaxgrad.runtime.programs import outermost
 
 # The rate has fallen by √2 after this many steps.
 _WARM_STEPS = 32

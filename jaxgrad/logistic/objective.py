@@ -14,10 +14,10 @@ import numpy as np
 from jaxgrad.logistic.design import Design
 from jaxgrad.logistic.likelihood import Terms, diagonal_terms, gradient_terms, hessian_terms
 from jaxgrad.logistic.outcome import Report
-from jaxgrad.optimize.descent import NOISE_ULPS
-from jaxgrad.optimize.drivers import run_compiled, run_on_host
+from jaxgrad.optimize.loops import run_compiled, run_on_host
+from jaxgrad.optimize.methods.descent import NOISE_ULPS
 from jaxgrad.optimize.stepper import Evaluation, Point, Run, Stepper
-from jaxgrad.programs import outermost
+from jaxgrad.runtime.programs import outermost
 
 
 class Penalty(NamedTuple):

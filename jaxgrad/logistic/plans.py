@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgrad import backend
 from jaxgrad.data.tables import is_sparse
 from jaxgrad.logistic.objective import Penalty
 from jaxgrad.logistic.problem import Problem
 from jaxgrad.logistic.sample import is_whole, usual_size
+from jaxgrad.runtime import backend
 
 # The Hessian of this many coefficients takes 512 MB, and a factorisation several seconds.
 MOST_DENSE = 8192

@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxgrad.data.blocks import block_rows
 from jaxgrad.data.tables import is_sparse
-from jaxgrad.placement import host_or_device
-from jaxgrad.programs import jitted
+from jaxgrad.runtime.placement import host_or_device
+from jaxgrad.runtime.programs import jitted
 
 # A margin is summed in float32 only if its terms are this small, so that it is good to about 1e-5.
 _MOST_FLOAT32_TERMS = 64

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxgrad import memory
 from jaxgrad.data.picking import pick, scattered
 from jaxgrad.data.pieces import Pieces
 from jaxgrad.data.rows import lay_out, with_extras
 from jaxgrad.data.tables import is_sparse
 from jaxgrad.logistic.design import Design
 from jaxgrad.logistic.objective import Penalty
+from jaxgrad.runtime import memory
 
 # The median of this many rows is well within a column's spread, which is all that centring needs.
 # The rows are held dense, so of a very wide table there are fewer.

@@ -23,7 +23,7 @@ from jaxgrad.logistic.outcome import Ending, Outcome, Report
 from jaxgrad.logistic.problem import Problem
 from jaxgrad.logistic.sample import Sample, draw, is_whole, usual_size
 from jaxgrad.logistic.scales import MOST_DECORRELATED, Scales, Spread, measure
-from jaxgrad.optimize.drivers import run_compiled, run_on_host
+from jaxgrad.optimize.loops import run_compiled, run_on_host
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Stepper
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxgrad.capture import capture
 from jaxgrad.data.columns import is_frame
 from jaxgrad.data.padding import power_of_two
 from jaxgrad.metrics.containers import like, read_numbers
@@ -15,6 +14,7 @@ from jaxgrad.metrics.custom import ROUNDING, Metric, checked, not_one_number
 from jaxgrad.metrics.medoid import medoids
 from jaxgrad.metrics.space import Data, Geometry
 from jaxgrad.metrics.tiles import Tiled, map_rows
+from jaxgrad.runtime.capture import capture
 
 # Windows are padded to a power of two, at least this; and this many numbers are averaged at once.
 _LEAST_WINDOW, _AVERAGED = 32, 1 << 16

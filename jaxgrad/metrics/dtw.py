@@ -8,13 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgrad import backend
 from jaxgrad.data.checks import check_count
 from jaxgrad.data.padding import power_of_two, round_up
 from jaxgrad.metrics import warping
 from jaxgrad.metrics.series import lengths, read_series
 from jaxgrad.metrics.space import MOST_BYTES, Data, Geometry, check_size
-from jaxgrad.programs import jitted
+from jaxgrad.runtime import backend
+from jaxgrad.runtime.programs import jitted
 
 # Lengths are padded to a multiple of this, so that similar ones share their programs.
 _TIME_UNIT = 32

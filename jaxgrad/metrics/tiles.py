@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxgrad import backend
 from jaxgrad.data.padding import filled, power_of_two
-from jaxgrad.programs import jitted
+from jaxgrad.runtime import backend
+from jaxgrad.runtime.programs import jitted
 
 # A tile's side is the least of these, times a power of the second.
 _LEAST_SIDE, _GROWTH = 64, 8

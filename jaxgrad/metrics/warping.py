@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgrad import backend
-from jaxgrad.native import at, call_natively, put
+from jaxgrad.runtime import backend
+from jaxgrad.runtime.native import at, call_natively, put
 
 # The step by which the best path enters a cell. The first wins a tie.
 _DIAGONAL, _DOWN, _RIGHT = 0, 1, 2

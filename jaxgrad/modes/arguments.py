@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxgrad.capture import capture
 from jaxgrad.data.checks import (
     check_choice,
     check_count,
@@ -16,6 +15,7 @@ from jaxgrad.data.masks import refuse_masked
 from jaxgrad.data.tables import column_names
 from jaxgrad.data.vectors import row_weights
 from jaxgrad.modes.kernels import Profile
+from jaxgrad.runtime.capture import capture
 
 _KERNELS = ("knn", "gaussian", "flat", "sigmoid")
 _DEFAULT_STEPS = 1000

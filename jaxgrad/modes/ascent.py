@@ -7,7 +7,6 @@ from typing import Any, cast
 import jax
 import numpy as np
 
-from jaxgrad import backend, memory
 from jaxgrad.data.meshes import without_mesh
 from jaxgrad.data.tables import Table
 from jaxgrad.metrics.euclidean import Euclidean
@@ -21,6 +20,7 @@ from jaxgrad.modes.loop import Climb
 from jaxgrad.modes.pairwise import PairwiseDensity
 from jaxgrad.modes.vectors import VectorDensity
 from jaxgrad.reporting import warn_unconverged
+from jaxgrad.runtime import backend, memory
 
 # Measured: how many copies of the points and the reference, and of a trace, are alive at once.
 _COPIES, _TRACE_COPIES = 4, 3

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgrad import backend
 from jaxgrad.data.padding import power_of_two
-from jaxgrad.threads import ahead
+from jaxgrad.runtime import backend
+from jaxgrad.runtime.threads import ahead
 
 # Arithmetic in one block: Ctrl-C leaves the blocks that have begun to finish.
 _BLOCK_COST = 1 << 28

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxgrad import backend
 from jaxgrad.data.padding import power_of_two, round_up
 from jaxgrad.data.picking import pick
 from jaxgrad.data.tables import Table
@@ -16,11 +15,12 @@ from jaxgrad.metrics.euclidean import Position
 from jaxgrad.modes import loop
 from jaxgrad.modes.kernels import Kernel
 from jaxgrad.modes.search.dense import chunk_rows
-from jaxgrad.pacing import paced
-from jaxgrad.placement import host_or_device
-from jaxgrad.programs import jitted
 from jaxgrad.reporting import progress_bar
-from jaxgrad.threads import ahead
+from jaxgrad.runtime import backend
+from jaxgrad.runtime.pacing import paced
+from jaxgrad.runtime.placement import host_or_device
+from jaxgrad.runtime.programs import jitted
+from jaxgrad.runtime.threads import ahead
 
 # Chunks have few sizes, which share their compiled programs. This is the least.
 _FEWEST_POINTS = 1024

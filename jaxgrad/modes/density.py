@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
-from jaxgrad.capture import capture
 from jaxgrad.data.tables import Table
 from jaxgrad.metrics.euclidean import scale_exponent
 from jaxgrad.metrics.space import check_magnitude
@@ -14,7 +13,8 @@ from jaxgrad.modes import kernels
 from jaxgrad.modes.arguments import Options
 from jaxgrad.modes.indexes import Index
 from jaxgrad.modes.loop import Climb, Tolerance
-from jaxgrad.placement import host_or_device
+from jaxgrad.runtime.capture import capture
+from jaxgrad.runtime.placement import host_or_device
 
 # The automatic k grows as the root of the row count: more smooths noise, less keeps thin shapes.
 _K_PER_ROOT, _LEAST_K = 0.6, 3

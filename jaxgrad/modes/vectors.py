@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgrad import backend
 from jaxgrad.data.padding import padded
 from jaxgrad.data.tables import Table
 from jaxgrad.metrics.euclidean import Position
@@ -20,6 +19,7 @@ from jaxgrad.modes.indexes import Index, VectorIndex
 from jaxgrad.modes.kernels import Kernel, Knn, OnSphere
 from jaxgrad.modes.loop import Climb, Step
 from jaxgrad.modes.search.choice import Search, gains_from_float64, prepare, spatial_order
+from jaxgrad.runtime import backend
 
 
 class Mean(NamedTuple):

@@ -5,9 +5,9 @@ copies that are alive at once, as measured on a CPU. What the user's function ne
 known only to the compiler, and `programs.py` checks that.
 """
 
-from jaxgrad import backend, memory
 from jaxgrad.optimize.plan import Schedule
 from jaxgrad.optimize.problem import Problem
+from jaxgrad.runtime import backend, memory
 
 # Vectors of n: the point, its stop rule and a method's memory, before and after a call.
 _VECTORS = {"lbfgs": 90}

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad import backend
-from jaxgrad.capture import capture
 from jaxgrad.data.stores import store
 from jaxgrad.optimize.inputs import as_arrays, unmasked, unshared, would_wrap
 from jaxgrad.optimize.layout import Layout
 from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.trees import with_leaves
+from jaxgrad.runtime import backend
+from jaxgrad.runtime.capture import capture
 
 # A NumPy array this large is moved to the device once, not on each entry to the compiled loop.
 _UPLOAD_BYTES = 1 << 14

@@ -25,7 +25,7 @@ from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Evaluation, Point
 from jaxgrad.optimize.trees import with_leaves
-from jaxgrad.programs import standard_jax
+from jaxgrad.runtime.programs import standard_jax
 
 # Up to this size the Hessian is factored, which no conditioning slows and no saddle stops.
 _DENSE_SIZE = 256

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 
-from jaxgrad import backend
 from jaxgrad.optimize.trees import with_leaves
-from jaxgrad.programs import standard_jax
+from jaxgrad.runtime import backend
+from jaxgrad.runtime.programs import standard_jax
 
 
 def in_groups(function: Callable[..., Any], *args: Any) -> Any:

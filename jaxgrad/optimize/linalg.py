@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgrad import backend
-from jaxgrad.programs import standard_jax
+from jaxgrad.runtime import backend
+from jaxgrad.runtime.programs import standard_jax
 
 # Up to this many entries a product is left to fuse with its neighbours. Under `vmap` a library
 # call for each tiny matrix costs many times the arithmetic.

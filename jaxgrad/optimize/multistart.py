@@ -6,15 +6,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxgrad.optimize.api import GOALS, find_root, maximize, run_solver
+from jaxgrad.optimize.convergence.watch import tolerance
 from jaxgrad.optimize.inputs import as_start
 from jaxgrad.optimize.layout import layout_of
 from jaxgrad.optimize.outset import nudge
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.solve import UNKNOWN_LENGTH, solve_each
-from jaxgrad.optimize.solvers import GOALS, find_root, maximize, run_solver
 from jaxgrad.optimize.status import Status
 from jaxgrad.optimize.trees import is_traced
-from jaxgrad.optimize.watch import tolerance
 from jaxgrad.reporting import warn_unconverged
 
 

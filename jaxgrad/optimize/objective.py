@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgrad.capture import Captured
 from jaxgrad.data import minibatches
 from jaxgrad.data.blocks import block_rows
 from jaxgrad.data.stores import Score, row_bytes
 from jaxgrad.optimize.layout import Layout
 from jaxgrad.optimize.linalg import dot, dots, largest, triangulate
 from jaxgrad.optimize.stepper import Evaluation
+from jaxgrad.runtime.capture import Captured
 
 Scalar = Callable[[Array], tuple[Array, Any]]
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from jaxgrad.data.checks import check_count, check_number
 from jaxgrad.data.minibatches import steps_per_epoch
+from jaxgrad.optimize.convergence.stopping import Tolerances
 from jaxgrad.optimize.inputs import unmasked
 from jaxgrad.optimize.layout import Layout
 from jaxgrad.optimize.region import Region
-from jaxgrad.optimize.stopping import Tolerances
 from jaxgrad.optimize.trees import is_traced
 
 _DEFAULT_STEPS = 10_000

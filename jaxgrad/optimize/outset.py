@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxgrad.optimize.convergence.stopping import Tolerances
+from jaxgrad.optimize.convergence.watch import tolerance
 from jaxgrad.optimize.linalg import largest
 from jaxgrad.optimize.plan import FIXED_RATE_METHODS
 from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.stepper import Run, start
-from jaxgrad.optimize.stopping import Tolerances
-from jaxgrad.optimize.watch import tolerance
-from jaxgrad.programs import jitted
+from jaxgrad.runtime.programs import jitted
 
 # Residuals and their slopes are scaled up to 2 to this power, which leaves them room to fall,
 _LEAST_EXPONENT = -10

@@ -8,11 +8,11 @@ import numpy as np
 from jaxgrad.data.agreement import refuse_differences
 from jaxgrad.data.checks import check_count
 from jaxgrad.optimize import options
-from jaxgrad.optimize.adam import decaying_adam
 from jaxgrad.optimize.function import make_objective
 from jaxgrad.optimize.inputs import as_start
 from jaxgrad.optimize.layout import layout_of
-from jaxgrad.optimize.optax_method import optax_method
+from jaxgrad.optimize.methods.adam import decaying_adam
+from jaxgrad.optimize.methods.optax import optax_method
 from jaxgrad.optimize.plan import Plan, Schedule
 from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.result import Result

@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from jaxgrad.data.stores import Store
-from jaxgrad.optimize.descent import Descent
-from jaxgrad.optimize.gd import GradientDescent, SteepestDescent
-from jaxgrad.optimize.lbfgs import bfgs
-from jaxgrad.optimize.lm import LevenbergMarquardt
-from jaxgrad.optimize.newton import Newton
+from jaxgrad.optimize.convergence.stopping import Stopping, Tolerances
+from jaxgrad.optimize.methods.descent import Descent
+from jaxgrad.optimize.methods.gd import GradientDescent, SteepestDescent
+from jaxgrad.optimize.methods.lbfgs import bfgs
+from jaxgrad.optimize.methods.levenberg_marquardt import LevenbergMarquardt
+from jaxgrad.optimize.methods.newton import Newton
+from jaxgrad.optimize.methods.optax import OptaxMethod
 from jaxgrad.optimize.objective import Objective
-from jaxgrad.optimize.optax_method import OptaxMethod
 from jaxgrad.optimize.plan import FIXED_RATE_METHODS, Plan
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Evaluation, Method
-from jaxgrad.optimize.stopping import Stopping, Tolerances
 
 
 class Problem(NamedTuple):

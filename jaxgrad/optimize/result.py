@@ -11,7 +11,7 @@ from jaxgrad.optimize.layout import Layout, layout_of
 from jaxgrad.optimize.plan import FIXED_RATE_METHODS
 from jaxgrad.optimize.status import Status
 from jaxgrad.optimize.trees import is_traced
-from jaxgrad.placement import host_or_device
+from jaxgrad.runtime.placement import host_or_device
 
 _OUTCOMES = {
     Status.CONVERGED: "converged",

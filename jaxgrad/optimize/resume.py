@@ -14,14 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxgrad.optimize.convergence.watch import tolerance
 from jaxgrad.optimize.plan import FIXED_RATE_METHODS
 from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.status import RUNNING, Status
 from jaxgrad.optimize.stepper import Evaluation, Point, Run, select, status_if
 from jaxgrad.optimize.trees import is_traced
-from jaxgrad.optimize.watch import tolerance
-from jaxgrad.programs import jitted
+from jaxgrad.runtime.programs import jitted
 
 _FORMAT = 2
 _SETTING = ("lower", "upper", "l1", "batch_size", "seed", "number of rows in data")

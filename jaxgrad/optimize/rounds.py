@@ -12,12 +12,13 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxgrad.optimize import confirm, drivers, lanes, packing
-from jaxgrad.optimize.drivers import Record, Report
+from jaxgrad.optimize import lanes, loops, packing
+from jaxgrad.optimize.convergence import confirm
+from jaxgrad.optimize.loops import Record, Report
 from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.status import RESTING, RUNNING
 from jaxgrad.optimize.stepper import Evaluation, Run, is_running, select
-from jaxgrad.programs import outermost
+from jaxgrad.runtime.programs import outermost
 
 _begin = outermost(confirm.begin)
 _probe = outermost(confirm.probe, is_foreign=True)
@@ -30,13 +31,13 @@ def run_eagerly(
     """Run outside any trace, in chunks. The test is compiled only if it is needed."""
     pieces, work = [], _work(problem)
     while True:
-        run, rows = drivers.run_compiled(problem, run, max_steps, record, report, work)
+        run, rows = loops.run_compiled(problem, run, max_steps, record, report, work)
         pieces.append(rows)
         if int(run.status) != RESTING:
             break
         bare = problem.bare()
         test, steps = _begin(bare, run), int(run.steps)
-        for turns in drivers.chunk_lengths(work):
+        for turns in loops.chunk_lengths(work):
             test = _probe(problem, run.point, test, np.int32(turns))
             if test._replace(phase=np.asarray(test.phase)).ended:  # type: ignore[arg-type]
                 break
@@ -45,13 +46,13 @@ def run_eagerly(
             pieces.append(jax.tree.map(lambda leaf: np.asarray(leaf)[None], record(run.point)))
         if int(run.status) != RUNNING:
             break
-    return run, drivers.join_rows(pieces)
+    return run, loops.join_rows(pieces)
 
 
 def evaluate_eagerly(problem: Problem, fresh: Run, record: Record | None, x: Array) -> Evaluation:
     """Evaluate `x` in the program of `run_eagerly`, which repeats a run's rounding to the bit."""
     run = fresh._replace(method=fresh.method._replace(trial=x))
-    return drivers.run_compiled(problem, run, 0, record, None, _work(problem))[0].point.evaluation
+    return loops.run_compiled(problem, run, 0, record, None, _work(problem))[0].point.evaluation
 
 
 def _work(problem: Problem) -> Hashable:
@@ -71,14 +72,14 @@ def _rounds(
     problem: Problem, run: Run, max_steps: Array, record: Record | None, length: int
 ) -> tuple[Run, Any]:
     def one_round(carry: tuple[Run, Any]) -> tuple[Run, Any]:
-        run, rows = drivers.run_traced(problem, carry[0], max_steps, record, carry[1])
+        run, rows = loops.run_traced(problem, carry[0], max_steps, record, carry[1])
         if not problem.can_rest:
             return run, rows
         test = confirm.probe(problem, run.point, confirm.begin(problem, run))
         run = select(run.status == RESTING, confirm.conclude(problem, run, test), run)
-        return run, drivers.with_row(record, rows, run.steps, run)
+        return run, loops.with_row(record, rows, run.steps, run)
 
-    carry = run, drivers.blank_rows(record, run, length)
+    carry = run, loops.blank_rows(record, run, length)
     if not problem.can_rest:
         return one_round(carry)
     return packing.while_loop(lambda carry: is_running(carry[0], max_steps), one_round, carry)

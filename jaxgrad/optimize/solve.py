@@ -20,8 +20,8 @@ from jaxgrad.optimize.status import Status
 from jaxgrad.optimize.stepper import Evaluation, Run
 from jaxgrad.optimize.trees import is_traced
 from jaxgrad.optimize.verdict import calls_function, finish
-from jaxgrad.programs import batch_size, jitted, outermost
 from jaxgrad.reporting import progress_bar, warn_unconverged
+from jaxgrad.runtime.programs import batch_size, jitted, outermost
 
 UNKNOWN_LENGTH = "multistart returns a list of unknown length. Under jit, vmap the solver."
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgrad.optimize.status import RUNNING, Status
-from jaxgrad.programs import jitted
+from jaxgrad.runtime.programs import jitted
 
 
 class Evaluation(NamedTuple):

@@ -5,16 +5,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgrad.optimize import implicit
+from jaxgrad.optimize.convergence.roots import has_underflowed, root_status
+from jaxgrad.optimize.convergence.stopping import RUNAWAY
+from jaxgrad.optimize.convergence.watch import tolerance
 from jaxgrad.optimize.covariance import covariance
 from jaxgrad.optimize.history import as_seen
 from jaxgrad.optimize.linalg import dot, largest
 from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.result import Result
-from jaxgrad.optimize.roots import has_underflowed, root_status
 from jaxgrad.optimize.status import Status
 from jaxgrad.optimize.stepper import Point, Run, is_finite, select, status_if
-from jaxgrad.optimize.stopping import RUNAWAY
-from jaxgrad.optimize.watch import tolerance
 
 # How far the true solution may lie from a converged `x`: relative to its scale when the user chose
 # where to stop, and otherwise in default tolerances, as the default test is an estimate.

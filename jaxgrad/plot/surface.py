@@ -15,7 +15,7 @@ from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.result import Result
 from jaxgrad.plot.runs import drawable
 from jaxgrad.plot.samples import share, some_rows
-from jaxgrad.programs import jitted
+from jaxgrad.runtime.programs import jitted
 
 # The mean over this many rows of data is within about 1% of a row's spread from that over all.
 _MOST_ROWS = 10_000

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from bench.baselines import logistic as baseline
-from jaxgrad import backend
 from jaxgrad.logistic import problem
+from jaxgrad.runtime import backend
 
 
 @pytest.fixture

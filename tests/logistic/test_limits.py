@@ -55,7 +55,7 @@ FULL_FOLDER = """
 import pickle, resource, sys
 import numpy as np
 from scipy import sparse
-from jaxgrad import backend
+from jaxgrad.runtime import backend
 
 model, backend.KEPT_BYTES = pickle.load(sys.stdin.buffer), 0
 before = pickle.dumps(model)

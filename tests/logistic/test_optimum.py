@@ -10,7 +10,7 @@ from sklearn import datasets
 import jaxgrad as jg
 from bench import tables
 from bench.baselines import logistic as baseline
-from jaxgrad import backend
+from jaxgrad.runtime import backend
 
 
 def awkward(kind, rows=30_011, columns=60):

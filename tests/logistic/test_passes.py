@@ -12,8 +12,8 @@ from scipy import sparse
 
 import jaxgrad as jg
 from bench import tables
-from jaxgrad import backend
 from jaxgrad.logistic.design import Design
+from jaxgrad.runtime import backend
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import jaxgrad as jg
-from jaxgrad.capture import capture
+from jaxgrad.runtime.capture import capture
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 

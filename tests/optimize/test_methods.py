@@ -9,7 +9,8 @@ import scipy.optimize
 from sklearn.linear_model import LassoLars
 
 import jaxgrad as jg
-from jaxgrad.optimize import lbfgs, linalg
+from jaxgrad.optimize import linalg
+from jaxgrad.optimize.methods import lbfgs
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 

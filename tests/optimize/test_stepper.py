@@ -9,14 +9,14 @@ import optax
 import pytest
 from jax.tree_util import Partial
 
-from jaxgrad import pacing
-from jaxgrad.optimize.descent import Descent
-from jaxgrad.optimize.drivers import run_compiled, run_on_host
-from jaxgrad.optimize.gd import GradientDescent
 from jaxgrad.optimize.layout import layout_of
-from jaxgrad.optimize.optax_method import optax_method
+from jaxgrad.optimize.loops import run_compiled, run_on_host
+from jaxgrad.optimize.methods.descent import Descent
+from jaxgrad.optimize.methods.gd import GradientDescent
+from jaxgrad.optimize.methods.optax import optax_method
 from jaxgrad.optimize.status import Status
 from jaxgrad.optimize.stepper import Evaluation, Stepper, status_if
+from jaxgrad.runtime import pacing
 
 pytestmark = pytest.mark.usefixtures("x64")
 drivers = pytest.mark.parametrize("drive", [run_compiled, run_on_host])

@@ -17,8 +17,8 @@ from scipy import sparse
 import jaxgrad as jg
 from bench import tables
 from bench.baselines import logistic as baseline
-from jaxgrad import backend
 from jaxgrad.data.shuffling import shuffled_slabs
+from jaxgrad.runtime import backend
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 

@@ -6,7 +6,6 @@ from typing import Any, Protocol
 import numpy as np
 from jax import Array
 
-from jaxgrad import backend
 from jaxgrad.data.padding import padded, power_of_two, round_up
 from jaxgrad.data.tables import Table
 from jaxgrad.metrics.euclidean import FAR, Position
@@ -16,7 +15,8 @@ from jaxgrad.modes.search.dense import DenseSearch, chunk_rows
 from jaxgrad.modes.search.products import ProductSearch, ShortlistSearch, centred
 from jaxgrad.modes.search.smallest import GROUP
 from jaxgrad.modes.search.walk import TreeSearch
-from jaxgrad.placement import host_or_device
+from jaxgrad.runtime import backend
+from jaxgrad.runtime.placement import host_or_device
 
 # Row counts are padded to a few sizes, which share their compiled programs. This is the least.
 _FEWEST_ROWS = 512

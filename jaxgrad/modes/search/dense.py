@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgrad import backend
 from jaxgrad.data.blocks import accumulate
 from jaxgrad.data.padding import power_of_two
 from jaxgrad.data.tables import Table
 from jaxgrad.metrics.euclidean import Position, mean_pull
 from jaxgrad.modes.kernels import Kernel
 from jaxgrad.modes.search.smallest import ranked
+from jaxgrad.runtime import backend
 
 # Among this many rows, comparing all pairs finds the k-th sooner than sorting does.
 _FEW_ROWS = 192

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from jaxgrad.native import at
+from jaxgrad.runtime.native import at
 
 WIDTH = 32
 

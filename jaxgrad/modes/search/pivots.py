@@ -16,7 +16,7 @@ from jax import Array, lax
 from jaxgrad.metrics.euclidean import Position
 from jaxgrad.modes.search.dense import DenseSearch
 from jaxgrad.modes.search.products import Centred, centred, product_error
-from jaxgrad.native import at, call_natively, put
+from jaxgrad.runtime.native import at, call_natively, put
 
 # Rows that are skipped or multiplied together. Fewer skip more, and multiply more slowly.
 TILE = 512

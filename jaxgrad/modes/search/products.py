@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgrad import backend
 from jaxgrad.data.tables import Table
 from jaxgrad.metrics.euclidean import FAR, Position, mean_pull
 from jaxgrad.modes.kernels import Kernel
@@ -24,7 +23,8 @@ from jaxgrad.modes.search.dense import (
     weigh,
 )
 from jaxgrad.modes.search.smallest import smallest
-from jaxgrad.placement import host_or_device
+from jaxgrad.runtime import backend
+from jaxgrad.runtime.placement import host_or_device
 
 # Rows that place the centre. Any centre gives right answers; a poor one gives slow ones.
 _SAMPLE = 255

@@ -18,7 +18,7 @@ from jaxgrad.metrics.euclidean import FAR, Position
 from jaxgrad.modes.search.dense import DenseSearch
 from jaxgrad.modes.search.products import middle, sample
 from jaxgrad.modes.search.smallest import smallest, take
-from jaxgrad.programs import jitted
+from jaxgrad.runtime.programs import jitted
 
 # A thread block multiplies _ROWS rows by _POINTS points at a time, _DEPTH columns deep.
 _ROWS, _POINTS, _DEPTH = 64, 128, 64

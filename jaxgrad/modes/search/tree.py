@@ -12,8 +12,8 @@ from jaxgrad.data.padding import round_up
 from jaxgrad.data.tables import Table
 from jaxgrad.metrics.euclidean import FAR
 from jaxgrad.modes.search.lanes import WIDTH
-from jaxgrad.placement import host_or_device
-from jaxgrad.programs import jitted
+from jaxgrad.runtime.placement import host_or_device
+from jaxgrad.runtime.programs import jitted
 
 
 class Tree(NamedTuple):

@@ -13,7 +13,7 @@ from jaxgrad.modes.kernels import Kernel
 from jaxgrad.modes.search.lanes import WIDTH, Lanes, Vectors
 from jaxgrad.modes.search.selection import Tally, kth_distance
 from jaxgrad.modes.search.tree import Tree
-from jaxgrad.native import call_natively
+from jaxgrad.runtime.native import call_natively
 
 State = TypeVar("State")
 

@@ -18,12 +18,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
-from jaxgrad import backend
 from jaxgrad.metrics.euclidean import Position
 from jaxgrad.modes.kernels import Kernel
 from jaxgrad.modes.search.lanes import WIDTH
 from jaxgrad.modes.search.tree import Tree
 from jaxgrad.modes.search.walk import Walk
+from jaxgrad.runtime import backend
 
 _WARPS_IN_BLOCK = 4
 

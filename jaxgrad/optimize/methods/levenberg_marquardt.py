@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgrad.optimize.descent import rounding
 from jaxgrad.optimize.linalg import back_substitute, dot, largest, triangulate
+from jaxgrad.optimize.methods.descent import rounding
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Evaluation, Point, is_finite, select
 

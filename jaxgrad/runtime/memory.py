@@ -2,7 +2,7 @@
 
 import pathlib
 
-from jaxgrad import backend
+from jaxgrad.runtime import backend
 
 # Less than this is taken to fit, so that a small call asks the system nothing.
 _ALWAYS_FITS = 64 << 20

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, Protocol
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgrad.optimize import linesearch
 from jaxgrad.optimize.linalg import dot
+from jaxgrad.optimize.methods import line_search
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Evaluation, Point, is_finite, select
 
@@ -44,7 +44,7 @@ class DescentState(NamedTuple):
     accepted: Array
     stalled: Array
     direction: Array  # From the current point.
-    search: linesearch.Search
+    search: line_search.Search
     memory: Any
 
     @property
@@ -66,7 +66,7 @@ class Descent(NamedTuple):
 
     def init(self, x0: Array) -> DescentState:
         zero, no = jnp.zeros((), x0.dtype), jnp.bool_(False)
-        search = linesearch.begin(zero, zero)
+        search = line_search.begin(zero, zero)
         return DescentState(x0, no, no, jnp.zeros_like(x0), search, self.model.init(x0))
 
     def advance(self, state: DescentState, here: Point, evaluation: Evaluation) -> DescentState:
@@ -114,16 +114,16 @@ class Descent(NamedTuple):
         held = jnp.isinf(grad) & (self.region.steepest(x, grad) == 0)
         return evaluation._replace(grad=jnp.where(held, 0, grad))
 
-    def _aim(self, point: Point, direction: Array) -> tuple[Array, linesearch.Search]:
+    def _aim(self, point: Point, direction: Array) -> tuple[Array, line_search.Search]:
         grad = self.region.steepest(point.x, point.evaluation.grad)
         wanted = self.region.free(point.x, grad) & jnp.isfinite(direction)
         direction = self.region.usable(jnp.where(wanted, direction, 0), point.x, grad)
         value = self.region.penalised(point.x, point.evaluation.value)
-        return direction, linesearch.begin(value, dot(grad, direction))
+        return direction, line_search.begin(value, dot(grad, direction))
 
     def _judge(
         self, state: DescentState, here: Point, trial: Point
-    ) -> tuple[linesearch.Search, Array, Array]:
+    ) -> tuple[line_search.Search, Array, Array]:
         region = self.region
         value0 = region.penalised(here.x, here.evaluation.value)
         value = region.penalised(trial.x, trial.evaluation.value)
@@ -134,7 +134,7 @@ class Descent(NamedTuple):
         bent = region.on_edge(trial.x) & (state.direction != 0)
         chord = jnp.where(bent, (trial.x - here.x) / state.search.length, state.direction)
         noise = rounding(value0) if self.noise is None else self.noise * jnp.abs(value0)
-        return linesearch.advance(
+        return line_search.advance(
             state.search, value0, dot(grad0, chord), value, dot(grad, chord), noise, bent.any()
         )
 

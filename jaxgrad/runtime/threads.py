@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from jaxgrad import backend
+from jaxgrad.runtime import backend
 
 
 def ahead(work: Callable[[Any], Any], items: Iterable[Any], depth: int) -> Iterator[Any]:

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxgrad.optimize.convergence.watch import tolerance
 from jaxgrad.optimize.linalg import dot, largest
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Point
-from jaxgrad.optimize.watch import tolerance
 
 # Probing ends once it explains all but this share of the gradient. A valley can hide in the rest,
 # so while that is steep for the size of the value, probing goes on toward the second share.

@@ -6,12 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxgrad.optimize.convergence.watch import IDLE_STEPS, STEP_ULPS, Watch, new_watch, tolerance
 from jaxgrad.optimize.linalg import dot, largest
-from jaxgrad.optimize.lm import LevenbergMarquardt
+from jaxgrad.optimize.methods.levenberg_marquardt import LevenbergMarquardt
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.status import RESTING, RUNNING, Status
 from jaxgrad.optimize.stepper import Point, Run, is_finite, select, status_if
-from jaxgrad.optimize.watch import IDLE_STEPS, STEP_ULPS, Watch, new_watch, tolerance
 
 # A descent has no bottom once `x` or the value has grown by eps to minus this power:
 # 2e17 in float32, which is just short of where a square overflows.

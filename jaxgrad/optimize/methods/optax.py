@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgrad.capture import Captured, capture
 from jaxgrad.optimize.layout import Layout
 from jaxgrad.optimize.linalg import largest
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Evaluation, Point, is_finite
-from jaxgrad.programs import standard_jax
+from jaxgrad.runtime.capture import Captured, capture
+from jaxgrad.runtime.programs import standard_jax
 
 
 class OptaxState(NamedTuple):

@@ -10,7 +10,7 @@ from jaxgrad.optimize.prepare import prepare
 from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.solve import solve
-from jaxgrad.programs import standard_jax
+from jaxgrad.runtime.programs import standard_jax
 
 
 def minimize(

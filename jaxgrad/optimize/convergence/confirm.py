@@ -5,13 +5,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgrad.optimize import packing, probes
-from jaxgrad.optimize.descent import rounding
-from jaxgrad.optimize.probes import Probing
+from jaxgrad.optimize import packing
+from jaxgrad.optimize.convergence import probes
+from jaxgrad.optimize.convergence.probes import Probing
+from jaxgrad.optimize.convergence.watch import IDLE_STEPS, LEAST_ULPS
+from jaxgrad.optimize.methods.descent import rounding
 from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.status import RESTING, RUNNING, Status
 from jaxgrad.optimize.stepper import Point, Run, status_if
-from jaxgrad.optimize.watch import IDLE_STEPS, LEAST_ULPS
 
 # A run has stalled once this many tests in a row have failed with no gain between them.
 _MOST_FAILURES = 4

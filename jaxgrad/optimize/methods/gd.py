@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgrad.optimize.descent import Move
 from jaxgrad.optimize.linalg import dot, largest
+from jaxgrad.optimize.methods.descent import Move
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Evaluation, Point
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jaxgrad.programs import jitted
+from jaxgrad.runtime.programs import jitted
 
 
 def host_or_device(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

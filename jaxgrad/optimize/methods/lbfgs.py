@@ -6,8 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgrad.optimize.descent import Model, Move
 from jaxgrad.optimize.linalg import dot, largest
+from jaxgrad.optimize.methods.descent import Model, Move
 
 # More pairs save steps, and cost time and memory in proportion.
 _PAIRS = 10

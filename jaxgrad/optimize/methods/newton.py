@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgrad.optimize.descent import Move
 from jaxgrad.optimize.linalg import balanced_eigh, conjugate_gradient, dot, largest
+from jaxgrad.optimize.methods.descent import Move
 from jaxgrad.optimize.objective import Objective
 
 # Above this size, forming and factoring the Hessian costs more than solving by products with it.

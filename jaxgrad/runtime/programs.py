@@ -19,7 +19,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jaxgrad import backend, memory
+from jaxgrad.runtime import backend, memory
 
 CompilerOptions = dict[str, str | int]
 

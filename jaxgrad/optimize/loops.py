@@ -28,8 +28,8 @@ from jaxgrad.optimize.stepper import (
     start_like,
     turn,
 )
-from jaxgrad.pacing import paced
-from jaxgrad.programs import jitted, outermost
+from jaxgrad.runtime.pacing import paced
+from jaxgrad.runtime.programs import jitted, outermost
 
 Record = Callable[[Point], Any]
 Report = Callable[[Run], None]

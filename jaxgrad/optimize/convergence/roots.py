@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgrad.optimize.descent import rounding
 from jaxgrad.optimize.linalg import dot, largest
+from jaxgrad.optimize.methods.descent import rounding
 from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.status import Status
 from jaxgrad.optimize.stepper import Point, Run, status_if

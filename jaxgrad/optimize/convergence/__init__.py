@@ -1,0 +1,1 @@
+"""When a run ends: the stop test, divergence, and what counts as a root."""

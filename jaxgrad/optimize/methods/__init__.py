@@ -1,0 +1,1 @@
+"""The methods that choose where to evaluate next: one algorithm a file."""

@@ -1,0 +1,1 @@
+"""The device and its tuning, compiled programs and their cache, users' functions, and threads."""
