@@ -5,9 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxgrad.data.meshes import on_automatic_axes
-from jaxgrad.optimize.plan import Schedule
-from jaxgrad.optimize.prepare import prepare
-from jaxgrad.optimize.problem import Problem
+from jaxgrad.optimize.options import prepare
+from jaxgrad.optimize.problem import Problem, Schedule
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.solve import solve
 from jaxgrad.runtime.programs import standard_jax

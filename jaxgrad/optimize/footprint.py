@@ -5,8 +5,7 @@ copies that are alive at once, as measured on a CPU. What the user's function ne
 known only to the compiler, and `programs.py` checks that.
 """
 
-from jaxgrad.optimize.plan import Schedule
-from jaxgrad.optimize.problem import Problem
+from jaxgrad.optimize.problem import Problem, Schedule
 from jaxgrad.runtime import backend, memory
 
 # Vectors of n: the point, its stop rule and a method's memory, before and after a call.
@@ -24,8 +23,8 @@ def check_memory(problem: Problem, schedule: Schedule, runs: int) -> None:
     """Refuse so many `runs` of the problem unless they fit, naming their largest need."""
     objective, plan = problem.objective, problem.plan
     n, m = objective.layout.size, objective.count_residuals
-    # A large batch is solved a group at a time, but every run's state is kept.
-    at_once = min(runs, backend.tuning().lanes or runs)
+    # A large batch is solved a chunk at a time, but every run's state is kept.
+    at_once = min(runs, backend.tuning().vmap_chunk or runs)
     vectors = _VECTORS.get(plan.method, _USUAL_VECTORS)
     needs = [(runs * vectors * n, f"x0 has {n:,} entries, whose run", "Fit fewer parameters.")]
     if plan.method == "lm" or (plan.covariance and objective.squares):

@@ -1,6 +1,11 @@
-"""Derivatives of a solution, by the implicit function theorem and not through the steps.
+"""Sensitivity of a solution: its derivatives by the implicit function theorem, and its covariance.
 
-The gradient g(x, θ) stays zero as θ moves, so dx = -H⁻¹ (∂g/∂θ) dθ over the free coordinates.
+The gradient g(x, θ) stays zero as θ moves, so over the free coordinates, with H the Hessian,
+
+    dx = -H⁻¹ (∂g/∂θ) dθ.
+
+The covariance is the inverse of the observed information, (n H)⁻¹ for a mean over n rows. For m
+residuals r with the Jacobian J it is s² (JᵀJ)⁻¹, with s² = ‖r‖² / (m - rank J).
 """
 
 import functools
@@ -22,9 +27,9 @@ from jaxgrad.optimize.linalg import (
     times,
 )
 from jaxgrad.optimize.objective import Objective
+from jaxgrad.optimize.pytrees import with_leaves
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Evaluation, Point
-from jaxgrad.optimize.trees import with_leaves
 from jaxgrad.runtime.programs import standard_jax
 
 # Up to this size the Hessian is factored, which no conditioning slows and no saddle stops.
@@ -41,12 +46,12 @@ def differentiable(
     route: Any,
     point: Point,
     scale: Array,
-    verdict: Array,
+    known: Array,
     is_root: Array,
 ) -> Point:
     """Return `point`, with derivatives by whatever the objective and the region depend on.
 
-    `verdict` is 1 if the point is known to be stationary, 0 if it is to be tested against the
+    `known` is 1 if the point is known to be stationary, 0 if it is to be tested against the
     `scale` of its coordinates, and NaN if it is no solution. Unless it is stationary, they are NaN.
     So are those by the `route`, such as the start and the rate, which otherwise are zero.
     """
@@ -56,7 +61,7 @@ def differentiable(
 @functools.partial(differentiable.defjvp, symbolic_zeros=True)
 @standard_jax()
 def _derivative(primals: Any, tangents: Any) -> tuple[Point, Point]:
-    (objective, region), _, _, scale, verdict, is_root = primals
+    (objective, region), _, _, scale, known, is_root = primals
     point = differentiable(*primals)
     x, grad = point.x, region.steepest(point.x, point.evaluation.grad)
     free = region.free(x, grad)
@@ -81,8 +86,8 @@ def _derivative(primals: Any, tangents: Any) -> tuple[Point, Point]:
 
     step = jax.lax.stop_gradient(solve(grad))
     explained = largest(jnp.where(free, product(step), 0) - grad) <= largest(grad) / 2
-    stationary = (verdict == 1) | ((verdict == 0) & explained & (abs(step) <= _NEAR * scale).all())
-    poison = jnp.where(stationary, 1, jnp.nan).astype(x.dtype)
+    stationary = (known == 1) | ((known == 0) & explained & (abs(step) <= _NEAR * scale).all())
+    validity = jnp.where(stationary, 1, jnp.nan).astype(x.dtype)
 
     dx = carried - solve(jnp.where(free, pushed, 0))
     unmoved = _nothing(tangents[1])
@@ -91,12 +96,12 @@ def _derivative(primals: Any, tangents: Any) -> tuple[Point, Point]:
         # The free coordinates do not move the value, so it has a slope where `x` is not unique.
         total = total._replace(value=direct.value + dot(point.evaluation.grad, carried))
 
-    def poisoned(rate: Array) -> Array:
+    def if_valid(rate: Array) -> Array:
         if rate.dtype == jax.dtypes.float0:
             return rate
-        return ((rate + unmoved) * poison).astype(rate.dtype)
+        return ((rate + unmoved) * validity).astype(rate.dtype)
 
-    return point, jax.tree.map(poisoned, Point(dx, total))
+    return point, jax.tree.map(if_valid, Point(dx, total))
 
 
 @jax.custom_jvp
@@ -177,3 +182,38 @@ def _factor_squares(
     hessian = 2 * (jnp.diag(jnp.where(firm, singular**2, 0)) + bend)
     values, vectors = balanced_eigh(hessian, firm | (jnp.abs(bend).max(axis=1) > flat))
     return values, times(basis, vectors)
+
+
+def covariance(objective: Objective, x: Array, free: Array) -> Array:
+    """Return the covariance of `x`, with NaN for what is pinned or what the data leave open."""
+    eps = jnp.finfo(x.dtype).eps
+    if objective.squares:
+        # From the Jacobian itself: forming JᵀJ would lose half of the digits.
+        residuals = objective.residuals(x)[0]
+        triangle = jnp.where(free, objective.linearise(x).curvature[0], 0)
+        curvature, power = times(triangle.T, triangle), 2
+        values, vectors = balanced_svd(jax.lax.stop_gradient(triangle))
+    else:
+        curvature, power = objective.rows * objective.hessian(x), 1
+        values, vectors = balanced_eigh(jax.lax.stop_gradient(curvature), free)
+    firm = values > FLAT_ULPS * eps * largest(values)
+    weights = jnp.where(firm, 1 / jnp.where(firm, values, 1) ** power, 0)
+    matrix = _inverse_of(curvature, times(vectors * weights, vectors.T))
+    if objective.squares:
+        spare = objective.count_residuals - firm.sum(dtype=x.dtype)
+        matrix *= jnp.where(spare > 0, dot(residuals, residuals) / spare, jnp.nan)
+    shares = jnp.square(vectors)
+    known = free & (shares.sum(axis=1, where=~firm) <= eps**0.5 * shares.sum(axis=1))
+    return jnp.where(known[:, None] & known, matrix, jnp.nan)
+
+
+@jax.custom_jvp
+def _inverse_of(matrix: Array, inverse: Array) -> Array:
+    """Give `inverse` its derivative. That of a factorisation is NaN where two values are equal."""
+    return inverse
+
+
+@_inverse_of.defjvp
+def _inverse_derivative(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    inverse = _inverse_of(*primals)
+    return inverse, -times(inverse, times(tangents[0], inverse))

@@ -7,14 +7,12 @@ import jax
 import numpy as np
 
 from jaxgrad.optimize.api import GOALS, find_root, maximize, run_solver
-from jaxgrad.optimize.convergence.watch import tolerance
-from jaxgrad.optimize.inputs import as_start
-from jaxgrad.optimize.layout import layout_of
-from jaxgrad.optimize.outset import nudge
+from jaxgrad.optimize.convergence.scales import tolerance
+from jaxgrad.optimize.initialisation import nudge
+from jaxgrad.optimize.pytrees import as_start, is_traced, layout_of
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.solve import UNKNOWN_LENGTH, solve_each
 from jaxgrad.optimize.status import Status
-from jaxgrad.optimize.trees import is_traced
 from jaxgrad.reporting import warn_unconverged
 
 
@@ -59,17 +57,17 @@ def multistart(
         return []
 
     (state,) = batch.state.values()
-    places, vagueness = _rows(batch.x), state["vagueness"]
+    places, solution_tolerance = _rows(batch.x), state["solution_tolerance"]
     with np.errstate(all="ignore"):
         penalties = (state["setting"]["l1"].reshape(len(places), -1) * np.abs(places)).sum(axis=1)
     losses = (-batch.value if solver is maximize else batch.value) + penalties
-    kept = _distinct(places, vagueness, solved[np.argsort(losses[solved], kind="stable")])
+    kept = _distinct(places, solution_tolerance, solved[np.argsort(losses[solved], kind="stable")])
     if solver is find_root:
         kept.sort(key=lambda index: tuple(places[index]))
     else:
         best = kept[0]
         better = losses < losses[best] - tolerance(losses) * abs(losses[best])
-        better &= (np.abs(places - places[best]) > 2 * vagueness[best]).any(axis=1)
+        better &= (np.abs(places - places[best]) > 2 * solution_tolerance[best]).any(axis=1)
         if better.any():
             _warn_of_better(batch, best, np.flatnonzero(better)[losses[better].argmin()], better)
     return [jax.tree.map(lambda leaf, run=index: leaf[run], batch) for index in kept]
@@ -81,16 +79,15 @@ def _stacked(starts: Any) -> Any:
         starts = list(starts)
     if is_traced(starts):
         raise TypeError(UNKNOWN_LENGTH)
+    starts = jax.device_get(as_start("starts", starts))
     if isinstance(starts, list) and starts:
-        each = [as_start("starts", start) for start in starts]
         try:
-            starts = jax.tree.map(lambda *leaves: np.stack(leaves), *each)
+            starts = jax.tree.map(lambda *leaves: np.stack(leaves), *starts)
         except ValueError:
             raise ValueError(
                 "starts is a list, so each entry is one start, but they differ in form. Give them "
                 "all the form of x0; for an x0 with a leading axis, pass a tuple or a dict."
             ) from None
-    starts = jax.device_get(as_start("starts", starts))
     counts = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(starts)}
     if len(counts) != 1 or counts & {(), (0,)}:
         raise ValueError(
@@ -119,10 +116,13 @@ def _rows(tree: Any) -> np.ndarray:
     return np.hstack([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(tree)])
 
 
-def _distinct(places: np.ndarray, vagueness: np.ndarray, order: np.ndarray) -> list[int]:
+def _distinct(places: np.ndarray, solution_tolerance: np.ndarray, order: np.ndarray) -> list[int]:
     kept = []
     while order.size:
         kept.append(order[0])
-        apart = np.abs(places[order] - places[order[0]]) > vagueness[order] + vagueness[order[0]]
+        apart = (
+            np.abs(places[order] - places[order[0]])
+            > solution_tolerance[order] + solution_tolerance[order[0]]
+        )
         order = order[apart.any(axis=1)]
     return kept

@@ -3,10 +3,12 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+import jax
 from jax import Array
 
 from jaxgrad.data.stores import Store
 from jaxgrad.optimize.convergence.stopping import Stopping, Tolerances
+from jaxgrad.optimize.methods import FIXED_RATE_METHODS
 from jaxgrad.optimize.methods.descent import Descent
 from jaxgrad.optimize.methods.gd import GradientDescent, SteepestDescent
 from jaxgrad.optimize.methods.lbfgs import bfgs
@@ -14,9 +16,33 @@ from jaxgrad.optimize.methods.levenberg_marquardt import LevenbergMarquardt
 from jaxgrad.optimize.methods.newton import Newton
 from jaxgrad.optimize.methods.optax import OptaxMethod
 from jaxgrad.optimize.objective import Objective
-from jaxgrad.optimize.plan import FIXED_RATE_METHODS, Plan
 from jaxgrad.optimize.region import Region
+from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.stepper import Evaluation, Method
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The choices that change the compiled program."""
+
+    # "lbfgs", "newton", "lm", "gd" (which searches), "fixed_gd" or "optax".
+    method: str
+    batch_size: int | None
+    seeks_root: bool
+    covariance: bool
+
+
+class Schedule(NamedTuple):
+    """How long to run, and what to show of it."""
+
+    max_steps: Any
+    # Whether the user gave the length, and whether running all of it is the expected end.
+    is_given: bool
+    is_planned: bool
+    trace: bool | str
+    progress: bool
+    resume: Result | None
 
 
 class Problem(NamedTuple):
@@ -50,7 +76,7 @@ class Problem(NamedTuple):
         return self._replace(objective=dataclasses.replace(self.objective, data=data))
 
     @property
-    def can_rest(self) -> bool:
+    def is_tested(self) -> bool:
         """Whether the stop rule may pause a run to have it tested."""
         return not (self.tolerances.are_given and self.plan.method in FIXED_RATE_METHODS)
 

@@ -1,4 +1,9 @@
-"""Where the objective is smooth: everywhere, within bounds, or in an orthant of an L1 penalty."""
+"""Where the objective is smooth: everywhere, within bounds, or in an orthant of an L1 penalty.
+
+The projected gradient is the least subgradient, and is zero exactly where the KKT conditions hold.
+For bounds it is the gradient g, less the entries that push x outward at a bound. For L1 weights w
+it is OWL-QN's pseudo-gradient: g + w sign(x), or where x = 0, g soft-thresholded by w.
+"""
 
 from typing import NamedTuple
 

@@ -7,10 +7,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxgrad.optimize.layout import Layout, layout_of
-from jaxgrad.optimize.plan import FIXED_RATE_METHODS
+from jaxgrad.optimize.methods import FIXED_RATE_METHODS
+from jaxgrad.optimize.pytrees import Layout, is_traced, layout_of
 from jaxgrad.optimize.status import Status
-from jaxgrad.optimize.trees import is_traced
 from jaxgrad.runtime.placement import host_or_device
 
 _OUTCOMES = {
@@ -84,8 +83,8 @@ class Result:
     aux: Any
     covariance: Array | None
     trace: Trace | None
-    # One entry, under the method's name: the "vagueness" of each entry of `x`, the leaves of the
-    # "run", and the "setting" that it must be resumed with.
+    # One entry, under the method's name: the "solution_tolerance" of each entry of `x`, and the run
+    # as `resume.py` saves it.
     state: dict[str, dict[str, Any]]
 
     @property

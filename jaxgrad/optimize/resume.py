@@ -14,13 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgrad.optimize.convergence.watch import tolerance
-from jaxgrad.optimize.plan import FIXED_RATE_METHODS
+from jaxgrad.optimize.convergence.scales import tolerance
+from jaxgrad.optimize.methods import FIXED_RATE_METHODS
 from jaxgrad.optimize.problem import Problem
+from jaxgrad.optimize.pytrees import is_traced
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.status import RUNNING, Status
 from jaxgrad.optimize.stepper import Evaluation, Point, Run, select, status_if
-from jaxgrad.optimize.trees import is_traced
 from jaxgrad.runtime.programs import jitted
 
 _FORMAT = 2
@@ -79,8 +79,8 @@ def _updated(problem: Problem, run: Run, now: Evaluation, asked: Array) -> tuple
     the solution. So a run goes on from any such change, and has to reach its verdict again.
     """
     problem, run, now = jax.lax.stop_gradient((problem, run, now))
-    (x, old), course, state = run.point, run.rule, run.method
-    allowed = tolerance(x) * jnp.abs(old.value) + tolerance(x) ** 2 * jnp.abs(course.first_value)
+    (x, old), stopping, state = run.point, run.rule, run.method
+    allowed = tolerance(x) * jnp.abs(old.value) + tolerance(x) ** 2 * jnp.abs(stopping.first_value)
     is_same = jnp.array_equal(now.value, old.value, equal_nan=True) & jnp.array_equal(
         now.grad, old.grad, equal_nan=True
     )
@@ -92,10 +92,10 @@ def _updated(problem: Problem, run: Run, now: Evaluation, asked: Array) -> tuple
         state = problem.method.advance(state._replace(trial=x), unvisited, now)
     if problem.plan.method not in FIXED_RATE_METHODS:
         new = problem.rule.init(x)
-        course = course._replace(failures=new.failures, failed_at=new.failed_at)
-    run = select(is_same, run, run._replace(point=Point(x, now), method=state, rule=course))
+        stopping = stopping._replace(failures=new.failures, failed_at=new.failed_at)
+    run = select(is_same, run, run._replace(point=Point(x, now), method=state, rule=stopping))
     ended = (run.status == Status.CONVERGED) | (run.status == Status.STALLED)
-    reopened = ended & (~is_same | (course.asked != asked).any())
+    reopened = ended & (~is_same | (stopping.asked != asked).any())
     status = status_if(reopened, RUNNING, run.status)
     return run._replace(status=status, rule=run.rule._replace(asked=asked)), is_other
 

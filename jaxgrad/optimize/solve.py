@@ -1,31 +1,40 @@
-"""Run a checked problem, inside or outside a trace."""
+"""Run a checked problem, inside or outside a trace.
+
+The outer loop turns the stepper until the run ends, or pauses as a candidate for convergence. A
+candidate is tested, and goes on if it fails; nearly every run has one round. The test is a loop of
+its own, so that the turns of the stepper, which are many more, carry none of its state.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
-from jaxgrad.optimize import implicit, rounds
+from jaxgrad.optimize import chunked_vmap, implicit, loops, packing
+from jaxgrad.optimize.convergence import confirm
+from jaxgrad.optimize.finish import RECORDS, calls_function, finish, make_trace
 from jaxgrad.optimize.footprint import check_memory
-from jaxgrad.optimize.history import RECORDS, make_trace
-from jaxgrad.optimize.outset import begin
-from jaxgrad.optimize.plan import Schedule
-from jaxgrad.optimize.problem import Problem
+from jaxgrad.optimize.initialisation import initialise
+from jaxgrad.optimize.loops import Record, Report
+from jaxgrad.optimize.problem import Problem, Schedule
+from jaxgrad.optimize.pytrees import is_traced
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.resume import restore, saved
-from jaxgrad.optimize.status import Status
-from jaxgrad.optimize.stepper import Evaluation, Run
-from jaxgrad.optimize.trees import is_traced
-from jaxgrad.optimize.verdict import calls_function, finish
+from jaxgrad.optimize.status import CANDIDATE, RUNNING, Status
+from jaxgrad.optimize.stepper import Evaluation, Run, is_running, select
 from jaxgrad.reporting import progress_bar, warn_unconverged
 from jaxgrad.runtime.programs import batch_size, jitted, outermost
 
 UNKNOWN_LENGTH = "multistart returns a list of unknown length. Under jit, vmap the solver."
 
 _finish = outermost(finish, is_foreign=True)
+_begin_test = outermost(confirm.begin)
+_go_on_testing = outermost(confirm.probe, is_foreign=True)
+_conclude_test = outermost(confirm.conclude)
 
 
 def solve(problem: Problem, x0: Any, schedule: Schedule) -> Result:
@@ -36,7 +45,7 @@ def solve(problem: Problem, x0: Any, schedule: Schedule) -> Result:
 
 def _solve(problem: Problem, x0: Any, schedule: Schedule) -> Result:
     record = RECORDS[schedule.trace]
-    problem, x0, run = begin(problem, x0)
+    problem, x0, run = initialise(problem, x0)
     traced = is_traced((problem, x0, run, schedule.max_steps, schedule.resume))
     if traced and problem.objective.data is not None:
         problem = problem.with_data(problem.objective.data.kept_alive())
@@ -44,7 +53,7 @@ def _solve(problem: Problem, x0: Any, schedule: Schedule) -> Result:
         if traced:
             evaluate = functools.partial(_evaluate_traced, problem, run)
         else:
-            evaluate = functools.partial(rounds.evaluate_eagerly, problem, run, record)
+            evaluate = functools.partial(evaluate_eagerly, problem, run, record)
         run = restore(problem, run, schedule.resume, evaluate)
     if traced:
         length = _trace_length(schedule)
@@ -53,7 +62,7 @@ def _solve(problem: Problem, x0: Any, schedule: Schedule) -> Result:
         total = schedule.max_steps if schedule.is_given or schedule.is_planned else None
         with progress_bar(schedule.progress, total, "step") as show:
             report = functools.partial(_report, show, problem) if schedule.progress else None
-            run, rows = rounds.run_eagerly(problem, run, schedule.max_steps, record, report)
+            run, rows = run_eagerly(problem, run, schedule.max_steps, record, report)
         result = _finish(problem if calls_function(problem) else problem.bare(), x0, run)
 
     result = dataclasses.replace(
@@ -91,7 +100,7 @@ def _solve_traced(
     problem: Problem, x0: Array, run: Run, max_steps: Array, record: Any, length: int
 ) -> tuple[Result, Run, Any]:
     fixed, run = jax.lax.stop_gradient((problem, run))
-    run, rows = rounds.run_in_trace(fixed, run, max_steps, record, length)
+    run, rows = run_in_trace(fixed, run, max_steps, record, length)
     return finish(problem, x0, run), run, implicit.undifferentiable(rows, (problem, x0))
 
 
@@ -115,3 +124,63 @@ def _trace_length(schedule: Schedule) -> int:
 
 def _report(show: Callable[..., None], problem: Problem, run: Run) -> None:
     show(int(run.steps), value=float(problem.objective.as_seen(run.point.evaluation.value)))
+
+
+def run_eagerly(
+    problem: Problem, run: Run, max_steps: int, record: Record | None, report: Report | None
+) -> tuple[Run, Any]:
+    """Run outside any trace, in chunks. The test is compiled only if it is needed."""
+    pieces, work = [], _work(problem)
+    while True:
+        run, rows = loops.run_compiled(problem, run, max_steps, record, report, work)
+        pieces.append(rows)
+        if int(run.status) != CANDIDATE:
+            break
+        bare = problem.bare()
+        test, steps = _begin_test(bare, run), int(run.steps)
+        for turns in loops.chunk_lengths(work):
+            test = _go_on_testing(problem, run.point, test, np.int32(turns))
+            if test._replace(phase=np.asarray(test.phase)).ended:  # type: ignore[arg-type]
+                break
+        run = _conclude_test(bare, run, test)
+        if record and int(run.steps) > steps:
+            pieces.append(jax.tree.map(lambda leaf: np.asarray(leaf)[None], record(run.point)))
+        if int(run.status) != RUNNING:
+            break
+    return run, loops.join_rows(pieces)
+
+
+def evaluate_eagerly(problem: Problem, fresh: Run, record: Record | None, x: Array) -> Evaluation:
+    """Evaluate `x` in the program of `run_eagerly`, which repeats a run's rounding to the bit."""
+    run = fresh._replace(method=fresh.method._replace(trial=x))
+    return loops.run_compiled(problem, run, 0, record, None, _work(problem))[0].point.evaluation
+
+
+def _work(problem: Problem) -> Hashable:
+    """Return what tells how long a turn takes."""
+    return hash(problem.objective.function.program), problem.objective.rows, problem.plan
+
+
+def run_in_trace(
+    problem: Problem, run: Run, max_steps: Array, record: Record | None, length: int
+) -> tuple[Run, Any]:
+    """Run inside a trace. The record has `length` rows, with NaN in those that are not reached."""
+    rounds = functools.partial(_outer_loop, record=record, length=length)
+    return chunked_vmap.in_chunks(rounds, problem, run, max_steps)
+
+
+def _outer_loop(
+    problem: Problem, run: Run, max_steps: Array, record: Record | None, length: int
+) -> tuple[Run, Any]:
+    def one_round(carry: tuple[Run, Any]) -> tuple[Run, Any]:
+        run, rows = loops.run_traced(problem, carry[0], max_steps, record, carry[1])
+        if not problem.is_tested:
+            return run, rows
+        test = confirm.probe(problem, run.point, confirm.begin(problem, run))
+        run = select(run.status == CANDIDATE, confirm.conclude(problem, run, test), run)
+        return run, loops.with_row(record, rows, run.steps, run)
+
+    carry = run, loops.blank_rows(record, run, length)
+    if not problem.is_tested:
+        return one_round(carry)
+    return packing.while_loop(lambda carry: is_running(carry[0], max_steps), one_round, carry)

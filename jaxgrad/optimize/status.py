@@ -17,5 +17,5 @@ class Status(enum.IntEnum):
 
 # A run that nothing has stopped goes on until its steps are used up, and can then be given more.
 RUNNING = Status.MAX_STEPS
-# A stop rule pauses a run with this, to have its point tested. No result has it.
-RESTING = -1
+# A stop rule pauses a run with this, as a candidate for convergence, to be tested. No result has it.
+CANDIDATE = -1

@@ -9,9 +9,8 @@ import numpy as np
 from jax import Array
 
 from jaxgrad.data.stores import Resident, Store
-from jaxgrad.optimize.function import make_objective
-from jaxgrad.optimize.layout import layout_of
-from jaxgrad.optimize.objective import Objective
+from jaxgrad.optimize.objective import Objective, make_objective
+from jaxgrad.optimize.pytrees import layout_of
 from jaxgrad.optimize.result import Result
 from jaxgrad.plot.runs import drawable
 from jaxgrad.plot.samples import share, some_rows

@@ -28,9 +28,9 @@ class Tuning(NamedTuple):
     # For an outermost `jax.jit` around a `while_loop`; a nested `jit` refuses them.
     loop_options: dict[str, str | int]
 
-    # The most lanes of a vmapped solve that turn together, or 0 for all. More share the cost of
+    # The most vmapped solves that turn together, or 0 for all. More share the cost of
     # launching a kernel; fewer stay in cache.
-    lanes: int
+    vmap_chunk: int
 
 
 _CPU = Tuning(
@@ -39,7 +39,7 @@ _CPU = Tuning(
     flops_per_byte=2.0,
     precision=None,
     loop_options={},
-    lanes=256,
+    vmap_chunk=256,
 )
 
 _GPU = Tuning(
@@ -52,7 +52,7 @@ _GPU = Tuning(
         "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE",
         "xla_gpu_graph_min_graph_size": 1,
     },
-    lanes=0,
+    vmap_chunk=0,
 )
 
 

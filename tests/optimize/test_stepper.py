@@ -9,11 +9,11 @@ import optax
 import pytest
 from jax.tree_util import Partial
 
-from jaxgrad.optimize.layout import layout_of
 from jaxgrad.optimize.loops import run_compiled, run_on_host
 from jaxgrad.optimize.methods.descent import Descent
 from jaxgrad.optimize.methods.gd import GradientDescent
 from jaxgrad.optimize.methods.optax import optax_method
+from jaxgrad.optimize.pytrees import layout_of
 from jaxgrad.optimize.status import Status
 from jaxgrad.optimize.stepper import Evaluation, Stepper, status_if
 from jaxgrad.runtime import pacing

@@ -29,7 +29,7 @@ def root_status(problem: Problem, run: Run, scale: Array, slack: float) -> Array
     residuals = problem.objective.residuals(x)[0]
     sizes = jnp.abs(residuals)
     sensitivity = _sensitivity(problem, x, scale)
-    blur = _ZERO_ULPS * run.rule.watch.grain(x, scale)
+    blur = _ZERO_ULPS * run.rule.path.grain(x, scale)
     zero = sizes <= _sensitivity(problem, x, blur)
     # More than that may be the function's own rounding, but only if there is a zero to be had.
     exists = _leads_to_zero(problem, x, jnp.where(zero, 0, residuals), blur, scale)
@@ -43,10 +43,10 @@ def root_status(problem: Problem, run: Run, scale: Array, slack: float) -> Array
     if problem.tolerances.target is not None:
         is_root |= value <= problem.tolerances.target
 
-    at_rest = (run.status == Status.CONVERGED) | (
+    is_stationary = (run.status == Status.CONVERGED) | (
         (run.status == Status.STALLED) & run.rule.stationary
     )
-    status = status_if(at_rest & ~is_root, Status.NO_ROOT, run.status)
+    status = status_if(is_stationary & ~is_root, Status.NO_ROOT, run.status)
     # A zero needs no other proof.
     return status_if((status == Status.STALLED) & rounded & (not given), Status.CONVERGED, status)
 

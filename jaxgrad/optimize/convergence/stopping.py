@@ -6,11 +6,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgrad.optimize.convergence.watch import IDLE_STEPS, STEP_ULPS, Watch, new_watch, tolerance
+from jaxgrad.optimize.convergence.scales import (
+    IDLE_STEPS,
+    STEP_ULPS,
+    PathStatistics,
+    new_statistics,
+    tolerance,
+)
 from jaxgrad.optimize.linalg import dot, largest
 from jaxgrad.optimize.methods.levenberg_marquardt import LevenbergMarquardt
 from jaxgrad.optimize.region import Region
-from jaxgrad.optimize.status import RESTING, RUNNING, Status
+from jaxgrad.optimize.status import CANDIDATE, RUNNING, Status
 from jaxgrad.optimize.stepper import Point, Run, is_finite, select, status_if
 
 # A descent has no bottom once `x` or the value has grown by eps to minus this power:
@@ -51,14 +57,14 @@ class Tolerances(NamedTuple):
         return Tolerances(tol, step_tol, None if target is None else target * unit * unit)
 
 
-class Course(NamedTuple):
+class StoppingState(NamedTuple):
     """What is remembered of a run."""
 
     asked: Array  # The tolerances, with minus infinity for none.
     first_value: Array
     first_size: Array
-    watch: Watch
-    # Of the tests of rest: the first step that may have one, and how the last ones came out.
+    path: PathStatistics
+    # Of the stationarity tests: the first step that may have one, and how the last ones came out.
     next_test: Array
     failures: Array
     failed_at: Array
@@ -75,7 +81,7 @@ class Course(NamedTuple):
 
 
 class Stopping(NamedTuple):
-    """It pauses a run as `RESTING` when the method stalls, and by default when it all but stops.
+    """It pauses a run as `CANDIDATE` when the method stalls, and by default when it all but stops.
 
     `model` is the method, if it knows its own exact step to the solution. With `is_stochastic`
     each value is that of another batch.
@@ -86,11 +92,11 @@ class Stopping(NamedTuple):
     model: LevenbergMarquardt | None
     is_stochastic: bool
 
-    def init(self, x0: Array) -> Course:
+    def init(self, x0: Array) -> StoppingState:
         high, none = jnp.array(jnp.inf, x0.dtype), jnp.int32(0)
         asked = jnp.stack([-high if each is None else each for each in self.tolerances])
-        return Course(
-            asked, high, largest(x0), new_watch(x0), none, none, high, jnp.bool_(False), 0 * x0
+        return StoppingState(
+            asked, high, largest(x0), new_statistics(x0), none, none, high, jnp.bool_(False), 0 * x0
         )
 
     def keep_best(self, run: Run) -> Run:
@@ -100,46 +106,46 @@ class Stopping(NamedTuple):
     def check(self, before: Run, run: Run) -> Run:
         x, value = run.point.x, run.point.evaluation.value
         grad = self.region.steepest(x, run.point.evaluation.grad)
-        course = run.rule._replace(
+        stopping = run.rule._replace(
             first_value=jnp.where(before.evaluations == 0, value, run.rule.first_value),
         )
         if self.model:
             # A solution may be as far out as the first step says it is.
             aimed = jnp.where(before.evaluations == 0, largest(run.method.trial), 0)
-            course = course._replace(first_size=jnp.maximum(course.first_size, aimed))
-        if self.tolerances.are_given and course.best is not None:
-            size = largest(x)  # Such a run never rests, and needs no watching.
+            stopping = stopping._replace(first_size=jnp.maximum(stopping.first_size, aimed))
+        if self.tolerances.are_given and stopping.best is not None:
+            size = largest(x)  # Such a run is never tested, and needs no statistics.
         else:
-            watch = course.watch.after(
+            path = stopping.path.after(
                 run.method.accepted, x, self.region.penalised(x, value), grad
             )
-            course, size = course._replace(watch=watch), watch.size
+            stopping, size = stopping._replace(path=path), path.size
         vast = float(jnp.finfo(x.dtype).eps) ** -_UNBOUNDED_POWER
-        diverged = (size > vast * (1 + course.first_size)) | (
-            value < -vast * (1 + jnp.abs(course.first_value))
+        diverged = (size > vast * (1 + stopping.first_size)) | (
+            value < -vast * (1 + jnp.abs(stopping.first_value))
         )
-        if course.best is not None:
-            course, blown_up = self._follow(course, before.point, run.point)
+        if stopping.best is not None:
+            stopping, blown_up = self._follow(stopping, before.point, run.point)
             # One batch may be worse than another anywhere, so a rise between them proves nothing.
             diverged |= blown_up & (not self.is_stochastic)
 
-        resting = run.status == Status.STALLED
+        candidate = run.status == Status.STALLED
         if self.tolerances.are_given:
             met = self._is_met(before, run)
         else:
-            would_gain = getattr(run.method, "promise", 0) > tolerance(x) * jnp.abs(value)
-            slowed = course.watch.is_resting(
-                x, run.method.trial, would_gain & ~course.is_nothing(value)
+            would_gain = getattr(run.method, "expected_decrease", 0) > tolerance(x) * jnp.abs(value)
+            slowed = stopping.path.has_slowed(
+                x, run.method.trial, would_gain & ~stopping.is_nothing(value)
             )
-            met = course.watch.slope == 0
-            faded = met & _has_faded(before.rule.watch, size)
+            met = stopping.path.slope == 0
+            faded = met & _has_faded(before.rule.path, size)
             diverged, met = diverged | faded, met & ~faded
             if self.model:
-                arrived, spent = _consult(self.model, course, run.point, run.method.trial)
+                arrived, spent = _consult(self.model, stopping, run.point, run.method.trial)
                 met, slowed = met | arrived, slowed & spent
-            resting |= slowed & (run.steps >= course.next_test)
-        status = status_if(diverged, Status.DIVERGED, status_if(resting, RESTING, RUNNING))
-        return run._replace(rule=course, status=status_if(met, Status.CONVERGED, status))
+            candidate |= slowed & (run.steps >= stopping.next_test)
+        status = status_if(diverged, Status.DIVERGED, status_if(candidate, CANDIDATE, RUNNING))
+        return run._replace(rule=stopping, status=status_if(met, Status.CONVERGED, status))
 
     def is_level(self, point: Point) -> Array:
         """Whether `point` meets `tol`."""
@@ -161,44 +167,46 @@ class Stopping(NamedTuple):
             met |= run.point.evaluation.value <= target
         return met
 
-    def _follow(self, course: Course, previous: Point, point: Point) -> tuple[Course, Array]:
+    def _follow(
+        self, stopping: StoppingState, previous: Point, point: Point
+    ) -> tuple[StoppingState, Array]:
         """Track the best point, and tell whether the run has blown up."""
-        assert course.best is not None
+        assert stopping.best is not None
         best, last, value = (
             self.region.penalised(each.x, each.evaluation.value)
-            for each in (course.best, previous, point)
+            for each in (stopping.best, previous, point)
         )
-        rose = (value > last) & (point.evaluation.value > course.first_value)
+        rose = (value > last) & (point.evaluation.value > stopping.first_value)
         swung = rose & (dot(point.evaluation.grad, previous.evaluation.grad) < 0)
-        swings = jnp.where(swung, jnp.add(course.swings, 1), 0)  # type: ignore[arg-type]
-        runaway = rose & (largest(point.x) > RUNAWAY * (1 + largest(course.best.x)))
+        swings = jnp.where(swung, jnp.add(stopping.swings, 1), 0)  # type: ignore[arg-type]
+        runaway = rose & (largest(point.x) > RUNAWAY * (1 + largest(stopping.best.x)))
         better = (value < best) & is_finite(point.evaluation)
-        course = course._replace(best=select(better, point, course.best), swings=swings)
-        return course, runaway | (swings >= _MOST_SWINGS)
+        stopping = stopping._replace(best=select(better, point, stopping.best), swings=swings)
+        return stopping, runaway | (swings >= _MOST_SWINGS)
 
 
 def _consult(
-    model: LevenbergMarquardt, course: Course, point: Point, trial: Array
+    model: LevenbergMarquardt, stopping: StoppingState, point: Point, trial: Array
 ) -> tuple[Array, Array]:
     """Return whether the exact step is as good as none, and whether the run has no better one.
 
     Far from zero a step can be tiny beside `x` and still remove most of the value.
     """
-    x, value, watch = point.x, point.evaluation.value, course.watch
-    scale = watch.scale(x, trial)
+    x, value, path = point.x, point.evaluation.value, stopping.path
+    scale = path.scale(x, trial)
 
     def is_futile(step: Array) -> Array:
-        promised, noise = model.promised(point, step), STEP_ULPS * model.noise(point)
-        is_rounding = (promised <= dot(noise, noise)) | course.is_nothing(value)
-        is_short = (jnp.abs(step) <= STEP_ULPS * watch.grain(x, scale)).all()
-        return (promised < tolerance(x) * value) | (is_short & is_rounding)
+        predicted, noise = model.predicted_decrease(point, step), STEP_ULPS * model.noise(point)
+        is_rounding = (predicted <= dot(noise, noise)) | stopping.is_nothing(value)
+        is_short = (jnp.abs(step) <= STEP_ULPS * path.grain(x, scale)).all()
+        return (predicted < tolerance(x) * value) | (is_short & is_rounding)
 
     step = model.remaining(point)
     arrived = (jnp.abs(step) <= _CERTAIN * tolerance(x) * scale).all() & is_futile(step)
-    return arrived, is_futile(trial - x) | (watch.idle >= IDLE_STEPS)
+    return arrived, is_futile(trial - x) | (path.idle >= IDLE_STEPS)
 
 
-def _has_faded(before: Watch, size: Array) -> Array:
+def _has_faded(before: PathStatistics, size: Array) -> Array:
     """Whether a zero gradient is an underflow on the way out, as exp(-x) has."""
     info, slope = jnp.finfo(size.dtype), before.slope
     return (slope > 0) & (slope < info.tiny / info.eps) & (size > before.size)

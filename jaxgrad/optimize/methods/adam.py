@@ -1,4 +1,12 @@
-"""The default method for minibatches: Adam, at rates that need no horizon."""
+"""The default method for minibatches: Adam, at rates that need no horizon.
+
+With m and v the bias-corrected running means of the gradient and its square, step k is
+
+    x ← x - η m / (√v + ε),    η = max(0.02 (1 + k / 300)^-0.75, √β |u|),
+
+entry by entry. v and the displacement u, a sum of past moves, forget at the rate
+β = 1 / (100 + k / 20). The second term of η is jaxgrad's own: it lets a distant optimum be reached.
+"""
 
 from typing import Any, NamedTuple
 
@@ -22,7 +30,7 @@ _MOMENTUM = 0.9
 _EPSILON = 1e-8
 
 
-class _Travel(NamedTuple):
+class _AdamState(NamedTuple):
     """The memory of the default method, over flat vectors."""
 
     steps: Array
@@ -44,12 +52,12 @@ def decaying_adam(rate: Array | None) -> Any:
     if rate is not None:
         return optax.adam(lambda steps: rate * _decay(steps))
 
-    def init(params: Any) -> _Travel:
+    def init(params: Any) -> _AdamState:
         x = ravel_pytree(params)[0]
         zeros = jnp.zeros_like(x)
-        return _Travel(jnp.int32(0), zeros, zeros, jnp.zeros((), x.dtype), x, zeros)
+        return _AdamState(jnp.int32(0), zeros, zeros, jnp.zeros((), x.dtype), x, zeros)
 
-    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, _Travel]:
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, _AdamState]:
         (grad, unravel), x = ravel_pytree(grads), ravel_pytree(params)[0]
         steps = state.steps.astype(x.dtype)
         # Short at first, or the gradients of a distant start would damp the steps long after.
@@ -62,7 +70,7 @@ def decaying_adam(rate: Array | None) -> Any:
             _FIRST_RATE * _decay(steps), _TRAVEL_SHARE * jnp.sqrt(fading) * jnp.abs(travel)
         )
         pull = mean / (1 - _MOMENTUM ** (steps + 1)) / (jnp.sqrt(square / weight) + _EPSILON)
-        return unravel(-rates * pull), _Travel(state.steps + 1, mean, square, weight, x, travel)
+        return unravel(-rates * pull), _AdamState(state.steps + 1, mean, square, weight, x, travel)
 
     return optax.GradientTransformation(init, update)  # type: ignore[arg-type]
 

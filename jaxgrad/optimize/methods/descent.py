@@ -1,4 +1,9 @@
-"""The method that searches along a direction, whichever model of the objective supplies it."""
+"""Line-search descent: x ← P(x + t d), for any model that proposes the direction d.
+
+The length t comes from `line_search.py`. P projects on the bounds, or under an L1 penalty on the
+orthant of x, so with a BFGS model this is projected quasi-Newton descent or OWL-QN. Coordinates
+that the projected gradient holds on an edge stay out of the direction and of the secant pairs.
+"""
 
 from typing import Any, NamedTuple, Protocol
 
@@ -44,11 +49,11 @@ class DescentState(NamedTuple):
     accepted: Array
     stalled: Array
     direction: Array  # From the current point.
-    search: line_search.Search
+    search: line_search.LineSearch
     memory: Any
 
     @property
-    def promise(self) -> Array:
+    def expected_decrease(self) -> Array:
         """About how much lower the value should be at the trial."""
         return -self.search.short_slope * self.search.length
 
@@ -92,7 +97,7 @@ class Descent(NamedTuple):
         return DescentState(following, accepted, failed & ~first, direction, search, memory)
 
     def restart(self, state: DescentState, here: Point, step: Array, scale: Array) -> DescentState:
-        """Search along `step`, with a model that knows only the `scale` of each coordinate."""
+        """LineSearch along `step`, with a model that knows only the `scale` of each coordinate."""
         direction, search = self._aim(here, step)
         grad = self.region.steepest(here.x, here.evaluation.grad)
         return state._replace(
@@ -114,7 +119,7 @@ class Descent(NamedTuple):
         held = jnp.isinf(grad) & (self.region.steepest(x, grad) == 0)
         return evaluation._replace(grad=jnp.where(held, 0, grad))
 
-    def _aim(self, point: Point, direction: Array) -> tuple[Array, line_search.Search]:
+    def _aim(self, point: Point, direction: Array) -> tuple[Array, line_search.LineSearch]:
         grad = self.region.steepest(point.x, point.evaluation.grad)
         wanted = self.region.free(point.x, grad) & jnp.isfinite(direction)
         direction = self.region.usable(jnp.where(wanted, direction, 0), point.x, grad)
@@ -123,7 +128,7 @@ class Descent(NamedTuple):
 
     def _judge(
         self, state: DescentState, here: Point, trial: Point
-    ) -> tuple[line_search.Search, Array, Array]:
+    ) -> tuple[line_search.LineSearch, Array, Array]:
         region = self.region
         value0 = region.penalised(here.x, here.evaluation.value)
         value = region.penalised(trial.x, trial.evaluation.value)

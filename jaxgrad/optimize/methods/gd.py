@@ -1,4 +1,9 @@
-"""Gradient descent: the textbook update at a fixed rate, or directions for a line search."""
+"""Gradient descent, at a fixed rate or with a line search.
+
+At a fixed rate η it is the proximal gradient method, x ← prox(x - η g), where prox clips to the
+bounds, or soft-thresholds by η times the L1 weights (ISTA). With a line search, the first trial
+has the Barzilai-Borwein rate sᵀs / sᵀy, for the last step s and its change of gradient y.
+"""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,15 @@
-"""BFGS directions: from the last few steps, or from all of them when that is the cheaper."""
+"""BFGS and L-BFGS directions, d = -H g, where H stands for the inverse Hessian.
+
+A step s that changes the gradient by y, with sᵀy > 0, updates H to
+
+    H ← (I - ρ s yᵀ) H (I - ρ y sᵀ) + ρ s sᵀ,    ρ = 1 / sᵀy.
+
+`DenseBfgs` keeps the matrix, and first enlarges it by sᵀy / yᵀHy if that is over 1 (self-scaling).
+`LimitedMemoryBfgs` keeps the last pairs as the rows of S and Y, and applies them to a diagonal H₀
+in the compact form, with R the triangle of SYᵀ and D its diagonal:
+
+    a = R⁻¹ S g,    r = H₀ (g - Yᵀa),    H g = r + Sᵀ R⁻ᵀ (D a - Y r).
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -17,24 +28,24 @@ _WHOLE_SIZE = 32
 
 def bfgs(size: int) -> Model:
     """Return the model for a vector of this size."""
-    return WholeMemory() if size <= _WHOLE_SIZE else LimitedMemory()
+    return DenseBfgs() if size <= _WHOLE_SIZE else LimitedMemoryBfgs()
 
 
-class Matrix(NamedTuple):
+class DenseMemory(NamedTuple):
     inverse: Array  # Of the Hessian.
     fresh: Array  # Whether no step has set its size yet.
 
 
-class WholeMemory(NamedTuple):
+class DenseBfgs(NamedTuple):
     """The inverse Hessian as a matrix."""
 
-    def init(self, x0: Array) -> Matrix:
+    def init(self, x0: Array) -> DenseMemory:
         return self.forget(None, jnp.ones_like(x0))
 
-    def forget(self, memory: Matrix | None, scale: Array) -> Matrix:
-        return Matrix(jnp.diag(jnp.square(scale / largest(scale))), jnp.bool_(True))
+    def forget(self, memory: DenseMemory | None, scale: Array) -> DenseMemory:
+        return DenseMemory(jnp.diag(jnp.square(scale / largest(scale))), jnp.bool_(True))
 
-    def propose(self, memory: Matrix, move: Move) -> tuple[Matrix, Array]:
+    def propose(self, memory: DenseMemory, move: Move) -> tuple[DenseMemory, Array]:
         inverse, fresh = memory
         step, change = _in_units_of_change(move.step, move.change)
         image = dot(change, inverse)
@@ -46,7 +57,7 @@ class WholeMemory(NamedTuple):
         half = ((1 + growth * expected / curvature) / 2 * step - growth * image) / curvature
         inverse = growth * inverse + (step[:, None] * half + half[:, None] * step)
         fresh &= ~useful
-        return Matrix(inverse, fresh), _downhill(dot(move.grad, inverse), fresh)
+        return DenseMemory(inverse, fresh), _downhill(dot(move.grad, inverse), fresh)
 
 
 class Pairs(NamedTuple):
@@ -96,23 +107,23 @@ def corrected(pairs: Pairs, grad: Array, initial: Callable[[Array], Array]) -> A
     return inner + dot(dot(curvatures * shares - dot(changes, inner), weights), steps)
 
 
-class Recent(NamedTuple):
+class LimitedMemory(NamedTuple):
     pairs: Pairs
     diagonal: Array  # The inverse Hessian that the pairs correct.
     fresh: Array
 
 
-class LimitedMemory(NamedTuple):
+class LimitedMemoryBfgs(NamedTuple):
     """The last few steps, and a diagonal that learns the units of the coordinates from them all."""
 
-    def init(self, x0: Array) -> Recent:
-        return Recent(no_pairs(x0), jnp.ones_like(x0), jnp.bool_(True))
+    def init(self, x0: Array) -> LimitedMemory:
+        return LimitedMemory(no_pairs(x0), jnp.ones_like(x0), jnp.bool_(True))
 
-    def forget(self, memory: Recent, scale: Array) -> Recent:
+    def forget(self, memory: LimitedMemory, scale: Array) -> LimitedMemory:
         pairs = memory.pairs._replace(weights=jnp.zeros_like(memory.pairs.weights))
-        return Recent(pairs, jnp.square(scale / largest(scale)), jnp.bool_(True))
+        return LimitedMemory(pairs, jnp.square(scale / largest(scale)), jnp.bool_(True))
 
-    def propose(self, memory: Recent, move: Move) -> tuple[Recent, Array]:
+    def propose(self, memory: LimitedMemory, move: Move) -> tuple[LimitedMemory, Array]:
         pairs, old = remember(memory.pairs, move.step, move.change), memory.diagonal
         step, change = _in_units_of_change(move.step, move.change)
         # The diagonal of a BFGS update of the diagonal Hessian, first sized to fit the step.
@@ -122,7 +133,7 @@ class LimitedMemory(NamedTuple):
         diagonal = jnp.where((curvature > 0) & (new > 0) & (new < jnp.inf), new, old)
         fresh = memory.fresh & ~(curvature > 0)
         uphill = corrected(pairs, move.grad, lambda vector: diagonal * vector)
-        return Recent(pairs, diagonal, fresh), _downhill(uphill, fresh)
+        return LimitedMemory(pairs, diagonal, fresh), _downhill(uphill, fresh)
 
 
 def _in_units_of_change(step: Array, change: Array) -> tuple[Array, Array]:

@@ -1,4 +1,14 @@
-"""A weak Wolfe line search, as a state machine over scalars that takes one trial at a time."""
+"""Line search under the weak Wolfe conditions, as a state machine that takes one trial at a time.
+
+With φ(t) = f(x + t d) along the direction d, a length t is accepted when
+
+    φ(t) <= φ(0) + c₁ t φ'(0),    c₁ = 1e-4    (Armijo: sufficient decrease),
+    φ'(t) >= c₂ φ'(0),            c₂ = 0.9     (curvature).
+
+Where φ(t) and φ(0) differ only by rounding, the first becomes the approximate Wolfe condition
+φ'(t) <= -0.8 φ'(0). A trial that is too short is extended by the secant of the slopes. One that is
+too long closes a bracket, which shrinks by safeguarded cubic interpolation, or by bisection.
+"""
 
 from typing import NamedTuple
 
@@ -6,9 +16,9 @@ import jax.numpy as jnp
 from jax import Array
 
 # The share of the first-order decrease that a step must deliver.
-_DECREASE = 1e-4
+_ARMIJO = 1e-4
 # A step is long enough once the slope has flattened to this share of the starting one.
-_FLATTENING = 0.9
+_CURVATURE = 0.9
 # On a parabola, a step that ends this steeply uphill has still lowered the value.
 _OVERSHOOT = 0.8
 # One trial changes the length at most tenfold, so this many cross any range of scales in use.
@@ -17,7 +27,7 @@ _MOST_TRIALS = 40
 _NARROWEST = 1e-2
 
 
-class Search(NamedTuple):
+class LineSearch(NamedTuple):
     """A search along one direction. Slopes are derivatives by the length."""
 
     length: Array  # Of the trial being evaluated.
@@ -28,21 +38,21 @@ class Search(NamedTuple):
     trials: Array
 
 
-def begin(value: Array, slope: Array) -> Search:
+def begin(value: Array, slope: Array) -> LineSearch:
     """Start from a point with this value and slope. The first trial has length 1."""
     zero = jnp.zeros_like(slope)
-    return Search(zero + 1, zero, value.astype(slope.dtype), slope, zero + jnp.inf, zero)
+    return LineSearch(zero + 1, zero, value.astype(slope.dtype), slope, zero + jnp.inf, zero)
 
 
 def advance(
-    search: Search,
+    search: LineSearch,
     value0: Array,
     slope0: Array,
     value: Array,
     slope: Array,
     noise: Array,
     at_limit: Array,
-) -> tuple[Search, Array, Array]:
+) -> tuple[LineSearch, Array, Array]:
     """Judge the trial at `search.length`: return the next search, `accepted` and `failed`.
 
     `value0` and `slope0` are those at length 0. Values that differ by `noise` or less cannot be
@@ -52,11 +62,11 @@ def advance(
     finite = jnp.isfinite(value) & jnp.isfinite(slope)
     rise = value - value0
     blurred = jnp.abs(rise) <= noise
-    lower = jnp.where(blurred, slope <= -_OVERSHOOT * slope0, rise <= _DECREASE * length * slope0)
+    lower = jnp.where(blurred, slope <= -_OVERSHOOT * slope0, rise <= _ARMIJO * length * slope0)
     lower &= finite & (slope0 < 0)
     # A return to the short end is the search's last resort.
     last_trial = (search.trials >= _MOST_TRIALS) | (length == search.short)
-    accepted = lower & ((slope >= _FLATTENING * slope0) | at_limit | last_trial)
+    accepted = lower & ((slope >= _CURVATURE * slope0) | at_limit | last_trial)
 
     short = jnp.where(lower, length, search.short)
     short_value = jnp.where(lower, value, search.short_value).astype(length.dtype)
@@ -74,7 +84,7 @@ def advance(
     failed = ~accepted & (last_trial | (exhausted & ~gained) | ~(search.short_slope < 0))
     following = jnp.where(exhausted, short, following).astype(length.dtype)
     return (
-        Search(following, short, short_value, short_slope, long, search.trials + 1),
+        LineSearch(following, short, short_value, short_slope, long, search.trials + 1),
         accepted,
         failed,
     )

@@ -1,4 +1,12 @@
-"""Newton directions, which go downhill where the Hessian is indefinite too."""
+"""Modified Newton directions, which go downhill where the Hessian H is indefinite too.
+
+With few parameters, H is scaled to about a unit diagonal and factored as V Λ Vᵀ, and
+
+    d = -V |Λ|⁻¹ Vᵀ g        (saddle-free Newton).
+
+With many, H d = -g is solved by truncated conjugate gradients on Hessian-vector products, until the
+residual has fallen by the forcing term min(0.1, √(‖g‖∞ / the largest ‖g‖∞ so far)) (Newton-CG).
+"""
 
 from typing import NamedTuple
 

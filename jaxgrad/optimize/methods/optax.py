@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgrad.optimize.layout import Layout
 from jaxgrad.optimize.linalg import largest
+from jaxgrad.optimize.pytrees import Layout
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Evaluation, Point, is_finite
 from jaxgrad.runtime.capture import Captured, capture

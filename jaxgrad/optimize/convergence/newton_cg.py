@@ -1,9 +1,12 @@
-"""Measure how far a point is from stationary, by probing the gradient around it.
+"""Finite-difference Newton-CG: measure how far a point is from stationary.
 
 A small gradient proves nothing, and neither does a small step: both occur on the floor of a narrow
-valley, far from its lowest point. So the Newton step is worked out by conjugate gradients, and each
-product with the Hessian is the change of gradient over one probe, as long as the tolerance. Probes
-are ordinary evaluations, so this needs no second derivative, and sees kinks too.
+valley, far from its lowest point. So Newton's step, H s = -g, is worked out by conjugate gradients.
+Each product is a difference of gradients over one probe v, as long as the tolerance:
+
+    H v ≈ g(x + v) - g(x).
+
+Probes are ordinary evaluations, so this needs no second derivative, and sees kinks too.
 """
 
 from typing import NamedTuple
@@ -12,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgrad.optimize.convergence.watch import tolerance
+from jaxgrad.optimize.convergence.scales import tolerance
 from jaxgrad.optimize.linalg import dot, largest
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Point
@@ -31,7 +34,7 @@ _RESPONSE = 1 / 8
 _VANISHING = 1 / 4
 
 
-class Probing(NamedTuple):
+class NewtonCgState(NamedTuple):
     """Lengths are in units of `scale`, and changes of the objective in units of `unit`."""
 
     scale: Array
@@ -61,7 +64,9 @@ class Probing(NamedTuple):
 _SOLVING, _CLOSING, _PASSED, _FAILED = map(np.int32, range(4))
 
 
-def begin(region: Region, point: Point, scale: Array, most: Array, is_final: Array) -> Probing:
+def begin(
+    region: Region, point: Point, scale: Array, most: Array, is_final: Array
+) -> NewtonCgState:
     """Return the state before the first of at `most` probes."""
     grad = region.steepest(point.x, point.evaluation.grad)
     unit = largest(scale * grad)
@@ -69,19 +74,19 @@ def begin(region: Region, point: Point, scale: Array, most: Array, is_final: Arr
     zero = jnp.zeros_like(unit)
     phase = jnp.where(most == 0, _FAILED, jnp.where(largest(grad) == 0, _PASSED, _SOLVING))
     inert = -jnp.sign(grad)
-    return Probing(
+    return NewtonCgState(
         scale, unit, down, down, step, inert, zero, zero, zero, 0 * most, most, phase, is_final
     )
 
 
-def place(region: Region, point: Point, state: Probing) -> Array:
+def place(region: Region, point: Point, state: NewtonCgState) -> Array:
     """Return the next probe, which lies one tolerance from `point`."""
     offset = tolerance(point.x) * state.scale * (state.direction / largest(state.direction))
     grad = region.steepest(point.x, point.evaluation.grad)
     return region.confine(point.x + jnp.where(jnp.isfinite(offset), offset, 0), point.x, grad)
 
 
-def advance(region: Region, point: Point, state: Probing, probe: Point) -> Probing:
+def advance(region: Region, point: Point, state: NewtonCgState, probe: Point) -> NewtonCgState:
     """Take in one probe."""
     scale, grad = state.scale, region.steepest(point.x, point.evaluation.grad)
     change = jnp.where(region.free(point.x, grad), probe.evaluation.grad - point.evaluation.grad, 0)
@@ -129,8 +134,8 @@ def advance(region: Region, point: Point, state: Probing, probe: Point) -> Probi
 
 
 def _conjugate(
-    state: Probing, offset: Array, change: Array, value: Array
-) -> tuple[Probing, Array, Array]:
+    state: NewtonCgState, offset: Array, change: Array, value: Array
+) -> tuple[NewtonCgState, Array, Array]:
     """Make one iteration of conjugate gradients, and say if it is the last and the step short."""
     slope, curvature, length = dot(state.residual, offset), dot(change, offset), largest(offset)
     near, radius = tolerance(offset), _radius(offset)

@@ -1,4 +1,4 @@
-"""What the path of a run tells: the scale of each coordinate, and when the run has come to rest."""
+"""What the path of a run tells: the scale of each coordinate, and when it has all but stopped."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxgrad.optimize.linalg import largest_each
 
-# A run is at rest when it means to move by this share of the tolerance,
+# A run is a candidate when it means to move by this share of the tolerance,
 _AT_REST = 1 / 256
 # or when neither the value nor the gradient has had a new low for this many steps.
 IDLE_STEPS = 10
@@ -22,7 +22,7 @@ def tolerance(x: Array) -> float:
     return float(jnp.finfo(x.dtype).eps) ** 0.5
 
 
-class Watch(NamedTuple):
+class PathStatistics(NamedTuple):
     origin: Array
     reach: Array  # The largest size of each coordinate.
     pull: Array  # The recent size of each entry of the gradient.
@@ -34,12 +34,12 @@ class Watch(NamedTuple):
     lowest_slope: Array
     idle: Array
 
-    def after(self, accepted: Array, x: Array, value: Array, grad: Array) -> "Watch":
+    def after(self, accepted: Array, x: Array, value: Array, grad: Array) -> "PathStatistics":
         """Take in the current point, which is new if `accepted`."""
         pull = jnp.maximum(self.pull / 2, jnp.abs(grad))
         size, slope, effect = largest_each(x, grad, pull * x)
         gained = (value < self.lowest_value) | (slope < self.lowest_slope)
-        return Watch(
+        return PathStatistics(
             origin=self.origin,
             reach=jnp.maximum(self.reach, jnp.abs(x)),
             pull=pull,
@@ -51,7 +51,7 @@ class Watch(NamedTuple):
             idle=jnp.where(gained, 0, self.idle + accepted),
         )
 
-    def is_resting(self, x: Array, trial: Array, would_gain: Array | bool) -> Array:
+    def has_slowed(self, x: Array, trial: Array, would_gain: Array | bool) -> Array:
         """Whether a run at `x` that would try `trial` next has all but stopped."""
         scale, near = self.scale(x, trial), tolerance(x)
         least = jnp.where(would_gain, STEP_ULPS * near * scale, _AT_REST * self.span(x, scale))
@@ -83,7 +83,7 @@ class Watch(NamedTuple):
         return tolerance(x) ** 2 * (scale + jnp.where(vanished, past, 0))
 
 
-def new_watch(x0: Array) -> Watch:
-    """Return the watch of a run that has seen nothing."""
+def new_statistics(x0: Array) -> PathStatistics:
+    """Return the statistics of a run that has seen nothing."""
     zeros, high = jnp.zeros_like(x0), jnp.array(jnp.inf, x0.dtype)
-    return Watch(x0, zeros, zeros, high, high, high, high, high, jnp.int32(0))
+    return PathStatistics(x0, zeros, zeros, high, high, high, high, high, jnp.int32(0))

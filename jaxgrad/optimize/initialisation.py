@@ -1,4 +1,4 @@
-"""Where a run starts, and the unit that it measures residuals in."""
+"""Initialisation: where a run starts, and the power of two that its residuals are scaled by."""
 
 import dataclasses
 from typing import Any
@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxgrad.optimize.convergence.scales import tolerance
 from jaxgrad.optimize.convergence.stopping import Tolerances
-from jaxgrad.optimize.convergence.watch import tolerance
 from jaxgrad.optimize.linalg import largest
-from jaxgrad.optimize.plan import FIXED_RATE_METHODS
+from jaxgrad.optimize.methods import FIXED_RATE_METHODS
 from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.stepper import Run, start
 from jaxgrad.runtime.programs import jitted
@@ -23,9 +23,9 @@ _MOST_SHARE = 0.4
 _SPARE_BITS = 8
 
 
-def begin(problem: Problem, x0: Any) -> tuple[Problem, Array, Run]:
+def initialise(problem: Problem, x0: Any) -> tuple[Problem, Array, Run]:
     """Return the problem in its unit, the user's `x0` as a vector, and a new run from there."""
-    unit, tolerances, flat, run = _begin(problem, x0)
+    unit, tolerances, flat, run = _initialise(problem, x0)
     objective = dataclasses.replace(problem.objective, unit=unit)
     return problem._replace(objective=objective, tolerances=tolerances), flat, run
 
@@ -37,7 +37,7 @@ def nudge(x: Any) -> Any:
 
 
 @jitted
-def _begin(problem: Problem, x0: Any) -> tuple[Array | None, Tolerances, Array, Run]:
+def _initialise(problem: Problem, x0: Any) -> tuple[Array | None, Tolerances, Array, Run]:
     flat, tolerances = problem.objective.layout.flatten(x0), problem.tolerances
     problem, x = jax.lax.stop_gradient((problem, flat))
     objective, region = problem.objective, problem.region

@@ -1,7 +1,7 @@
-"""Run a loop under `vmap` a group of lanes at a time.
+"""Chunked `vmap`: run a vmapped loop on a few hundred members of the batch at a time.
 
-A vmapped loop turns every lane until the slowest has ended, and on a CPU a large batch leaves the
-cache on each turn. A small group stays in cache, and waits only for its own slowest lane.
+A vmapped loop turns every member until the slowest has ended, and on a CPU a large batch leaves the
+cache on each turn. A small chunk stays in cache, and waits only for its own slowest member.
 """
 
 from collections.abc import Callable
@@ -11,40 +11,40 @@ import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 
-from jaxgrad.optimize.trees import with_leaves
+from jaxgrad.optimize.pytrees import with_leaves
 from jaxgrad.runtime import backend
 from jaxgrad.runtime.programs import standard_jax
 
 
-def in_groups(function: Callable[..., Any], *args: Any) -> Any:
+def in_chunks(function: Callable[..., Any], *args: Any) -> Any:
     """Return `function(*args)`, which may not be differentiated."""
-    most = backend.tuning().lanes
-    # A batch that is spread over devices would have to be gathered to be cut into groups.
+    most = backend.tuning().vmap_chunk
+    # A batch that is spread over devices would have to be gathered to be cut into chunks.
     if not most or jax.device_count() > 1:
         return function(*args)
     leaves, structure = jax.tree.flatten(args)
     flat = jax.jit(lambda leaves: function(*jax.tree.unflatten(structure, leaves)))
-    # A function that prints, or asks which lane it is in, must see the caller's own batch.
+    # A function that prints, or asks which member it is in, must see the caller's own batch.
     if flat.trace(leaves).jaxpr.effects:
         return flat(leaves)
-    grouped = custom_vmap(flat)
+    chunked = custom_vmap(flat)
 
-    @grouped.def_vmap
+    @chunked.def_vmap
     @standard_jax()
-    def over_lanes(count: int, mapped: list[list[bool]], leaves: list[Any]) -> tuple[Any, Any]:
-        groups = -(-count // most)
+    def batched(count: int, mapped: list[list[bool]], leaves: list[Any]) -> tuple[Any, Any]:
+        chunks = -(-count // most)
         own = {index: leaf for index, leaf in enumerate(leaves) if mapped[0][index]}
         solve = jax.vmap(lambda own: flat(with_leaves(leaves, own)))
-        if groups < 2:
+        if chunks < 2:
             results = solve(own)
         else:
-            # The last lane is repeated to fill the last group.
-            lanes = jnp.arange(groups * -(-count // groups), dtype=jnp.int32).reshape(groups, -1)
+            # The last member is repeated to fill the last chunk.
+            members = jnp.arange(chunks * -(-count // chunks), dtype=jnp.int32).reshape(chunks, -1)
             results = jax.lax.map(
                 lambda picked: solve(jax.tree.map(lambda leaf: leaf[picked], own)),
-                jnp.minimum(lanes, count - 1),
+                jnp.minimum(members, count - 1),
             )
             results = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2)[:count], results)
         return results, jax.tree.map(lambda _: True, results)
 
-    return grouped(leaves)
+    return chunked(leaves)

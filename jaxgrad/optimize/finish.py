@@ -1,18 +1,19 @@
-"""Judge a run that has ended, and make its `Result`."""
+"""Give a run that has ended its final status, and make its `Result` and its `Trace`."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxgrad.optimize import implicit
 from jaxgrad.optimize.convergence.roots import has_underflowed, root_status
+from jaxgrad.optimize.convergence.scales import tolerance
 from jaxgrad.optimize.convergence.stopping import RUNAWAY
-from jaxgrad.optimize.convergence.watch import tolerance
-from jaxgrad.optimize.covariance import covariance
-from jaxgrad.optimize.history import as_seen
 from jaxgrad.optimize.linalg import dot, largest
 from jaxgrad.optimize.problem import Problem
-from jaxgrad.optimize.result import Result
+from jaxgrad.optimize.result import Result, Trace
 from jaxgrad.optimize.status import Status
 from jaxgrad.optimize.stepper import Point, Run, is_finite, select, status_if
 
@@ -42,26 +43,26 @@ def finish(problem: Problem, start: Array, run: Run) -> Result:
     failed = (
         (status == Status.DIVERGED) | (status == Status.NOT_FINITE) | (status == Status.NO_ROOT)
     )
-    verdict = jnp.where(failed, jnp.nan, vouched)
+    stationary = jnp.where(failed, jnp.nan, vouched)
     route = start, problem.tolerances, problem.rate, problem.optax
     x, (value, grad, aux, _) = implicit.differentiable(
-        (objective, region), route, point, scale, verdict, jnp.bool_(problem.plan.seeks_root)
+        (objective, region), route, point, scale, stationary, jnp.bool_(problem.plan.seeks_root)
     )
 
     matrix = None
     if problem.plan.covariance:
         free = region.free(x, region.steepest(x, grad))
-        matrix = covariance(objective, x, free & ~failed)
+        matrix = implicit.covariance(objective, x, free & ~failed)
     x, value, grad = as_seen(problem, x, value, grad)
     if fixed.objective.unit is not None:
         # Squares that were lost in the run's unit may be plain to see in the user's.
         residuals = fixed.objective.residuals(point.x)[0] / fixed.objective.unit
         value = jnp.where(lost, dot(residuals, residuals), value)
-    span = run.rule.watch.span
-    vagueness = jnp.maximum(
+    span = run.rule.path.span
+    solution_tolerance = jnp.maximum(
         slack * span(point.x, scale, 0), _DEFAULT_SLACK * tolerance(scale) * span(point.x, scale)
     )
-    state = {problem.plan.method: {"vagueness": vagueness}}
+    state = {problem.plan.method: {"solution_tolerance": solution_tolerance}}
     return Result(x, value, grad, run.steps, run.evaluations, status, aux, matrix, None, state)
 
 
@@ -105,11 +106,11 @@ def _accuracy(problem: Problem, x0: Array, x: Array, run: Run) -> tuple[Array, f
     """Return the scale of each coordinate, and the share of it by which `x` may miss."""
     if problem.tolerances.are_given:
         return jnp.abs(x) + jnp.minimum(largest(x0), 1), _USER_SLACK
-    tested, watched = (
+    tested, along_path = (
         jnp.maximum(run.rule.scale, jnp.abs(x)),
-        run.rule.watch.scale(x, run.method.trial),
+        run.rule.path.scale(x, run.method.trial),
     )
-    return jnp.where(run.rule.stationary, tested, watched), _DEFAULT_SLACK * tolerance(x)
+    return jnp.where(run.rule.stationary, tested, along_path), _DEFAULT_SLACK * tolerance(x)
 
 
 def _has_blown_up(problem: Problem, x0: Array, x: Array) -> Array:
@@ -121,3 +122,38 @@ def _has_blown_up(problem: Problem, x0: Array, x: Array) -> Array:
 
     is_far = largest(x) > RUNAWAY * (1 + largest(x0))
     return jax.lax.cond(is_far, is_worse, lambda: jnp.bool_(False))
+
+
+def as_seen(problem: Problem, x: Any, value: Any, grad: Any) -> Trace:
+    """Give flat vectors the user's shapes, and values the user's sign."""
+    seen, unflatten = problem.objective.as_seen, problem.objective.layout.unflatten
+    if x is None:
+        return Trace(None, seen(value), None)
+    return Trace(unflatten(x), seen(value), unflatten(seen(grad)))
+
+
+def _record_all(point: Point) -> Trace:
+    return Trace(point.x, point.evaluation.value, point.evaluation.grad)
+
+
+def _record_value(point: Point) -> Trace:
+    return Trace(None, point.evaluation.value, None)
+
+
+RECORDS = {False: None, True: _record_all, "value": _record_value}
+
+
+def make_trace(problem: Problem, rows: Trace, resume: Result | None, traced: bool) -> Trace:
+    trace = as_seen(problem, *rows)
+    if resume is None or resume.trace is None:
+        return trace
+    if (resume.trace.x is None) != (trace.x is None):
+        raise ValueError("resume has another kind of trace. Pass the same trace= as before.")
+
+    def join(old: Any, new: Any) -> Any:
+        if not traced:
+            return np.concatenate([np.asarray(old)[: int(resume.steps) + 1], new])
+        head = new[: len(old)]
+        return new.at[: len(old)].set(jnp.where(jnp.isnan(head), old[: len(new)], head))
+
+    return jax.tree.map(join, resume.trace, trace)
