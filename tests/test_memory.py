@@ -46,6 +46,12 @@ def wide_fit(model):
         (lambda: jg.minimize(gap, np.ones(9000), covariance=True), "Leave covariance out"),
         (lambda: jg.minimize(gap, np.ones(10**6)), "x0 has 1,000,000 entries"),
         (lambda: jg.minimize(gap, np.ones(9000), tol=0, trace=True), "trace='value'"),
+        (
+            lambda: jax.jit(lambda x: jg.minimize(gap, x, trace=True, max_steps=9999))(
+                np.ones(999)
+            ),
+            "trace",
+        ),
         (lambda: wide_fit(jg.LogisticRegression()), "200,000 columns and y has 3 classes"),
         (lambda: wide_fit(jg.LogisticRegression(solver="sgd")), "Drop rare columns"),
         (lambda: wide_fit(jg.LogisticRegressionCV()), "Drop rare columns"),
@@ -67,6 +73,8 @@ def test_a_function_whose_own_arrays_cannot_fit_is_refused():
 
     with pytest.raises(ValueError, match="arrays that one step of this call computes"):
         jg.minimize(energy, np.ones(9000))
+    with pytest.raises(ValueError, match="arrays that one step of this call computes"):
+        jg.multistart(jg.minimize, energy, np.ones((1, 9000)), method=optax.sgd(1.0), tol=1)
 
 
 @pytest.mark.usefixtures("small_machine")
@@ -123,10 +131,10 @@ def shift(size):
 )
 def test_calls_of_ever_new_shapes_keep_no_more_programs(call):
     counts = []
-    for size in range(9, 14):
+    for size in range(9, 13):
         call(size)
         counts.append(live_programs())
-    assert counts[-1] <= counts[-3]
+    assert counts[-1] <= counts[-2]
 
 
 @pytest.mark.usefixtures("small_cache")
@@ -154,6 +162,10 @@ def test_a_streamed_file_is_let_go_and_its_programs_serve_the_next(tmp_path, mon
     compiled.clear()
     assert short_descent(gap, 0.0, data=mapped(3)).x == 3
     assert not compiled
+    rows = mapped(5)
+    slope = jax.grad(lambda a: short_descent(lambda x, r: gap(x, a * r), 0.0, data=rows).x)(1.0)
+    np.testing.assert_allclose(slope, 5, rtol=1e-5)
+    rows = None
     gc.collect()
     assert not [each for each in psutil.Process().open_files() if str(tmp_path) in each.path]
 

@@ -76,10 +76,6 @@ class Resident:
             return self.arrays, None
         return self.arrays, (jnp.arange(max(self.counts)) < np.array(self.counts)[:, None]).ravel()
 
-    def kept_alive(self) -> "Resident":
-        """Return the store for a trace. Its arrays are operands, which a trace keeps by itself."""
-        return self
-
 
 class _Reader:
     """NumPy rows, read as bytes, because the thread that calls back may not have x64 enabled."""
@@ -157,9 +153,7 @@ class Hosted:
         return self._fetch(_Reader.read, indices, len(indices))
 
     def kept_alive(self) -> "Hosted":
-        """Return the store for a trace, whose program may be run long after this call."""
-        if isinstance(self.ticket, jax.core.Tracer):  # An operand, of a call that is under way.
-            return self
+        """Return the store with its rows built into each program that reads it."""
         return dataclasses.replace(self, kept=_readers[int(self.ticket)])
 
     def _fetch(self, read: Callable[[_Reader, Any], Any], where: Array, count: int) -> Any:

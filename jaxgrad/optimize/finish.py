@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxgrad.data.minibatches import steps_per_epoch
 from jaxgrad.optimize import implicit
 from jaxgrad.optimize.convergence.roots import has_underflowed, root_status
 from jaxgrad.optimize.convergence.scales import tolerance
@@ -92,12 +93,10 @@ def _last_point(problem: Problem, x0: Array, run: Run) -> tuple[Array, Point]:
         point = Point(point.x, problem.objective.evaluate(point.x))
         broken = (status == Status.MAX_STEPS) & ~is_finite(point.evaluation)
         if problem.optax and problem.plan.batch_size:
-            # The few bad rows that the optimiser was told to pass over spoil this mean too.
-            broken &= jax.lax.cond(
-                broken & run.method.skipped,
-                lambda: problem.objective.finite_share(point.x) <= 1 / 2,
-                lambda: jnp.bool_(True),
-            )
+            # Bad rows that the optimiser passes over spoil this mean too. That is no failure while
+            # it still finds good batches.
+            epoch = steps_per_epoch(problem.objective.rows, problem.plan.batch_size)
+            broken &= (run.method.skipped == 0) | (run.method.skipped_in_a_row > epoch)
         status = status_if(broken, Status.DIVERGED, status)
     return status, Point(point.x, point.evaluation._replace(curvature=None))
 

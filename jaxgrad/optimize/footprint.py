@@ -19,7 +19,7 @@ _TRIANGLES = 10
 _COVARIANCES = 6
 
 
-def check_memory(problem: Problem, schedule: Schedule, runs: int) -> None:
+def check_memory(problem: Problem, schedule: Schedule, runs: int, traced: bool) -> None:
     """Refuse so many `runs` of the problem unless they fit, naming their largest need."""
     objective, plan = problem.objective, problem.plan
     n, m = objective.layout.size, objective.count_residuals
@@ -40,7 +40,7 @@ def check_memory(problem: Problem, schedule: Schedule, runs: int) -> None:
         needs.append((runs * _COVARIANCES * n * n, work, "Leave covariance out."))
     if schedule.trace and isinstance(steps := schedule.max_steps, int):
         # Any other run may well stop after a few steps, and keeps only those.
-        runs_all = runs > 1 or schedule.is_planned or problem.tolerances.run_every_step
+        runs_all = traced or schedule.is_planned or problem.tolerances.run_every_step
         needs.append(
             (
                 runs_all * runs * 2 * steps * (1 if schedule.trace == "value" else 2 * n + 1),

@@ -87,21 +87,20 @@ def _derivative(primals: Any, tangents: Any) -> tuple[Point, Point]:
     step = jax.lax.stop_gradient(solve(grad))
     explained = largest(jnp.where(free, product(step), 0) - grad) <= largest(grad) / 2
     stationary = (known == 1) | ((known == 0) & explained & (abs(step) <= _NEAR * scale).all())
-    validity = jnp.where(stationary, 1, jnp.nan).astype(x.dtype)
 
     dx = carried - solve(jnp.where(free, pushed, 0))
-    unmoved = _nothing(tangents[1])
     _, (total, *_) = jax.jvp(at, (x, moving), (dx, rates))
     if region.l1 is None:
         # The free coordinates do not move the value, so it has a slope where `x` is not unique.
         total = total._replace(value=direct.value + dot(point.evaluation.grad, carried))
+    unknown = jnp.where(stationary, 0, _nan_if_moved(tangents[:2]))
 
-    def if_valid(rate: Array) -> Array:
+    def if_stationary(rate: Array) -> Array:
         if rate.dtype == jax.dtypes.float0:
             return rate
-        return ((rate + unmoved) * validity).astype(rate.dtype)
+        return jnp.where(stationary, rate, 0) + _nan_unless_zero(jnp.full_like(rate, unknown))
 
-    return point, jax.tree.map(if_valid, Point(dx, total))
+    return point, jax.tree.map(if_stationary, Point(dx, total))
 
 
 @jax.custom_jvp
@@ -113,15 +112,24 @@ def undifferentiable(tree: Any, inputs: Any) -> Any:
 @functools.partial(undifferentiable.defjvp, symbolic_zeros=True)
 @standard_jax()
 def _no_derivative(primals: Any, tangents: Any) -> tuple[Any, Any]:
-    unknown = _nothing(tangents[1]) * jnp.nan
-    rates = jax.tree.map(lambda leaf: jnp.full_like(leaf, unknown), primals[0])
+    unknown = _nan_if_moved(tangents[1])
+    rates = jax.tree.map(lambda leaf: _nan_unless_zero(jnp.full_like(leaf, unknown)), primals[0])
     return undifferentiable(*primals), rates
 
 
-def _nothing(tangents: Any) -> Any:
-    """Return zero as a linear function of `tangents`, so that a factor of NaN reaches them."""
+def _nan_if_moved(tangents: Any) -> Any:
     rates = [each for each in jax.tree.leaves(tangents) if not isinstance(each, SymbolicZero)]
-    return 0 * sum(jnp.sum(rate) for rate in rates if rate.dtype != jax.dtypes.float0)
+    return sum(_nan_unless_zero(each).sum() for each in rates if each.dtype != jax.dtypes.float0)
+
+
+def _nan_unless_zero(rate: Array) -> Array:
+    """Return ∞ - ∞ wherever `rate` is not zero, by linear operations that JAX can transpose.
+
+    A product with NaN would also spoil a zero, and so derivatives that do not depend on this one.
+    """
+    # Behind a barrier, or XLA would multiply the constants first.
+    vast = jax.lax.optimization_barrier(jnp.array(jnp.finfo(rate.dtype).max, rate.dtype))
+    return rate * vast * vast * vast - rate * vast * vast * vast
 
 
 def _edges(region: Region, x: Array) -> Array:

@@ -18,7 +18,7 @@ from jax import Array
 
 from jaxgrad.data import minibatches
 from jaxgrad.data.blocks import block_rows
-from jaxgrad.data.stores import Score, row_bytes, store
+from jaxgrad.data.stores import row_bytes, store
 from jaxgrad.optimize.linalg import dot, dots, largest, triangulate
 from jaxgrad.optimize.pytrees import Layout, as_arrays, unmasked, unshared, with_leaves, would_wrap
 from jaxgrad.optimize.stepper import Evaluation
@@ -114,15 +114,6 @@ class Objective:
         """How many residuals there are, padding apart."""
         return self.rows * self.outputs
 
-    def finite_share(self, x: Array) -> Array:
-        """Return the share of the rows at which the function is finite."""
-
-        def count(rows: Any, real: Array | None) -> Array:
-            values = jax.vmap(self._scalar, (None, 0))(x, rows)[0]
-            return _sum_rows(jnp.isfinite(values).astype(x.dtype), real)
-
-        return self._mean_over_rows(count)
-
     def hessian(self, x: Array) -> Array:
         return self._average(lambda each: self.jacobian(jax.grad(lambda x: each(x)[0]))(x))
 
@@ -150,13 +141,12 @@ class Objective:
         """Return `measure(objective)`, where `measure` is linear, a block of rows at a time."""
         if self.data is None:
             return measure(lambda x: self._scalar(x, None))
-        return self._mean_over_rows(
-            lambda rows, real: measure(functools.partial(self._total, rows=rows, real=real))
-        )
-
-    def _mean_over_rows(self, score: Score) -> Any:
         size = max(block_rows(row_bytes(self.data.row)), min(self.layout.size, _AMPLE_ROWS))
-        return _divide(self.data.total(score, min(size, _MOST_ROWS)), self.rows)
+        total = self.data.total(
+            lambda rows, real: measure(functools.partial(self._total, rows=rows, real=real)),
+            min(size, _MOST_ROWS),
+        )
+        return _divide(total, self.rows)
 
     def _total(self, x: Array, rows: Any, real: Array | None) -> tuple[Array, Any]:
         return _sum_rows(jax.vmap(self._scalar, (None, 0))(x, rows), real)

@@ -26,7 +26,7 @@ from jaxgrad.runtime.programs import jitted
 _FORMAT = 2
 _SETTING = ("lower", "upper", "l1", "batch_size", "seed", "number of rows in data")
 # The fields of a method's state that format 1 lacks. They start as in a new run.
-_SINCE_FORMAT_1 = {"OptaxState": ("length", "longest", "skipped", "to_average")}
+_SINCE_FORMAT_1 = {"OptaxState": ("length", "longest", "skipped", "skipped_in_a_row", "to_average")}
 _START_ANEW = "To go on from where it ended, pass x0=resume.x and leave resume out."
 
 
@@ -93,7 +93,8 @@ def _updated(problem: Problem, run: Run, now: Evaluation, asked: Array) -> tuple
     if problem.plan.method not in FIXED_RATE_METHODS:
         new = problem.rule.init(x)
         stopping = stopping._replace(failures=new.failures, failed_at=new.failed_at)
-    run = select(is_same, run, run._replace(point=Point(x, now), method=state, rule=stopping))
+    run = select(is_same, run, run._replace(method=state, rule=stopping))
+    run = run._replace(point=Point(x, now))  # Its `aux` may have changed alone.
     ended = (run.status == Status.CONVERGED) | (run.status == Status.STALLED)
     reopened = ended & (~is_same | (stopping.asked != asked).any())
     status = status_if(reopened, RUNNING, run.status)

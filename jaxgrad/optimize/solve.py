@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxgrad.data.stores import Hosted
 from jaxgrad.optimize import chunked_vmap, implicit, loops, packing
 from jaxgrad.optimize.convergence import confirm
 from jaxgrad.optimize.finish import RECORDS, calls_function, finish, make_trace
@@ -27,7 +28,7 @@ from jaxgrad.optimize.resume import restore, saved
 from jaxgrad.optimize.status import CANDIDATE, RUNNING, Status
 from jaxgrad.optimize.stepper import Evaluation, Run, is_running, select
 from jaxgrad.reporting import progress_bar, warn_unconverged
-from jaxgrad.runtime.programs import batch_size, jitted, outermost
+from jaxgrad.runtime.programs import batch_size, jitted, outermost, unshared_programs
 
 UNKNOWN_LENGTH = "multistart returns a list of unknown length. Under jit, vmap the solver."
 
@@ -39,16 +40,23 @@ _conclude_test = outermost(confirm.conclude)
 
 def solve(problem: Problem, x0: Any, schedule: Schedule) -> Result:
     """Return the result, and outside a trace warn of a failure."""
-    check_memory(problem, schedule, batch_size((problem, x0)))
+    check_memory(problem, schedule, batch_size((problem, x0)), is_traced((problem, x0)))
     return _solve(problem, x0, schedule)
 
 
 def _solve(problem: Problem, x0: Any, schedule: Schedule) -> Result:
-    record = RECORDS[schedule.trace]
     problem, x0, run = initialise(problem, x0)
     traced = is_traced((problem, x0, run, schedule.max_steps, schedule.resume))
-    if traced and problem.objective.data is not None:
-        problem = problem.with_data(problem.objective.data.kept_alive())
+    data = problem.objective.data
+    if traced and isinstance(data, Hosted) and not is_traced(data):
+        # The caller's program may run long after this call, so it has to hold the rows itself.
+        with unshared_programs():
+            return _go_on(problem.with_data(data.kept_alive()), x0, run, schedule, traced)
+    return _go_on(problem, x0, run, schedule, traced)
+
+
+def _go_on(problem: Problem, x0: Array, run: Run, schedule: Schedule, traced: bool) -> Result:
+    record = RECORDS[schedule.trace]
     if schedule.resume is not None:
         if traced:
             evaluate = functools.partial(_evaluate_traced, problem, run)
@@ -78,7 +86,7 @@ def _solve(problem: Problem, x0: Any, schedule: Schedule) -> Result:
 
 def solve_each(starts: Any, problem: Problem, schedule: Schedule) -> Result:
     """Return the results from `starts`, which have a leading axis, as NumPy arrays."""
-    check_memory(problem, schedule, len(jax.tree.leaves(starts)[0]))
+    check_memory(problem, schedule, len(jax.tree.leaves(starts)[0]), traced=True)
     _trace_length(schedule)
     max_steps = None if schedule.trace else schedule.max_steps
     fixed = schedule if schedule.trace else schedule._replace(max_steps=None)
@@ -88,7 +96,7 @@ def solve_each(starts: Any, problem: Problem, schedule: Schedule) -> Result:
     return jax.device_get(results)
 
 
-@functools.partial(jitted, static=["schedule"])
+@functools.partial(jitted, static=["schedule"], options=lambda _: {})
 def _solve_each(starts: Any, problem: Problem, max_steps: Any, schedule: Schedule) -> Result:
     """One program, with the steps as an operand unless they are the length of a trace."""
     schedule = schedule if max_steps is None else schedule._replace(max_steps=max_steps)

@@ -17,5 +17,5 @@ class Status(enum.IntEnum):
 
 # A run that nothing has stopped goes on until its steps are used up, and can then be given more.
 RUNNING = Status.MAX_STEPS
-# A stop rule pauses a run with this, as a candidate for convergence, to be tested. No result has it.
+# A stop rule pauses a run with this, to have a candidate for convergence tested. No result has it.
 CANDIDATE = -1

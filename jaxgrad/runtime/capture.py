@@ -4,7 +4,7 @@
 from the values that it closed over when it was first traced. Here a function is traced on every
 call. Its arrays and numbers become operands, and only the structure of what is left picks the
 compiled program. What JAX caches inside the function, such as the trace of a jitted callee, stays
-as stale as in a direct call.
+as stale as under a new `jax.jit`.
 """
 
 import dataclasses

@@ -8,6 +8,7 @@ and nothing of the user's.
 
 import collections
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import inspect
@@ -58,18 +59,35 @@ class _Cache:
                 program = self._programs[key] = _Program()
         with program.making:
             if program.run is None:
-                program.run, program.nbytes = make()
-                self._trim()
+                try:
+                    program.run, program.nbytes = make()
+                finally:
+                    self._trim(key, program)
         return program.run
 
-    def _trim(self) -> None:
+    def _trim(self, key: Hashable, newest: _Program) -> None:
         with self._lock:
+            if newest.run is None:
+                self._programs.pop(key, None)
             total = sum(each.nbytes for each in self._programs.values())
             while total > _CACHE_BYTES and len(self._programs) > _LEAST_KEPT:
                 total -= self._programs.popitem(last=False)[1].nbytes
 
 
 _cache = _Cache()
+_private_cache: contextvars.ContextVar[_Cache | None] = contextvars.ContextVar(
+    "cache", default=None
+)
+
+
+@contextlib.contextmanager
+def unshared_programs() -> Iterator[None]:
+    """Keep new programs only until the block ends: they hold data, and suit no later call."""
+    token = _private_cache.set(_Cache())
+    try:
+        yield
+    finally:
+        _private_cache.reset(token)
 
 
 def jitted(
@@ -93,7 +111,7 @@ def jitted(
         leaves, structure = jax.tree.flatten(traced)
         is_traced = any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, leaves)))
         chosen = options(leaves) if options and not is_traced else None
-        shapes = [getattr(each, "shape", ()) for each in leaves]
+        shapes = [(getattr(each, "shape", ()), getattr(each, "dtype", None)) for each in leaves]
         # Outside `jit`, `vmap` compiles again for each size of its batch.
         batch = batch_size(leaves) if is_traced else None
         key = function, constants, structure, tuple(shapes), batch, str(chosen)
@@ -107,7 +125,7 @@ def jitted(
             return run, _size(trace.jaxpr, set())
 
         with standard_jax():
-            return _cache.get(key, make)(*leaves)
+            return (_private_cache.get() or _cache).get(key, make)(*leaves)
 
     return call
 

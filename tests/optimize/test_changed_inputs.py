@@ -107,3 +107,23 @@ def test_derivatives_by_an_optax_rate_and_of_a_trace_are_nan():
 
     assert np.isnan(jax.grad(lambda rate: run(rate).value)(0.1))
     assert np.isnan(jax.grad(lambda rate: run(rate).trace.value[-1])(0.1))
+
+
+@pytest.mark.parametrize("differentiate", [jax.jacrev, jax.jacfwd])
+def test_an_unconverged_start_or_a_trace_does_not_spoil_a_solutions_derivative(differentiate):
+    def solve(centre):
+        rough = jg.minimize(gap, 0.0, args=(centre,), method="gd", learning_rate=0.1, max_steps=3)
+        result = jg.minimize(gap, rough.x, args=(centre,), trace="value", max_steps=9)
+        return result.x, result.trace.value[0]
+
+    np.testing.assert_allclose(differentiate(solve)(3.0), [1, np.nan], rtol=1e-5)
+
+
+def test_resume_gives_the_aux_of_the_new_args():
+    def solve(factor, resume=None):
+        def fun(x, factor):
+            return gap(x, 3), factor * x
+
+        return jg.minimize(fun, 0.0, args=(factor,), has_aux=True, resume=resume)
+
+    np.testing.assert_allclose(solve(10.0, solve(1.0)).aux, 30, rtol=1e-5)

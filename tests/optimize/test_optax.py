@@ -36,8 +36,20 @@ def by_hand(optimiser, params, loss, steps):
         optax.MultiSteps(optax.sgd(0.1), 4),
         optax.MultiSteps(optax.sgd(optax.linear_schedule(0, 0.1, 300)), 3),
         optax.sgd(lambda step: jnp.where(step % 20 < 10, 0, 0.1)),
+        optax.adam(optax.piecewise_constant_schedule(1e-7, {20: 1e5})),
+        optax.contrib.prodigy(),
+        optax.contrib.dog(),
     ],
-    ids=["warm-up", "slow warm-up", "accumulation", "both", "pauses"],
+    ids=[
+        "warm-up",
+        "slow warm-up",
+        "accumulation",
+        "both",
+        "pauses",
+        "tiny at first",
+        "prodigy",
+        "dog",
+    ],
 )
 def test_a_zero_update_or_a_warm_up_does_not_meet_step_tol(method):
     result = jg.minimize(gap, [3.0, 3.0], method=method, step_tol=1e-6, max_steps=50_000)
@@ -49,7 +61,7 @@ def test_a_zero_update_or_a_warm_up_does_not_meet_step_tol(method):
 def test_step_tol_is_met_from_the_minimum_and_below_rounding(offset, step_tol):
     result = jg.minimize(gap, CENTRE + offset, method=optax.sgd(0.1), step_tol=step_tol)
     assert result.converged
-    assert result.steps < (100 if offset == 1 else 3)
+    assert result.steps < (100 if offset == 1 else 9)
 
 
 @pytest.mark.filterwarnings("ignore::jaxgrad.ConvergenceWarning")
@@ -91,7 +103,7 @@ def test_a_guarded_optimiser_passes_over_a_bad_batch(method):
     assert (result.status, result.steps) == (jg.Status.MAX_STEPS, 800)
     np.testing.assert_allclose(result.x, np.nanmean(rows, axis=0), atol=0.1)
     with pytest.warns(jg.ConvergenceWarning, match="Diverged"):
-        train(method, rows * np.nan)
+        train(method, np.where(np.arange(64)[:, None] % 9, np.nan, rows))
 
 
 def test_an_unguarded_optimiser_still_ends_at_a_bad_value_whose_gradient_is_finite():

@@ -22,7 +22,9 @@ class OptaxState(NamedTuple):
     # The largest entry of the update that leads to `trial`, and of any update before it.
     length: Array
     longest: Array
-    skipped: Array  # Whether the optimiser has passed over a batch that was not finite.
+    # How many batches were not finite: in all, and since the last that was.
+    skipped: Array
+    skipped_in_a_row: Array
     # For a schedule-free optimiser, from the current point to the average that is its answer.
     to_average: Array | None
 
@@ -36,8 +38,8 @@ class OptaxState(NamedTuple):
 
     @property
     def is_slowing(self) -> Array:
-        """Whether a short update means anything: not in a warm-up, nor while gradients add up."""
-        return (self.length > 0) & (self.length <= self.longest)
+        """Whether updates have shrunk. One that is zero, or was always short, proves nothing."""
+        return (self.length > 0) & (self.length <= self.longest / 2)
 
 
 @jax.tree_util.register_dataclass
@@ -53,21 +55,21 @@ class OptaxMethod:
 
     def init(self, x0: Array) -> OptaxState:
         zero, to_average = jnp.zeros((), x0.dtype), jnp.zeros_like(x0) if self.average else None
-        return OptaxState(x0, self.begin(x0), zero, zero, jnp.bool_(False), to_average)
+        return OptaxState(x0, self.begin(x0), zero, zero, jnp.int32(0), jnp.int32(0), to_average)
 
     def advance(self, state: OptaxState, here: Point, evaluation: Evaluation) -> OptaxState:
         x, (value, grad, *_) = state.trial, evaluation
         # A guard such as `optax.apply_if_finite` sees only the gradient, so a bad value goes there.
         grad = jnp.where(jnp.isfinite(value) | ~jnp.isfinite(grad).all(), grad, jnp.nan)
         move, memory = self.update(x, value, grad, state.memory)
-        length = largest(move)
-        passed_over = ~is_finite(evaluation) & jnp.isfinite(length) & self.is_stochastic
+        is_bad = ~is_finite(evaluation)
         return OptaxState(
             trial=self.region.clip(x + move),
             memory=memory,
-            length=length,
+            length=largest(move),
             longest=jnp.maximum(state.longest, state.length),
-            skipped=state.skipped | passed_over,
+            skipped=state.skipped + is_bad,
+            skipped_in_a_row=(state.skipped_in_a_row + 1) * is_bad,
             to_average=self.average(x, state.memory) - x if self.average else None,
         )
 
