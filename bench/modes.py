@@ -12,7 +12,7 @@ from scipy.spatial import cKDTree
 import jaxgrad as jg
 from bench.baselines.modes import Step, alignment, gaussian_step, knn_step, shift
 from bench.timing import Case, Contender
-from jaxgrad.modes.ascent import density_of
+from jaxgrad.modes.shift import density_of
 
 K = 64
 # Every contender stops a KNN shift at this move, and a smooth one at this share of the bandwidth.

@@ -6,11 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxgrad.data.checks import (
-    check_choice,
-    check_count,
-    check_number,
-)
+from jaxgrad.data.checks import check_choice, check_count, check_number
 from jaxgrad.data.masks import refuse_masked
 from jaxgrad.data.tables import column_names
 from jaxgrad.data.vectors import row_weights

@@ -11,8 +11,8 @@ from jaxgrad.metrics.euclidean import scale_exponent
 from jaxgrad.metrics.space import check_magnitude
 from jaxgrad.modes import kernels
 from jaxgrad.modes.arguments import Options
-from jaxgrad.modes.indexes import Index
 from jaxgrad.modes.loop import Climb, Tolerance
+from jaxgrad.modes.search.indexes import Index
 from jaxgrad.runtime.capture import capture
 from jaxgrad.runtime.placement import host_or_device
 

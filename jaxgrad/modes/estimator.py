@@ -14,10 +14,10 @@ from jaxgrad.metrics.dtw import DTW
 from jaxgrad.metrics.space import Data, check_shape
 from jaxgrad.metrics.sphere import Sphere
 from jaxgrad.modes.arguments import check_concrete, check_k, check_options
-from jaxgrad.modes.ascent import climbed, density_of, on_devices_of
-from jaxgrad.modes.basins import check_survey, landscape, nearest_mode
+from jaxgrad.modes.clustering.basins import check_survey, landscape, nearest_mode
+from jaxgrad.modes.clustering.merging import merge
 from jaxgrad.modes.density import Density, default_bandwidth, default_k
-from jaxgrad.modes.merging import merge
+from jaxgrad.modes.shift import climbed, density_of, on_devices_of
 from jaxgrad.reporting import warn
 
 

@@ -10,17 +10,17 @@ import pytest
 SHARDED = """
 import jax, numpy as np, jaxgrad as jg
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxgrad.modes import chunks
+from jaxgrad.modes import compiled
 
 X = np.random.default_rng(0).normal(size=(4000, 2)).astype(np.float32)
 alone = jg.mode_shift(X, X[:400], trace=True)
 medians = jg.mode_shift(X[:256], metric="manhattan")
 
-advance, used = chunks.jitted(chunks.loop.advance, {}), set()
+advance, used = compiled._advance, set()
 def watched(climb, *rest):
     used.update(climb.moving.devices())
     return advance(climb, *rest)
-chunks.jitted = lambda *_: watched
+compiled._advance = watched
 
 for mesh in jax.make_mesh((4,), ("rows",)), Mesh(np.array(jax.devices()), ("rows",)):
     rows = NamedSharding(mesh, PartitionSpec("rows"))

@@ -10,11 +10,9 @@ from jaxgrad.data.padding import padded, power_of_two, round_up
 from jaxgrad.data.tables import Table
 from jaxgrad.metrics.euclidean import FAR, Position
 from jaxgrad.modes.kernels import Custom, Flat, Kernel, Knn, OnSphere, Profile
-from jaxgrad.modes.search import pivots, tree
-from jaxgrad.modes.search.dense import DenseSearch, chunk_rows
+from jaxgrad.modes.search import kd_tree, pivots
+from jaxgrad.modes.search.brute_force import GROUP, DenseSearch, chunk_rows
 from jaxgrad.modes.search.products import ProductSearch, ShortlistSearch, centred
-from jaxgrad.modes.search.smallest import GROUP
-from jaxgrad.modes.search.walk import TreeSearch
 from jaxgrad.runtime import backend
 from jaxgrad.runtime.placement import host_or_device
 
@@ -52,12 +50,12 @@ def prepare(
     tuning, walker = backend.shift_tuning(), _walker(reference, weights, kernel)
     if walker is None or not _suits_tree(reference):
         has_tiles = _least_rows(reference) == pivots.TILE
-        if walker is TreeSearch and isinstance(kernel, Knn) and has_tiles:
+        if walker is kd_tree.TreeSearch and isinstance(kernel, Knn) and has_tiles:
             return _pivot_search(np.asarray(reference), weights, kernel)
         return _dense_search(reference, weights, kernel), None
     order = spatial_order(reference, reference)
     strips = 1 if isinstance(kernel, Knn) else tuning.wide_strips
-    built = tree.build(*_padded(reference, weights, len(order)), order, strips)
+    built = kd_tree.build(*_padded(reference, weights, len(order)), order, strips)
     return walker(built), order
 
 
@@ -70,7 +68,7 @@ def spatial_order(rows: Table, reference: Table) -> Table:
     """Return a permutation that puts near rows together. It may end with indices of padding."""
     if not _suits_tree(reference):
         return pivots.cells(np.asarray(rows)).order
-    return tree.spatial_order(_with_far_rows(rows, max(power_of_two(len(rows)), _FEWEST_ROWS)))
+    return kd_tree.spatial_order(_with_far_rows(rows, max(power_of_two(len(rows)), _FEWEST_ROWS)))
 
 
 def _suits_tree(reference: Table) -> bool:
@@ -81,10 +79,10 @@ def _suits_tree(reference: Table) -> bool:
 
 def _walker(
     reference: Table, weights: np.ndarray | None, kernel: Kernel
-) -> Callable[[tree.Tree], Search] | None:
+) -> Callable[[kd_tree.Tree], Search] | None:
     """Return the search that walks a tree on this device, if there is one."""
     if backend.on_cpu():
-        return TreeSearch
+        return kd_tree.TreeSearch
     # Pallas lowers only some operations, so a user's function stays with XLA.
     if _may_fuse(reference, weights, kernel) and not isinstance(kernel, Custom | OnSphere):
         from jaxgrad.modes.search.warp_walk import WarpSearch

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgrad.metrics.euclidean import Position
-from jaxgrad.modes.search.dense import DenseSearch
+from jaxgrad.modes.search.brute_force import DenseSearch
 from jaxgrad.modes.search.products import Centred, centred, product_error
 from jaxgrad.runtime.native import at, call_natively, put
 

@@ -15,14 +15,14 @@ from jax import Array
 from jaxgrad.data.tables import Table
 from jaxgrad.metrics.euclidean import FAR, Position, mean_pull
 from jaxgrad.modes.kernels import Kernel
-from jaxgrad.modes.search.dense import (
+from jaxgrad.modes.search.brute_force import (
     DenseSearch,
     Distances,
     block_size,
     map_chosen,
+    smallest,
     weigh,
 )
-from jaxgrad.modes.search.smallest import smallest
 from jaxgrad.runtime import backend
 from jaxgrad.runtime.placement import host_or_device
 

@@ -15,9 +15,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgrad.data.padding import round_up
 from jaxgrad.metrics.euclidean import FAR, Position
-from jaxgrad.modes.search.dense import DenseSearch
+from jaxgrad.modes.search.brute_force import DenseSearch, smallest, take
 from jaxgrad.modes.search.products import middle, sample
-from jaxgrad.modes.search.smallest import smallest, take
 from jaxgrad.runtime.programs import jitted
 
 # A thread block multiplies _ROWS rows by _POINTS points at a time, _DEPTH columns deep.

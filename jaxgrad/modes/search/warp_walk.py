@@ -20,9 +20,8 @@ from jaxlib.mlir.dialects import llvm
 
 from jaxgrad.metrics.euclidean import Position
 from jaxgrad.modes.kernels import Kernel
+from jaxgrad.modes.search.kd_tree import Tree, Walk
 from jaxgrad.modes.search.lanes import WIDTH
-from jaxgrad.modes.search.tree import Tree
-from jaxgrad.modes.search.walk import Walk
 from jaxgrad.runtime import backend
 
 _WARPS_IN_BLOCK = 4

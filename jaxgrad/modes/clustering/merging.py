@@ -7,8 +7,8 @@ import numpy as np
 from scipy.cluster.hierarchy import ward
 from scipy.spatial.distance import squareform
 
-from jaxgrad.modes.basins import Landscape, Texture
-from jaxgrad.modes.indexes import Index
+from jaxgrad.modes.clustering.basins import Landscape, Texture
+from jaxgrad.modes.search.indexes import Index
 
 # Sets `_noise_depth` so that 1 or 2 in 100 samples from a Gaussian or a uniform cube are split.
 _DEPTH = 2.5

@@ -14,9 +14,8 @@ from scipy.sparse.csgraph import minimum_spanning_tree
 from scipy.special import digamma, polygamma
 
 from jaxgrad.metrics.space import check_size
-from jaxgrad.modes.blockwise import distinct
-from jaxgrad.modes.indexes import Index
-from jaxgrad.modes.rounding import unrounded
+from jaxgrad.modes.clustering.rounding import unrounded
+from jaxgrad.modes.search.indexes import Index, distinct
 
 # Neighbours held at once in float64 and int64.
 _CELLS = 1 << 21

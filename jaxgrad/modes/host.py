@@ -15,10 +15,9 @@ import numpy as np
 from jaxgrad.metrics.space import Geometry
 from jaxgrad.modes import loop
 from jaxgrad.modes.arguments import Options
-from jaxgrad.modes.blockwise import in_blocks, keys
 from jaxgrad.modes.density import Units, default_k, make_kernel, make_tolerance
-from jaxgrad.modes.indexes import Index, PairIndex, TreeIndex
 from jaxgrad.modes.kernels import Kernel
+from jaxgrad.modes.search.indexes import Index, PairIndex, TreeIndex, in_blocks, keys
 from jaxgrad.reporting import progress_bar
 
 # A shortlist has k rows and these, and grows by this factor for the points that it fails.

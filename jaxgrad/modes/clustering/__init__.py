@@ -1,0 +1,1 @@
+"""From shifted points to clusters: basins of attraction, merged by their persistence."""
