@@ -10,8 +10,7 @@ import numpy as np
 from jaxgrad.data.columns import is_frame
 from jaxgrad.data.padding import power_of_two
 from jaxgrad.metrics.containers import like, read_numbers
-from jaxgrad.metrics.custom import ROUNDING, Metric, checked, not_one_number
-from jaxgrad.metrics.medoid import medoids
+from jaxgrad.metrics.custom import ROUNDING, Metric, checked, medoids, not_one_number
 from jaxgrad.metrics.space import Data, Geometry
 from jaxgrad.metrics.tiles import Tiled, map_rows
 from jaxgrad.runtime.capture import capture

@@ -1,19 +1,23 @@
 """Time series under dynamic time warping, whose average is the barycentre (DBA)."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
-from jaxgrad.data.checks import check_count
+from jaxgrad.data.checks import check_count, describe_rows
 from jaxgrad.data.padding import power_of_two, round_up
-from jaxgrad.metrics import warping
-from jaxgrad.metrics.series import lengths, read_series
+from jaxgrad.data.tables import as_table
+from jaxgrad.metrics.containers import float_type, precision_of, read_numbers
 from jaxgrad.metrics.space import MOST_BYTES, Data, Geometry, check_size
 from jaxgrad.runtime import backend
+from jaxgrad.runtime.native import at, call_natively, put
 from jaxgrad.runtime.programs import jitted
 
 # Lengths are padded to a multiple of this, so that similar ones share their programs.
@@ -25,7 +29,9 @@ _LEAST_EXPONENT = -120
 # The fewest pairs that are aligned side by side, and the most such groups in one call.
 _LEAST_LANES, _MOST_GROUPS = 32, 8
 
-_in_groups = jitted(warping.in_groups, ["job"], lambda _: backend.shift_tuning().options)
+# The step by which the best path enters a cell. The first wins a tie.
+_DIAGONAL, _DOWN, _RIGHT = 0, 1, 2
+_FORMS = "Pass an array shaped (series, time) or (series, time, channel), or a list of series."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +54,7 @@ class DTW:
             object.__setattr__(self, "window", check_count("window", self.window, least=0))
 
     def read(self, name: str, given: Any) -> Data:
-        data = read_series(name, given)
+        data = _read_series(name, given)
         self._path_bytes(name, data.rows)  # type: ignore[arg-type]
         return data
 
@@ -57,7 +63,7 @@ class DTW:
         scale = 2.0 ** -max(math.frexp(np.nanmax(np.abs(reference)))[1], _LEAST_EXPONENT)
 
         def measure(points: np.ndarray, rows: np.ndarray, i: Any, j: Any) -> np.ndarray:
-            batches = self._align(warping.costs, scale, points, rows, i, j)
+            batches = self._align(_squared_distances, scale, points, rows, i, j)
             found = np.concatenate([costs.ravel() for _, costs in batches])[: len(i)]
             return np.sqrt(found, dtype=np.float64) / scale
 
@@ -72,7 +78,7 @@ class DTW:
             i, slot = np.nonzero(weights)
             j, shares, own = members[i, slot], weights[i, slot], points.reshape(-1, points.shape[2])
             sums, totals = np.zeros(own.shape), np.zeros(len(own))
-            for first, (here, there) in self._align(warping.paths, scale, points, reference, i, j):
+            for first, (here, there) in self._align(_warping_paths, scale, points, reference, i, j):
                 group, _, lane = cells = np.nonzero(here >= 0)
                 pair = first + group * here.shape[2] + lane
                 times = i[pair] * points.shape[1] + here[cells]
@@ -96,7 +102,7 @@ class DTW:
         return time, min(power_of_two(int(2 * self.window + 1 + spread)), time)
 
     def _path_bytes(self, name: str, series: np.ndarray) -> int:
-        time, width = self._band(*[lengths(series)] * 2)
+        time, width = self._band(*[_lengths(series)] * 2)
         check_size(
             size := time * width * _LEAST_LANES,
             f"{name} has series of {series.shape[1]:,} steps, whose alignments",
@@ -114,7 +120,7 @@ class DTW:
         j: np.ndarray,
     ) -> Iterator[tuple[int, Any]]:
         """Yield `function` of the pairs `points[i]`, `rows[j]` in batches, and their starts."""
-        sizes, tuning = (lengths(points), lengths(rows)), backend.shift_tuning()
+        sizes, tuning = (_lengths(points), _lengths(rows)), backend.shift_tuning()
         time, width = self._band(*sizes)
         fitting = power_of_two(tuning.distance_bytes // (2 * time * width) + 1)
         lanes = max(min(tuning.series_lanes, fitting), _LEAST_LANES)
@@ -124,7 +130,7 @@ class DTW:
         for first in range(0, len(i), math.prod(shape)):
             places = first + np.arange(math.prod(shape)).reshape(shape)
             chosen = i.take(places, mode="clip"), j.take(places, mode="clip")
-            pairs = warping.Pairs(
+            pairs = _SeriesPairs(
                 *(each[which] for each, which in zip(series, chosen, strict=True)),
                 *(
                     each[which] * (places < len(i))
@@ -132,7 +138,7 @@ class DTW:
                 ),
             )
             with jax.enable_x64(points.dtype == np.float64):
-                found = jax.device_get(_in_groups(pairs, window, (function, width)))
+                found = jax.device_get(_align_groups(pairs, window, (function, width)))
             yield first, found
 
 
@@ -143,3 +149,165 @@ def _scaled(series: np.ndarray, scale: float, time: int) -> np.ndarray:
         series[:, :time], scale, result[:, : series.shape[1]], where=~np.isnan(series[:, :time])
     )
     return result
+
+
+class _SeriesPairs(NamedTuple):
+    """Series shaped (time, channel, lane), and their lengths. An idle lane has lengths of 0."""
+
+    first: Array
+    second: Array
+    first_length: Array
+    second_length: Array
+
+
+def _squared_distances(pairs: _SeriesPairs, window: Array | None, width: int) -> Array:
+    """Return each lane's squared distance. `width` covers every lane's band."""
+    return _fill(pairs, window, width, None)[0]
+
+
+def _warping_paths(pairs: _SeriesPairs, window: Array | None, width: int) -> tuple[Array, Array]:
+    """Return the cells (i, j) of each lane's best path, shaped (steps, lane); then i is -1."""
+    time, _, lanes = pairs.first.shape
+    _, entries = _fill(pairs, window, width, jnp.zeros((time, width, lanes), jnp.int8))
+    lane, start = jnp.arange(lanes, dtype=jnp.int32), _band_start(pairs, window, width)
+
+    def back(cell: tuple[Array, Array], _: None) -> tuple[Any, Any]:
+        i, j = cell
+        entry = entries.at[jnp.maximum(i, 0), j - start(i), lane].get(mode="clip")
+        return (jnp.maximum(i - (entry != _RIGHT), -1), j - (entry != _DOWN)), cell
+
+    last = pairs.first_length - 1, pairs.second_length - 1
+    return lax.scan(back, last, length=2 * time - 1)[1]
+
+
+def _in_groups(
+    groups: _SeriesPairs, window: Array | None, job: tuple[Callable[..., Any], int]
+) -> Any:
+    """Align groups of pairs, with series shaped (group, lane, time, channel).
+
+    The `job` is `_squared_distances` or `_warping_paths`, and the width of the band.
+    """
+    function, width = job
+
+    def each(groups: _SeriesPairs, window: Array | None) -> Any:
+        return lax.map(lambda pairs: function(pairs, window, width), groups)
+
+    first, second = (jnp.moveaxis(series, 1, -1) for series in groups[:2])
+    groups = groups._replace(first=first, second=second)
+    return call_natively(each, groups, window) if backend.on_cpu() else each(groups, window)
+
+
+_align_groups = jitted(_in_groups, ["job"], lambda _: backend.shift_tuning().options)
+
+
+def _band_start(pairs: _SeriesPairs, window: Array | None, width: int) -> Callable[[Array], Array]:
+    """Return the function from a row to the first column that is stored of it."""
+    if window is None:
+        return jnp.zeros_like
+    lag = window + jnp.maximum(pairs.first_length - pairs.second_length, 0).max()
+    return lambda i: jnp.clip(i - lag, 0, len(pairs.second) - width)
+
+
+def _fill(pairs: _SeriesPairs, window: Array | None, width: int, entries: Any) -> tuple[Array, Any]:
+    """Return the last cell of each lane, and if `entries` is given how each cell was entered."""
+    first, second, first_length, second_length = pairs
+    start, longest = _band_start(pairs, window, width), second_length.max()
+    # One column of infinity on either side of the band.
+    blank = jnp.full((width + 2, first.shape[-1]), jnp.inf, first.dtype)
+
+    def fill_row(i: Array, state: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
+        above, last, entries = state
+        here, offset, shift = at(first, i), start(i), start(i) - start(i - 1)
+
+        def fill_cell(t: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            row, left = state
+            cost = _squared_length(here - at(second, offset + t))
+            if window is not None:
+                lead, extra = offset + t - i, second_length - first_length
+                inside = (lead >= jnp.minimum(extra, 0) - window) & (
+                    lead <= jnp.maximum(extra, 0) + window
+                )
+                cost = jnp.where(inside, cost, jnp.inf)
+            before = jnp.minimum(at(above, t + shift), at(above, t + shift + 1))
+            cell = cost + jnp.minimum(before, left)
+            return put(row, t + 1, cell), cell
+
+        count = jnp.minimum(longest - offset, width)
+        row, _ = lax.fori_loop(jnp.int32(0), count, fill_cell, (blank, blank[0]))
+        ends = jnp.take_along_axis(row, (second_length - offset)[None], axis=0, mode="clip")[0]
+        if entries is not None:
+            diagonal, up = (lax.dynamic_slice_in_dim(above, shift + s, width) for s in (0, 1))
+            sideways = jnp.where(up <= row[:width], jnp.int8(_DOWN), jnp.int8(_RIGHT))
+            entry = jnp.where(diagonal <= jnp.minimum(up, row[:width]), _DIAGONAL, sideways)
+            entries = put(entries, i, entry)
+        return row, jnp.where(i == first_length - 1, ends, last), entries
+
+    begun = blank.at[0].set(0), blank[0], entries
+    return lax.fori_loop(jnp.int32(0), first_length.max(), fill_row, begun)[1:]
+
+
+def _squared_length(gaps: Array) -> Array:
+    # A reduction would be a loop of its own; a few terms join the cell's other arithmetic.
+    if len(gaps) > 8:
+        return jnp.square(gaps).sum(axis=0)
+    return functools.reduce(jnp.add, (gap * gap for gap in gaps))
+
+
+def _read_series(name: str, given: Any) -> Data:
+    """Return the series of an array or a frame, or of a list in which they may differ in length."""
+    if isinstance(given, list | tuple) or getattr(given, "ndim", None) == 1:
+        entries = list(given)
+        if entries and all(hasattr(each, "__len__") for each in entries):
+            return _read_list(name, entries)
+    try:
+        data = read_numbers(name, given, series=True)
+    except ValueError as error:
+        if "NaN" in str(error):
+            error.args = (f"{error} If NaN pads shorter series, pass a list of them without it.",)
+        raise
+    if len(data.shape) > 2:
+        raise ValueError(f"{name} has {len(data.shape) + 1} axes. {_FORMS}")
+    rows = np.asarray(data.rows).reshape(len(data.rows), data.shape[0], -1)
+    return data._replace(rows=rows, shape=rows.shape[2:])
+
+
+def _lengths(series: np.ndarray) -> np.ndarray:
+    """Return the number of time steps in each series."""
+    return np.count_nonzero(~np.isnan(series[:, :, 0]), axis=1).astype(np.int32)
+
+
+def _read_list(name: str, entries: list[Any]) -> Data:
+    flat = np.ndim(entries[0]) == 1
+    tables = [
+        np.asarray(
+            as_table(f"{name}[{i}]", np.asanyarray(each)[:, None] if np.ndim(each) == 1 else each)
+        )
+        for i, each in enumerate(entries)
+    ]
+    if len(channels := {table.shape[1] for table in tables}) > 1:
+        raise ValueError(
+            f"{name} has series with {' and '.join(map(str, sorted(channels)[:2]))} channels. "
+            "Shape each one (time, channel), with the same channels."
+        )
+    if bad := [i for i, table in enumerate(tables) if not np.isfinite(table).all()]:
+        raise ValueError(
+            f"{name} has NaN or inf in a series ({describe_rows(len(bad), bad[0])}). "
+            "Drop or impute those values."
+        )
+    shape = (len(tables), max(map(len, tables)), tables[0].shape[1])
+    dtype = np.result_type(*{float_type(each) for each in entries})
+    check_size(
+        int(np.prod(shape)) * precision_of(dtype).itemsize,
+        f"{name} has a series of {shape[1]:,} steps, and padding all {shape[0]:,} to that length",
+        "Cut or resample the longest series.",
+    )
+    rows = np.full(shape, np.nan, precision_of(dtype))
+    for row, table in zip(rows, tables, strict=True):
+        row[: len(table)] = table
+
+    def as_given(ends: np.ndarray) -> list[Any]:
+        values = (ends[:, :, 0] if flat else ends).astype(dtype)
+        series = [each[:length] for each, length in zip(values, _lengths(ends), strict=True)]
+        return series if hasattr(entries[0], "shape") else [each.tolist() for each in series]
+
+    return Data(rows, shape[2:], rows.dtype, as_given, None)

@@ -8,8 +8,7 @@ import numpy as np
 
 from jaxgrad.data.columns import is_frame
 from jaxgrad.metrics.arrays import Arrays
-from jaxgrad.metrics.custom import Metric, checked, not_one_number
-from jaxgrad.metrics.medoid import medoids
+from jaxgrad.metrics.custom import Metric, checked, medoids, not_one_number
 from jaxgrad.metrics.space import Data, Geometry, check_size
 
 # A float64 distance, and whether it is known yet.
