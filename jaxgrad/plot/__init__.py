@@ -3,9 +3,9 @@
 Matplotlib is loaded by the first call, so this package imports without it.
 """
 
-from jaxgrad.plot.boundary import decision_boundary
-from jaxgrad.plot.history import convergence
-from jaxgrad.plot.paths import descent
-from jaxgrad.plot.trails import shift
+from jaxgrad.plot.convergence import convergence
+from jaxgrad.plot.decision_boundary import decision_boundary
+from jaxgrad.plot.descent import descent
+from jaxgrad.plot.shift import shift
 
 __all__ = ["convergence", "decision_boundary", "descent", "shift"]

@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import Array
 
+from jaxgrad.data.stores import Resident, Store
+from jaxgrad.optimize.objective import Objective, make_objective
+from jaxgrad.optimize.pytrees import layout_of
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.status import Status
 from jaxgrad.plot.canvas import INK, add_legend, frame_around, name_axes, open_axes
-from jaxgrad.plot.runs import drawable, marker_for, named, trace_of
-from jaxgrad.plot.samples import some_steps
-from jaxgrad.plot.surface import Surface, surface_of
+from jaxgrad.plot.inputs import (
+    drawable,
+    marker_for,
+    named_runs,
+    sample_note,
+    sample_rows,
+    sample_steps,
+    trace_of,
+)
+from jaxgrad.runtime.programs import jitted
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -26,9 +38,17 @@ _CURVE_POINTS = 400
 _FOLLOWED = 2.5
 # The share of the picture below each contour. Bands thin toward both ends, where an optimum lies.
 _SHARES = (1 - np.cos(np.linspace(0, np.pi, 19))) / 2
+# The mean over this many rows of data is within about 1% of a row's spread from that over all.
+_MOST_ROWS = 10_000
+# Numbers read by one compiled call, which bounds its memory, and the most points that it takes.
+_CALL_NUMBERS, _CALL_POINTS = 1 << 21, 2048
+# How closely the function must give a result's value again, as a share of it and of the first one.
+_RELATIVE, _OF_START = 1e-2, 1e-5
+# The first steps are enough to tell a function from its square.
+_PROBED_STEPS = 4
 
 
-class Path(NamedTuple):
+class _DescentPath(NamedTuple):
     """The steps to draw, shaped (steps, entries of x), and how many of them the frame must hold."""
 
     points: np.ndarray
@@ -56,7 +76,7 @@ def descent(
             or a dict of them gives a path each, and a legend.
         ax: The axes to draw on. By default, those of a new figure.
     """
-    runs = named("result", result)
+    runs = named_runs("result", result)
     paths = {name: _path(run) for name, run in runs.items()}
     first, path = next(zip(runs.values(), paths.values(), strict=True))
     names = _entry_names(first.x)
@@ -67,7 +87,7 @@ def descent(
     # The run may have been made under `enable_x64`, and be drawn outside it.
     is_double = np.float64 in (first.value.dtype, jax.dtypes.canonicalize_dtype(float))
     with jax.enable_x64(is_double):
-        surface = surface_of(fun, args, data, first, path.points, path.values)
+        surface = _surface_of(fun, args, data, first, path.points, path.values)
         axes = open_axes(ax)
         if len(names) == 1:
             _draw_curve(axes, surface, low[0], high[0])
@@ -84,7 +104,7 @@ def descent(
     return axes
 
 
-def _path(result: Any) -> Path:
+def _path(result: Any) -> _DescentPath:
     if not isinstance(result, Result):
         raise TypeError(f"result is {type(result).__name__}. Pass the Result of a solver.")
     trace = trace_of("result", result)
@@ -95,7 +115,7 @@ def _path(result: Any) -> Path:
         )
     if trace.x is None:
         raise ValueError("result has a trace of values only. Pass trace=True to the solver.")
-    steps = some_steps(len(trace.value))
+    steps = sample_steps(len(trace.value))
     leaves = [leaf[steps].reshape(len(steps), -1) for leaf in jax.tree.leaves(trace.x)]
     points, values = drawable(np.hstack(leaves)), drawable(trace.value[steps])
     distances = np.abs(points - points[0]).max(axis=1)
@@ -106,7 +126,7 @@ def _path(result: Any) -> Path:
         best = np.argmin(np.nan_to_num(np.abs(values - float(result.value)), nan=np.inf))
         reach = _FOLLOWED * np.nanmax(distances[: max(int(best), 1) + 1])
     framed = int(np.logical_and.accumulate(distances <= reach).sum())
-    return Path(points[: framed + 1], values[: framed + 1], framed, diverged)
+    return _DescentPath(points[: framed + 1], values[: framed + 1], framed, diverged)
 
 
 def _entry_names(x: Any) -> list[str]:
@@ -118,7 +138,7 @@ def _entry_names(x: Any) -> list[str]:
     return names
 
 
-def _draw_curve(ax: Axes, surface: Surface, low: float, high: float) -> None:
+def _draw_curve(ax: Axes, surface: _Surface, low: float, high: float) -> None:
     grid = np.linspace(low, high, _CURVE_POINTS)
     ax.plot(grid, surface(grid[:, None]), color="0.6", linewidth=2)
     if surface.is_residual:
@@ -127,7 +147,7 @@ def _draw_curve(ax: Axes, surface: Surface, low: float, high: float) -> None:
     ax.set(xlim=(low, high), ylim=ax.get_ylim())
 
 
-def _draw_contours(ax: Axes, surface: Surface, low: np.ndarray, high: np.ndarray) -> None:
+def _draw_contours(ax: Axes, surface: _Surface, low: np.ndarray, high: np.ndarray) -> None:
     from matplotlib import colormaps
 
     side = int(np.clip((_GRID_NUMBERS / surface.cost) ** 0.5, _LEAST_SIDE, _MOST_SIDE))
@@ -154,3 +174,99 @@ def _draw_path(ax: Any, places: np.ndarray, *, has_end: bool) -> Any:
     if has_end:
         ax.scatter(*places[-1], s=160, marker="*", color=colour, edgecolor=INK, lw=0.6, zorder=4)
     return line
+
+
+class _Surface(NamedTuple):
+    """What to draw under a path."""
+
+    objective: Objective
+    label: str
+    # Whether this is a single residual, drawn with its sign so that its roots show.
+    is_residual: bool
+
+    @property
+    def cost(self) -> int:
+        """How many numbers one evaluation reads."""
+        return _cost(self.objective)
+
+    def __call__(self, points: np.ndarray) -> np.ndarray:
+        return _evaluate(self.objective, points)[int(self.objective.squares)]
+
+
+def _surface_of(
+    fun: Callable[..., Any],
+    args: Any,
+    data: Any,
+    result: Result,
+    path: np.ndarray,
+    values: np.ndarray,
+) -> _Surface:
+    """Return `fun` as the solver read it, given the flat `path` of `result` and its `values`."""
+    layout, has_aux = layout_of(result.x), result.aux is not None
+    objective = make_objective(
+        fun, layout, args, data, has_aux=has_aux, sign=1, squares=True, exact=True, may_stream=True
+    )
+    is_single = objective.outputs == 1
+    probed = path[:_PROBED_STEPS], values[:_PROBED_STEPS]
+    squares = _was_squared(objective, result, *probed) or not is_single
+    is_residual = squares and is_single and data is None
+    label = "residual" if is_residual else "sum of squares" if squares else "value"
+    if data is not None:
+        rows = sample_rows(objective.rows, _MOST_ROWS)
+        label = f"mean {label}\n{sample_note(len(rows), objective.rows, 'rows')}".strip()
+        sample = Resident(_rows_at(objective.data, rows), (len(rows),))
+        objective = dataclasses.replace(objective, data=sample)
+    objective = dataclasses.replace(objective, squares=squares and not is_residual)
+    return _Surface(objective, label, is_residual)
+
+
+def _was_squared(
+    objective: Objective, result: Result, path: np.ndarray, values: np.ndarray
+) -> bool:
+    """A result does not name its solver, so see which reading of the function gives its values."""
+    end = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(result.x)])
+    eps, value = np.finfo(objective.layout.dtype).eps, float(result.value)
+    evaluated = _evaluate(objective, np.vstack([path, end, end * (1 + eps**0.5)]))
+    along, at_end, nearby = evaluated[:, :-2], evaluated[:, -2], evaluated[:, -1]
+    # Only the last value is sure to be over all the rows: a minibatch run's others are not.
+    # A value near zero may be all rounding, which is less than a small move changes it by.
+    noise = np.nan_to_num(np.abs(nearby - at_end)) + _OF_START * np.nan_to_num(abs(values[0]))
+    fits = np.abs(at_end - value) <= _RELATIVE * abs(value) + noise + eps
+    if not fits.any() and np.isfinite(drawable(value)):
+        raise ValueError(
+            f"fun does not give result.value ({value:.6g}) at result.x. "
+            "Pass the fun, args and data that the solver was given."
+        )
+    if fits[0] != fits[1]:
+        return bool(fits[1])
+    plain, squared = np.nansum(np.abs(along - values), axis=1)
+    # In a tie every value was 0 or 1, and only the method is left to go by.
+    return bool(squared < plain or "lm" in result.state)
+
+
+def _cost(objective: Objective) -> int:
+    rows = objective.data and objective.data.arrays
+    leaves = jax.tree.leaves((objective.function, objective.args, rows))
+    return max(sum(map(np.size, leaves)), 1)
+
+
+def _evaluate(objective: Objective, points: np.ndarray) -> np.ndarray:
+    """Return the function's output and its sum of squares, shaped (2, points)."""
+    size = int(np.clip(_CALL_NUMBERS // _cost(objective), 1, _CALL_POINTS))
+    # Calls of one size, and one setting of `squares`, share a compiled program.
+    objective = dataclasses.replace(objective, squares=True)
+    with np.errstate(over="ignore"):
+        padded = np.pad(points, [(0, -len(points) % size), (0, 0)], "edge")
+        calls = padded.astype(objective.layout.dtype).reshape(-1, size, points.shape[1])
+    return drawable(np.hstack([_read(objective, call) for call in calls])[:, : len(points)])
+
+
+@jitted
+def _rows_at(data: Store, rows: Array) -> Any:
+    return data.at(rows)
+
+
+@jitted
+def _read(objective: Objective, points: Array) -> tuple[Array, Array]:
+    plain = dataclasses.replace(objective, squares=False)
+    return jax.vmap(plain.value)(points), jax.vmap(objective.value)(points)

@@ -11,7 +11,7 @@ from jaxgrad.data.columns import is_frame, is_pandas
 from jaxgrad.data.tables import is_sparse
 from jaxgrad.data.vectors import as_vector
 from jaxgrad.plot.canvas import INK, add_legend, frame_around, name_axes, open_axes
-from jaxgrad.plot.samples import as_floats, axis_names, read_rows, share, some_rows
+from jaxgrad.plot.inputs import as_floats, axis_names, read_rows, sample_note, sample_rows
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -40,15 +40,15 @@ def decision_boundary(model: Any, X: Any, y: Any, *, ax: Axes | None = None) -> 
     table, names = _read_table(X)
     classes = np.asarray(model.classes_).tolist()
     members = _members(np.asarray(as_vector("y", y, len(table))), classes)
-    rows = np.union1d(some_rows(len(table)), np.hstack([each[:_LEAST_ROWS] for each in members]))
+    rows = np.union1d(sample_rows(len(table)), np.hstack([each[:_LEAST_ROWS] for each in members]))
     low, high = frame_around(table[rows], 0.06)
     grid = np.meshgrid(*np.linspace(low, high, _GRID_SIDE).T)
-    chances = model.predict_proba(_like(X, np.stack(grid, axis=-1).reshape(-1, 2)))
-    chances = np.asarray(chances, float).reshape(_GRID_SIDE, _GRID_SIDE, -1)
+    probabilities = model.predict_proba(_like(X, np.stack(grid, axis=-1).reshape(-1, 2)))
+    probabilities = np.asarray(probabilities, float).reshape(_GRID_SIDE, _GRID_SIDE, -1)
 
     axes = open_axes(ax)
     colours = _colours(len(classes))
-    _draw_regions(axes, grid, chances, colours)
+    _draw_regions(axes, grid, probabilities, colours)
     size = np.clip(8000 / len(rows), 7, 26)
     dots = {}
     for label, own, colour in zip(classes, members, colours, strict=True):
@@ -58,7 +58,7 @@ def decision_boundary(model: Any, X: Any, y: Any, *, ax: Axes | None = None) -> 
         )
     axes.set(xlim=(low[0], high[0]), ylim=(low[1], high[1]))
     name_axes(axes, names)
-    add_legend(axes, dots, share(len(rows), len(table), "rows"))
+    add_legend(axes, dots, sample_note(len(rows), len(table), "rows"))
     return axes
 
 
@@ -83,10 +83,10 @@ def _members(y: np.ndarray, classes: list[Any]) -> list[np.ndarray]:
     except TypeError:  # The missing value of pandas is neither equal nor unequal.
         raise ValueError("y has missing labels. Drop those rows from X and y.") from None
     known = np.bincount(np.hstack(members), minlength=len(y))
-    if len(strangers := np.flatnonzero(known == 0)):
+    if len(unknown := np.flatnonzero(known == 0)):
         raise ValueError(
-            f"y has labels that the model does not know, such as {y[strangers].tolist()[0]!r} "
-            f"({describe_rows(len(strangers), strangers[0])}). Pass labels from {classes}."
+            f"y has labels that the model does not know, such as {y[unknown].tolist()[0]!r} "
+            f"({describe_rows(len(unknown), unknown[0])}). Pass labels from {classes}."
         )
     return members
 
@@ -112,10 +112,10 @@ def _colours(count: int) -> np.ndarray:
     return colormaps["turbo"](np.linspace(0.05, 0.95, count))
 
 
-def _draw_regions(ax: Axes, grid: Any, chances: np.ndarray, colours: np.ndarray) -> None:
-    """`chances` is shaped (grid rows, grid columns, classes)."""
-    (x, y), winners = grid, chances.argmax(axis=-1)
-    second, first = np.moveaxis(np.sort(chances, axis=-1)[..., -2:], -1, 0)
+def _draw_regions(ax: Axes, grid: Any, probabilities: np.ndarray, colours: np.ndarray) -> None:
+    """`probabilities` is shaped (grid rows, grid columns, classes)."""
+    (x, y), winners = grid, probabilities.argmax(axis=-1)
+    second, first = np.moveaxis(np.sort(probabilities, axis=-1)[..., -2:], -1, 0)
     pixels = colours[winners]
     pixels[..., 3] = _SHADE * (first - second)
     extent = (x.min(), x.max(), y.min(), y.max())
@@ -124,7 +124,7 @@ def _draw_regions(ax: Axes, grid: Any, chances: np.ndarray, colours: np.ndarray)
     for number in np.unique(winners)[:-1]:
         rival = np.where(winners == number, second, first)
         own, other = np.log(
-            np.maximum(np.stack([chances[..., number], rival]), np.finfo(float).tiny)
+            np.maximum(np.stack([probabilities[..., number], rival]), np.finfo(float).tiny)
         )
         # Log-odds are linear, so a line placed between grid points by them is straight.
         ax.contour(x, y, own - other, [0], colors=INK, linewidths=1)

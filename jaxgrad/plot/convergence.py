@@ -8,8 +8,7 @@ import numpy as np
 
 from jaxgrad.optimize.result import Result
 from jaxgrad.plot.canvas import add_legend, name_axes, open_axes
-from jaxgrad.plot.runs import drawable, marker_for, named, trace_of
-from jaxgrad.plot.samples import some_steps
+from jaxgrad.plot.inputs import drawable, marker_for, named_runs, sample_steps, trace_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
 _WIDE_RANGE = 100
 
 
-class History(NamedTuple):
+class _LossCurve(NamedTuple):
     values: np.ndarray
     unit: str
     measure: str
@@ -32,12 +31,12 @@ def convergence(result_or_model: Any, *, ax: Axes | None = None) -> Axes:
             log-likelihood is drawn. A list or a dict of them gives a line each, and a legend.
         ax: The axes to draw on. By default, those of a new figure.
     """
-    runs = named("result_or_model", result_or_model)
+    runs = named_runs("result_or_model", result_or_model)
     histories = {name: _history(run) for name, run in runs.items()}
     axes = open_axes(ax)
     lines = {}
     for name, (values, _, _) in histories.items():
-        steps = some_steps(len(values))
+        steps = sample_steps(len(values))
         (lines[name],) = axes.plot(steps, values[steps], marker=marker_for(len(steps)))
     values, units, measures = zip(*histories.values(), strict=True)
     _choose_scale(axes, values)
@@ -47,16 +46,16 @@ def convergence(result_or_model: Any, *, ax: Axes | None = None) -> Axes:
     return axes
 
 
-def _history(run: Any) -> History:
+def _history(run: Any) -> _LossCurve:
     if isinstance(run, Result):
-        return History(drawable(trace_of("result_or_model", run).value), "step", "value")
+        return _LossCurve(drawable(trace_of("result_or_model", run).value), "step", "value")
     if not hasattr(run, "log_likelihoods_"):
         raise TypeError(
             f"result_or_model is a {type(run).__name__} with no history. Pass the Result of a "
             "solver, or a LogisticRegression after its fit; of a pipeline, pass pipeline[-1]."
         )
     unit = "epoch" if getattr(run, "solver", None) == "sgd" else "step"
-    return History(drawable(run.log_likelihoods_), unit, "mean log-likelihood")
+    return _LossCurve(drawable(run.log_likelihoods_), unit, "mean log-likelihood")
 
 
 def _choose_scale(ax: Axes, runs: tuple[np.ndarray, ...]) -> None:

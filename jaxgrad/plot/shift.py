@@ -9,7 +9,14 @@ import numpy as np
 from jaxgrad.data.columns import is_frame
 from jaxgrad.modes import Shift
 from jaxgrad.plot.canvas import INK, LITERAL, add_legend, name_axes, open_axes
-from jaxgrad.plot.samples import as_floats, axis_names, read_rows, share, some_rows, some_steps
+from jaxgrad.plot.inputs import (
+    as_floats,
+    axis_names,
+    read_rows,
+    sample_note,
+    sample_rows,
+    sample_steps,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -42,7 +49,7 @@ def shift(shift: Shift, points: Any, *, ax: Axes | None = None) -> Axes:
             "Pass the points that mode_shift was given."
         )
     is_flat = _read("points", points, np.arange(1))[0].shape in ((1,), (2,), (3,))
-    rows = some_rows(count, _MOST_TRAILS if is_flat else _MOST_SERIES)
+    rows = sample_rows(count, _MOST_TRAILS if is_flat else _MOST_SERIES)
     starts, ends = _read("points", points, rows), _read("shift", shift.points, rows)
     for start, end in zip(starts, ends, strict=True):
         if start.shape != end.shape:
@@ -52,13 +59,15 @@ def shift(shift: Shift, points: Any, *, ax: Axes | None = None) -> Axes:
             )
     if not is_flat or len({start.shape for start in starts}) > 1:
         names = axis_names(points, 0) if len(starts[0]) <= _NAMED_TIMES else []
-        return _draw_series(ax, starts, ends, names, share(len(rows), count, "series"))
+        return _draw_series(ax, starts, ends, names, sample_note(len(rows), count, "series"))
     stages = [starts, ends]
     if shift.trace is not None:
-        steps = some_steps(len(shift.trace), _TRAIL_STEPS).tolist()
+        steps = sample_steps(len(shift.trace), _TRAIL_STEPS).tolist()
         stages = [_read("shift", shift.trace[step], rows) for step in steps]
     names = axis_names(points, len(starts[0]))
-    return _draw_points(ax, np.stack(stages, axis=1), names, share(len(rows), count, "points"))
+    return _draw_points(
+        ax, np.stack(stages, axis=1), names, sample_note(len(rows), count, "points")
+    )
 
 
 def _read(name: str, given: Any, rows: np.ndarray) -> list[np.ndarray]:
