@@ -82,9 +82,9 @@ class DTW:
                 group, _, lane = cells = np.nonzero(here >= 0)
                 pair = first + group * here.shape[2] + lane
                 times = i[pair] * points.shape[1] + here[cells]
-                pulls = shares[pair, None] * (reference[j[pair], there[cells]] - own[times])
+                offsets = shares[pair, None] * (reference[j[pair], there[cells]] - own[times])
                 totals += np.bincount(times, shares[pair], len(own))
-                for channel, values in enumerate(pulls.T):
+                for channel, values in enumerate(offsets.T):
                     sums[:, channel] += np.bincount(times, values, len(own))
             moves = sums / np.where(totals > 0, totals, 1)[:, None]
             return (own + moves).astype(points.dtype).reshape(points.shape)

@@ -41,9 +41,9 @@ class Position(NamedTuple):
         """Return the vectors that lead from here to `rows`."""
         return (rows - self.value) - self.residue
 
-    def moved(self, pull: Array) -> "Position":
-        """Return this position plus `pull`, keeping what the sum rounds off (Knuth's two-sum)."""
-        change = self.residue + pull
+    def moved(self, shift: Array) -> "Position":
+        """Return this position plus `shift`, keeping what the sum rounds off (Knuth's two-sum)."""
+        change = self.residue + shift
         value = self.value + change
         applied = value - self.value
         return Position(value, (self.value - (value - applied)) + (change - applied))
@@ -56,7 +56,7 @@ def squared_length(components: Sequence[Array]) -> Array:
     return sum((each * each for each in components), start=components[0] * 0)
 
 
-def mean_pull(weighted_sum: Array, total: Array) -> Array:
+def mean_offset(weighted_sum: Array, total: Array) -> Array:
     """Return the vector to a weighted mean; a point with an empty window stays where it is."""
     return weighted_sum / jnp.where(total == 0, 1, total)
 

@@ -22,7 +22,9 @@ class Manhattan:
 
     def geometry(self, reference: np.ndarray) -> Geometry:
         def average(points: np.ndarray, members: np.ndarray, weights: np.ndarray) -> np.ndarray:
-            return np.column_stack([median(column[members], weights) for column in reference.T])
+            return np.column_stack(
+                [weighted_median(column[members], weights) for column in reference.T]
+            )
 
         tiled, columns = Tiled(Partial(_distance)), reference.shape[1]
         chart = Chart(np.asarray, 1) if columns <= CHART_COLUMNS else None
@@ -31,7 +33,7 @@ class Manhattan:
         )
 
 
-def median(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def weighted_median(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Return each row's weighted median: midway, where two values halve the weight exactly."""
     order = values.argsort(axis=1)
     shares = np.take_along_axis(weights, order, axis=1).cumsum(axis=1)

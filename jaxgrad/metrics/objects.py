@@ -55,16 +55,16 @@ class Objects(NamedTuple):
             f"metric is plain Python, and its distances among {count:,} reference objects",
             "Pass a sample as the reference, or an array with a JAX function.",
         )
-        memory, average = _Memory(self.metric, reference), self.metric.average
+        cache, average = _DistanceCache(self.metric, reference), self.metric.average
 
         def averages(points: np.ndarray, members: np.ndarray, weights: np.ndarray) -> np.ndarray:
             windows = zip(members, weights, weights > 0, strict=True)
             return boxed([average(list(reference[m[real]]), w[real]) for m, w, real in windows])  # type: ignore
 
         return Geometry(
-            memory.distances,
-            memory.paired,
-            averages if average else partial(medoids, memory.distances, reference),
+            cache.distances,
+            cache.paired,
+            averages if average else partial(medoids, cache.distances, reference),
             _CALL_COST,
             threads=1,
         )
@@ -96,7 +96,7 @@ def boxed(entries: list[Any]) -> np.ndarray:
     return np.fromiter(entries, object, len(entries))
 
 
-class _Memory:
+class _DistanceCache:
     """A distance function that remembers its answers for pairs of reference objects."""
 
     def __init__(self, metric: Metric, reference: np.ndarray) -> None:

@@ -86,20 +86,20 @@ class Haversine:
 Sphere = Cosine | Haversine
 
 
-def along_sphere(points: Array, pull: Array) -> Array:
-    """Return the move from each point to where `points + pull` projects onto its sphere.
+def along_sphere(points: Array, shift: Array) -> Array:
+    """Return the move from each point to where `points + shift` projects onto its sphere.
 
-    The result is as exact as `pull` is, however short that is beside the sphere's radius.
+    The result is as exact as `shift` is, however short that is beside the sphere's radius.
     """
 
     def dot(first: Array, second: Array) -> Array:
         return (first * second).sum(axis=1, keepdims=True)
 
     size = dot(points, points)
-    growth = dot(2 * points + pull, pull) / size
-    ratio = jnp.sqrt(dot(points + pull, points + pull) / size)
-    move = (pull - points * (growth / (1 + ratio))) / ratio
-    return jnp.where(ratio > _NO_DIRECTION * jnp.finfo(pull.dtype).eps, move, 0)
+    growth = dot(2 * points + shift, shift) / size
+    ratio = jnp.sqrt(dot(points + shift, points + shift) / size)
+    move = (shift - points * (growth / (1 + ratio))) / ratio
+    return jnp.where(ratio > _NO_DIRECTION * jnp.finfo(shift.dtype).eps, move, 0)
 
 
 def _unit(rows: np.ndarray) -> np.ndarray:

@@ -17,11 +17,11 @@ from jaxgrad.metrics.euclidean import Position
 from jaxgrad.metrics.sphere import Sphere, along_sphere
 from jaxgrad.modes import loop
 from jaxgrad.modes.arguments import Options
-from jaxgrad.modes.density import Units, make_kernel, make_tolerance
-from jaxgrad.modes.kernels import Kernel, Knn, OnSphere
+from jaxgrad.modes.density import WorkingUnits, make_kernel, make_tolerance
+from jaxgrad.modes.kernels import Kernel, KnnKernel, SphericalKernel
 from jaxgrad.modes.search.brute_force import chunk_rows
-from jaxgrad.modes.search.choice import Search, gains_from_float64, prepare, spatial_order
-from jaxgrad.modes.search.indexes import Index, VectorIndex
+from jaxgrad.modes.search.choice import NeighbourSearch, gains_from_float64, prepare, spatial_order
+from jaxgrad.modes.search.indexes import NeighbourIndex, VectorIndex
 from jaxgrad.reporting import progress_bar
 from jaxgrad.runtime import backend
 from jaxgrad.runtime.pacing import paced
@@ -37,24 +37,26 @@ _FEWEST_REAL = 128
 _advance = jitted(loop.advance, options=lambda _: backend.shift_tuning().options)
 
 
-class Mean(NamedTuple):
+class MeanUpdate(NamedTuple):
     """The mover to a weighted mean, which it puts back on the `sphere` if there is one."""
 
-    search: Search
+    search: NeighbourSearch
     sphere: Sphere | None
     unit: Array  # A length of 1 in working units.
 
-    def step(self, kernel: Kernel, position: Position, radius: Array, moving: Array) -> loop.Step:
-        pull, radius = self.search.pull(kernel, position, radius, moving)
+    def step(
+        self, kernel: Kernel, position: Position, radius: Array, moving: Array
+    ) -> loop.ShiftStep:
+        shift, radius = self.search.mean_shift(kernel, position, radius, moving)
         if self.sphere:
-            pull = along_sphere(position.value, pull)
-        length = span = jnp.linalg.norm(pull, axis=1)
+            shift = along_sphere(position.value, shift)
+        length = span = jnp.linalg.norm(shift, axis=1)
         if self.sphere:
             length = self.sphere.distance(span / self.unit) * self.unit
-        return loop.Step(position.moved(pull), length, span, radius)
+        return loop.ShiftStep(position.moved(shift), length, span, radius)
 
 
-class VectorDensity(NamedTuple):
+class CompiledDensity(NamedTuple):
     """Rows in Euclidean space, or unit vectors on a `sphere`."""
 
     reference: Table
@@ -67,41 +69,47 @@ class VectorDensity(NamedTuple):
 
     def climb(
         self, points: Table, weights: np.ndarray | None, options: Options
-    ) -> tuple[loop.Climb, Table | None]:
+    ) -> tuple[loop.ShiftState, Table | None]:
         reference, alone = self.reference, points is self.reference
         with jax.enable_x64(np.float64 in (points.dtype, reference.dtype)):
             points = _placed(points)
             reference = points if alone else _placed(reference)
-            units = Units.of(points, reference, widen=gains_from_float64(options.kernel, reference))
+            units = WorkingUnits.of(
+                points, reference, widen=gains_from_float64(options.kernel, reference)
+            )
 
         with jax.enable_x64(units.dtype == np.float64):
             points = units.scaled(points)
             reference = points if alone else units.scaled(reference)
             unit = units.dtype.type(2.0**units.exponent)
             kernel = make_kernel(options, self, weights, units)
-            if self.sphere and not isinstance(kernel, Knn):
-                kernel = OnSphere(kernel, self.sphere, unit)  # type: ignore[arg-type]
+            if self.sphere and not isinstance(kernel, KnnKernel):
+                kernel = SphericalKernel(kernel, self.sphere, unit)  # type: ignore[arg-type]
             masses = None if weights is None else weights.astype(units.dtype)
             search, order = prepare(reference, masses, kernel)
             search = jax.tree.map(_shared, search)
             if order is not None and not alone:
                 order = spatial_order(points, reference)
             tolerance = make_tolerance(options, units)
-            plan = Plan(self.devices, tolerance, options.max_steps, options.trace, options.progress)
-            climb, path = climb_all(points, order, Mean(search, self.sphere, unit), kernel, plan)
-            lengths = climb.position, climb.total_shift, climb.radius**0.5, path
+            settings = ShiftSettings(
+                self.devices, tolerance, options.max_steps, options.trace, options.progress
+            )
+            state, path = _climb_in_chunks(
+                points, order, MeanUpdate(search, self.sphere, unit), kernel, settings
+            )
+            lengths = state.position, state.total_shift, state.radius**0.5, path
             ends, shifts, radius, path = jax.tree.map(units.restored, lengths)
-        return climb._replace(position=ends, total_shift=shifts, radius=radius), path  # type: ignore
+        return state._replace(position=ends, total_shift=shifts, radius=radius), path  # type: ignore
 
-    def index_of(self, rows: np.ndarray) -> Index:
+    def index_of(self, rows: np.ndarray) -> NeighbourIndex:
         return VectorIndex(rows)
 
     def radii(self, k: int) -> np.ndarray:
-        climb, _ = self.climb(self.reference, None, Options("knn", k, None, 0.0, 1))
-        chords = np.asarray(climb.radius, np.float64)
+        state, _ = self.climb(self.reference, None, Options("knn", k, None, 0.0, 1))
+        chords = np.asarray(state.radius, np.float64)
         return self.sphere.distance(chords) if self.sphere else chords
 
-    def without_copies(self) -> "VectorDensity":
+    def without_copies(self) -> "CompiledDensity":
         return self._replace(reference=np.unique(np.asarray(self.reference), axis=0))
 
 
@@ -117,23 +125,27 @@ def _placed(table: Table) -> Any:
     return jax.device_put(table, backend.default_device())
 
 
-class Plan(NamedTuple):
+class ShiftSettings(NamedTuple):
     """Where and how long to climb, and what to show of it."""
 
     # They take turns at the chunks.
     devices: Sequence[jax.Device]
-    tolerance: loop.Tolerance
+    tolerance: loop.ShiftTolerance
     max_steps: int
     trace: bool = False
     progress: bool = False
 
 
-def climb_all(
-    points: Table, order: Table | None, mover: loop.Mover, kernel: Kernel, plan: Plan
-) -> tuple[loop.Climb, Table | None]:
+def _climb_in_chunks(
+    points: Table,
+    order: Table | None,
+    update: loop.UpdateRule,
+    kernel: Kernel,
+    settings: ShiftSettings,
+) -> tuple[loop.ShiftState, Table | None]:
     """Return where `points` end, and their trace. They are taken in `order`, if one is given."""
     xp, home = points.__array_namespace__(), backend.default_device()
-    share = power_of_two(-(-len(points) // len(plan.devices)))
+    share = power_of_two(-(-len(points) // len(settings.devices)))
     size = min(max(share, _FEWEST_POINTS), chunk_rows(points))
     threads = backend.cores() if xp is np else 1
     # A chunk that is not full may start anywhere, and still reads `size` rows.
@@ -142,42 +154,42 @@ def climb_all(
     count = int(count)
     each = _even_share(count, size, threads)
     firsts = range(0, count, each)
-    movers = [jax.device_put(mover, device) for device in plan.devices[: len(firsts)]]
-    settled, abandoned = dict.fromkeys(firsts, 0), threading.Event()
+    updates = [jax.device_put(update, device) for device in settings.devices[: len(firsts)]]
+    settled, cancelled = dict.fromkeys(firsts, 0), threading.Event()
 
     def fetched(arrays: Any) -> Any:
         return jax.device_get(arrays) if xp is np else jax.device_put(arrays, home)
 
-    def climb_chunk(first: int) -> tuple[loop.Climb, list[Table]]:
-        turn, real = first // each % len(movers), min(count - first, each)
+    def climb_chunk(first: int) -> tuple[loop.ShiftState, list[Table]]:
+        turn, real = first // each % len(updates), min(count - first, each)
         with jax.enable_x64(points.dtype == np.float64):
-            climb = _start(pick(points, kept[first : first + size]), real)
-            path, left = [climb.position.value] * plan.trace, plan.max_steps
-            lengths = itertools.repeat(1) if plan.trace else paced(1)
-            climb = jax.device_put(climb, plan.devices[turn])
-            while left and settled[first] < real and not abandoned.is_set():
-                sweeps = min(next(lengths), left)
-                climb, moving = _advance(
-                    climb, movers[turn], kernel, plan.tolerance, np.int32(sweeps)
+            state = _start(pick(points, kept[first : first + size]), real)
+            path, left = [state.position.value] * settings.trace, settings.max_steps
+            lengths = itertools.repeat(1) if settings.trace else paced(1)
+            state = jax.device_put(state, settings.devices[turn])
+            while left and settled[first] < real and not cancelled.is_set():
+                iterations = min(next(lengths), left)
+                state, moving = _advance(
+                    state, updates[turn], kernel, settings.tolerance, np.int32(iterations)
                 )
-                settled[first], left = real - int(moving), left - sweeps
+                settled[first], left = real - int(moving), left - iterations
                 report(sum(settled.values()))
-                if plan.trace:
-                    path.append(fetched(climb.position.value))
-            return fetched(climb._replace(position=climb.position.value)), path
+                if settings.trace:
+                    path.append(fetched(state.position.value))
+            return fetched(state._replace(position=state.position.value)), path
 
-    with progress_bar(plan.progress, count, "point") as report:
+    with progress_bar(settings.progress, count, "point") as report:
         try:
-            climbs, paths = zip(*ahead(climb_chunk, firsts, len(firsts)), strict=True)
+            states, paths = zip(*ahead(climb_chunk, firsts, len(firsts)), strict=True)
         finally:
-            abandoned.set()
+            cancelled.set()
         report(sum(settled.values()))
     source = source + source // each * (size - each) if each < size else source
-    if not plan.trace:
-        return _gathered(source, climbs), None
+    if not settings.trace:
+        return _gathered(source, states), None
     steps = range(max(map(len, paths)))
     frames = [_gathered(source, [path[min(i, len(path) - 1)] for path in paths]) for i in steps]
-    return _gathered(source, climbs), xp.stack(frames)
+    return _gathered(source, states), xp.stack(frames)
 
 
 def _even_share(count: int, size: int, threads: int) -> int:
@@ -188,7 +200,7 @@ def _even_share(count: int, size: int, threads: int) -> int:
 
 
 @host_or_device()
-def _start(points: Table, count: int) -> loop.Climb:
+def _start(points: Table, count: int) -> loop.ShiftState:
     """Return the state before any step. Only the first `count` rows are real."""
     xp = points.__array_namespace__()
     position = Position(points, xp.zeros_like(points))  # type: ignore

@@ -11,8 +11,8 @@ from jaxgrad.metrics.euclidean import scale_exponent
 from jaxgrad.metrics.space import check_magnitude
 from jaxgrad.modes import kernels
 from jaxgrad.modes.arguments import Options
-from jaxgrad.modes.loop import Climb, Tolerance
-from jaxgrad.modes.search.indexes import Index
+from jaxgrad.modes.loop import ShiftState, ShiftTolerance
+from jaxgrad.modes.search.indexes import NeighbourIndex
 from jaxgrad.runtime.capture import capture
 from jaxgrad.runtime.placement import host_or_device
 
@@ -26,7 +26,7 @@ _SHARP_TOL, _SMOOTH_TOL = 1e-5, 1e-3
 # A move of this many roundings of the radius cannot be told from none.
 _NOISE = 16
 # All that a smooth kernel leaves out weighs less than this many roundings of the total.
-_LEFT_OUT = 100
+_TRUNCATION = 100
 # float32 data beyond this may hold a fill value, such as 1e37, that dwarfs the other distances.
 _LARGEST_SINGLE = 2.0**60
 
@@ -43,10 +43,10 @@ class Density(Protocol):
 
     def climb(
         self, points: Any, weights: np.ndarray | None, options: Options
-    ) -> tuple[Climb, Table | None]:
+    ) -> tuple[ShiftState, Table | None]:
         """Return where `points` end, with radii no longer squared; and their trace, if wanted."""
 
-    def index_of(self, rows: np.ndarray) -> Index:
+    def index_of(self, rows: np.ndarray) -> NeighbourIndex:
         """Return an index of `rows` under the same metric. On a sphere it measures chords."""
 
     def radii(self, k: int) -> np.ndarray:
@@ -56,14 +56,14 @@ class Density(Protocol):
         """Return the density of rows that all lie some distance apart."""
 
 
-class Units(NamedTuple):
+class WorkingUnits(NamedTuple):
     """The type that a shift computes in, and the power of two that its data is scaled by."""
 
     dtype: np.dtype
     exponent: int
 
     @classmethod
-    def of(cls, *tables: Table, widen: bool) -> "Units":
+    def of(cls, *tables: Table, widen: bool) -> "WorkingUnits":
         largest = max(float(_largest(table)) for table in tables)
         check_magnitude("points or reference", largest)
         narrow = largest < _LARGEST_SINGLE and all(table.dtype == np.float32 for table in tables)
@@ -92,37 +92,37 @@ def default_k(rows: int) -> int:
 
 
 def make_kernel(
-    options: Options, density: Density, weights: np.ndarray | None, units: Units
+    options: Options, density: Density, weights: np.ndarray | None, units: WorkingUnits
 ) -> kernels.Kernel:
     """Return the kernel, with its lengths in working units."""
     rows = len(density.reference)
     k = min(options.k or default_k(rows), rows)
     if options.kernel == "knn":
-        return kernels.Knn(np.int32(k))  # type: ignore
+        return kernels.KnnKernel(np.int32(k))  # type: ignore
     length = units.length(options.bandwidth or default_bandwidth(options.kernel, density, k))
     bandwidth = units.dtype.type(max(length, 4 * math.sqrt(np.finfo(units.dtype).tiny)))
     if callable(options.kernel):
         profile, _ = capture(options.kernel, jax.ShapeDtypeStruct((), units.dtype))
-        return kernels.Custom(bandwidth, profile)
+        return kernels.CustomKernel(bandwidth, profile)
     if options.kernel == "flat":
-        return kernels.Flat(bandwidth)
+        return kernels.FlatKernel(bandwidth)
     # At worst the nearest row is the lightest, and all the others lie just past the cutoff.
     mass = math.log(rows)
     if weights is not None:
         mass -= math.log(weights[weights > 0].min())
-    cutoff = units.dtype.type(mass - math.log(_LEFT_OUT * np.finfo(units.dtype).eps))
-    return (kernels.Gaussian if options.kernel == "gaussian" else kernels.Sigmoid)(
+    cutoff = units.dtype.type(mass - math.log(_TRUNCATION * np.finfo(units.dtype).eps))
+    return (kernels.GaussianKernel if options.kernel == "gaussian" else kernels.SigmoidKernel)(
         bandwidth, cutoff
     )
 
 
-def make_tolerance(options: Options, units: Units, least: float = 0) -> Tolerance:
+def make_tolerance(options: Options, units: WorkingUnits, least: float = 0) -> ShiftTolerance:
     """Return the stop rule. The default follows each point's own window, dense or sparse."""
     if options.tol is None:
         relative = max(_SHARP_TOL if options.kernel in ("knn", "flat") else _SMOOTH_TOL, least)
     else:
         relative = _NOISE * float(np.finfo(units.dtype).eps)
-    return Tolerance(units.length(options.tol or 0), units.dtype.type(relative))
+    return ShiftTolerance(units.length(options.tol or 0), units.dtype.type(relative))
 
 
 def default_bandwidth(kernel: Any, density: Density, k: int) -> float:

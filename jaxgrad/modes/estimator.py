@@ -14,10 +14,10 @@ from jaxgrad.metrics.dtw import DTW
 from jaxgrad.metrics.space import Data, check_shape
 from jaxgrad.metrics.sphere import Sphere
 from jaxgrad.modes.arguments import check_concrete, check_k, check_options
-from jaxgrad.modes.clustering.basins import check_survey, landscape, nearest_mode
+from jaxgrad.modes.clustering.basins import basin_graph, check_graph_size, nearest_mode
 from jaxgrad.modes.clustering.merging import merge
 from jaxgrad.modes.density import Density, default_bandwidth, default_k
-from jaxgrad.modes.shift import climbed, density_of, on_devices_of
+from jaxgrad.modes.shift import density_of, on_devices_of, run_shift
 from jaxgrad.reporting import warn
 
 
@@ -89,8 +89,8 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
         rows = np.asarray(data.rows)
         with on_devices_of(X) as devices:
             density = density_of(self._space, self._reference, rows.dtype, devices)
-            climb, _ = climbed(density, rows, None, self._options)
-        return data, density, np.asarray(climb.position)
+            state, _ = run_shift(density, rows, None, self._options)
+        return data, density, np.asarray(state.position)
 
     def _fit(self, X: Any) -> tuple[Data, np.ndarray]:
         X = native(X)
@@ -104,7 +104,7 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
         )
         k = check_k(self.k, len(rows)) or default_k(len(rows))
         options = options._replace(k=k, progress=bool(self.progress))
-        check_survey(len(rows), k)
+        check_graph_size(len(rows), k)
         # On a blank model, so that this one stays whole if anything fails.
         named = ModeShift()
         if len(data.shape) == 1 and not isinstance(space, DTW):
@@ -116,19 +116,19 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
             density = density_of(space, reference, rows.dtype, devices)
             if options.kernel != "knn" and options.bandwidth is None:
                 options = options._replace(bandwidth=default_bandwidth(options.kernel, density, k))
-            climb, _ = climbed(density, reference, None, options)
+            state, _ = run_shift(density, reference, None, options)
 
-        ends, index = np.asarray(climb.position), density.index_of(reference)
+        ends, index = np.asarray(state.position), density.index_of(reference)
         width = options.bandwidth
         if width and isinstance(space, Sphere):
             width = float(space.chord(np.array(width)))
-        land = landscape(index, ends, k, width, density.units)
-        leaders, clusters = np.unique(merge(land, index, k, count), return_inverse=True)
-        by_size = np.argsort(-np.bincount(clusters[land.basins]), kind="stable")
-        centres = _plain(data, land.modes[leaders[by_size]])
-        if count is not None and len(leaders) < count:
+        graph = basin_graph(index, ends, k, width, density.units)
+        roots, clusters = np.unique(merge(graph, index, k, count), return_inverse=True)
+        by_size = np.argsort(-np.bincount(clusters[graph.basins]), kind="stable")
+        centres = _plain(data, graph.modes[roots[by_size]])
+        if count is not None and len(roots) < count:
             warn(
-                f"n_clusters is {count}, but the data has only {len(leaders)} mode(s) at this "
+                f"n_clusters is {count}, but the data has only {len(roots)} mode(s) at this "
                 "scale. Pass a smaller k or bandwidth to find more."
             )
 
@@ -138,11 +138,11 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
                 setattr(self, name, getattr(named, name))
         self._space, self._shape = space, data.shape
         self._reference, self._options = reference, options
-        self._modes, self._mode_labels = land.modes, np.argsort(by_size)[clusters]
-        self.labels_ = self._mode_labels[land.basins[unsorted]]
+        self._modes, self._mode_labels = graph.modes, np.argsort(by_size)[clusters]
+        self.labels_ = self._mode_labels[graph.basins[unsorted]]
         self.cluster_centers_ = centres.reset_index(drop=True) if is_pandas(centres) else centres
-        self.n_clusters_, self.k_, self.bandwidth_ = len(leaders), k, options.bandwidth
-        self.total_shift_ = np.asarray(climb.total_shift)[unsorted].astype(data.precision)
+        self.n_clusters_, self.k_, self.bandwidth_ = len(roots), k, options.bandwidth
+        self.total_shift_ = np.asarray(state.total_shift)[unsorted].astype(data.precision)
         return data, ends[unsorted]
 
     def __sklearn_tags__(self) -> Any:

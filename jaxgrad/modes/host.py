@@ -15,9 +15,9 @@ import numpy as np
 from jaxgrad.metrics.space import Geometry
 from jaxgrad.modes import loop
 from jaxgrad.modes.arguments import Options
-from jaxgrad.modes.density import Units, default_k, make_kernel, make_tolerance
+from jaxgrad.modes.density import WorkingUnits, default_k, make_kernel, make_tolerance
 from jaxgrad.modes.kernels import Kernel
-from jaxgrad.modes.search.indexes import Index, PairIndex, TreeIndex, in_blocks, keys
+from jaxgrad.modes.search.indexes import NeighbourIndex, PairIndex, TreeIndex, in_blocks, keys
 from jaxgrad.reporting import progress_bar
 
 # A shortlist has k rows and these, and grows by this factor for the points that it fails.
@@ -30,10 +30,10 @@ _TREE_COST = 8
 _LISTED_ROWS = 1 << 14
 # A chart's distances may differ from the metric's own by this share.
 _CHART_ERROR = 1e-9
-_UNSCALED = Units(np.dtype(np.float64), 0)
+_UNSCALED = WorkingUnits(np.dtype(np.float64), 0)
 
 
-class PairwiseDensity(NamedTuple):
+class HostDensity(NamedTuple):
     """Reference rows on the host, and the metric's operations on them."""
 
     reference: np.ndarray
@@ -47,21 +47,21 @@ class PairwiseDensity(NamedTuple):
 
     def climb(
         self, points: np.ndarray, weights: np.ndarray | None, options: Options
-    ) -> tuple[loop.Climb, np.ndarray | None]:
+    ) -> tuple[loop.ShiftState, np.ndarray | None]:
         with jax.enable_x64(True):
             kernel = make_kernel(options, self, weights, _UNSCALED)
         tolerance = make_tolerance(options, _UNSCALED, self.geometry.tolerance)
         points = np.asarray(points, self.reference.dtype)
-        climb, path = loop.start(points, np.ones(len(points), bool), np.float64), [points]
-        mover = _Average(self, weights, options.k or default_k(len(self.reference)))
+        state, path = loop.start(points, np.ones(len(points), bool), np.float64), [points]
+        update = _MetricUpdate(self, weights, options.k or default_k(len(self.reference)))
         with progress_bar(options.progress, len(points), "point") as report:
-            while climb.moving.any() and climb.steps.max() < options.max_steps:
-                climb = loop.sweep(climb, mover, kernel, tolerance)
-                path += [climb.position] * options.trace
-                report(int((~climb.moving).sum()))
-        return climb._replace(radius=climb.radius**0.5), np.stack(path) if options.trace else None
+            while state.moving.any() and state.steps.max() < options.max_steps:
+                state = loop.iterate(state, update, kernel, tolerance)
+                path += [state.position] * options.trace
+                report(int((~state.moving).sum()))
+        return state._replace(radius=state.radius**0.5), np.stack(path) if options.trace else None
 
-    def index_of(self, rows: np.ndarray) -> Index:
+    def index_of(self, rows: np.ndarray) -> NeighbourIndex:
         if self.geometry.chart:
             return TreeIndex(rows, self.geometry.chart)
         return PairIndex(rows, self.geometry, self.devices)
@@ -69,12 +69,12 @@ class PairwiseDensity(NamedTuple):
     def radii(self, k: int) -> np.ndarray:
         return self.index_of(self.reference).nearest(self.reference, k)[0][:, -1]
 
-    def without_copies(self) -> "PairwiseDensity":
+    def without_copies(self) -> "HostDensity":
         _, firsts = self.index_of(self.reference).nearest(self.reference, 1)
         return self._replace(reference=self.reference[np.unique(firsts)])
 
 
-class _Distances(NamedTuple):
+class _HostDistances(NamedTuple):
     """A kernel's view of a block of squared distances, shaped (points, rows)."""
 
     values: np.ndarray
@@ -89,10 +89,10 @@ class _Distances(NamedTuple):
         return edge, (least == edge).sum(axis=1, keepdims=True) / tied
 
 
-class _Average:
+class _MetricUpdate:
     """The mover to the metric's own average. A window is expected to hold about `k` rows."""
 
-    def __init__(self, density: PairwiseDensity, weights: np.ndarray | None, k: int) -> None:
+    def __init__(self, density: HostDensity, weights: np.ndarray | None, k: int) -> None:
         self.pairs, self.weights = PairIndex(*density), weights
         self.tree, self.counts = density.index_of(density.reference), []
         count = k + _SPARE_ROWS
@@ -100,7 +100,7 @@ class _Average:
             self.counts.append(count)
             count *= _GROWTH
 
-    def step(self, kernel: Kernel, position: Any, radius: Any, moving: Any) -> loop.Step:
+    def step(self, kernel: Kernel, position: Any, radius: Any, moving: Any) -> loop.ShiftStep:
         ends, radius, lengths = position.copy(), radius.copy(), np.zeros(len(moving))
         waiting = np.flatnonzero(moving)
         for count in [*self.counts, None]:
@@ -109,13 +109,13 @@ class _Average:
                 found = in_blocks(move, position[waiting], max(_LISTED_ROWS // count, 1))
             else:
                 found = self.pairs.each(functools.partial(self._move, kernel), position[waiting])
-            ends[waiting], lengths[waiting], radius[waiting], is_whole = found
-            if is_whole.all():
+            ends[waiting], lengths[waiting], radius[waiting], is_complete = found
+            if is_complete.all():
                 break
-            if len(waiting) > _FEW_POINTS and is_whole.mean() < _LEAST_SERVED:
+            if len(waiting) > _FEW_POINTS and is_complete.mean() < _LEAST_SERVED:
                 self.counts.remove(count)  # type: ignore[arg-type]
-            waiting = waiting[~is_whole]
-        return loop.Step(ends, lengths, lengths, radius)  # type: ignore[arg-type]
+            waiting = waiting[~is_complete]
+        return loop.ShiftStep(ends, lengths, lengths, radius)  # type: ignore[arg-type]
 
     def _move_by_shortlist(self, kernel: Kernel, count: int, points: np.ndarray) -> Any:
         charted, rows = self.tree.nearest(points, count, threads=1)  # type: ignore[call-arg]
@@ -135,24 +135,29 @@ class _Average:
         Those are all the rows by default. No other row is nearer than `rest`.
         """
         geometry, distances = self.pairs.geometry, np.square(distances)
-        window = kernel.window(_Distances(distances))
-        is_whole = (window.reach < np.square(rest)) | np.full((len(points), 1), rows is None)
-        members, real = _listed(distances <= np.where(is_whole, window.reach, -1))
+        window = kernel.window(_HostDistances(distances))
+        is_complete = (window.reach < np.square(rest)) | np.full((len(points), 1), rows is None)
+        members, real = _listed(distances <= np.where(is_complete, window.reach, -1))
         with jax.enable_x64(True):
-            pulls = np.where(real, window.weigh(np.take_along_axis(distances, members, 1)), 0)  # type: ignore
+            weights = np.where(real, window.weigh(np.take_along_axis(distances, members, 1)), 0)  # type: ignore
         if rows is not None:
             members = np.take_along_axis(rows, members, 1)
         if self.weights is not None:
-            pulls *= self.weights[members]
-        totals = pulls.sum(axis=1)
+            weights *= self.weights[members]
+        totals = weights.sum(axis=1)
         # A point whose window holds no weight stays. A bad weight is reported through its length.
         ends, lengths = points.copy(), np.where(np.isfinite(totals), 0, np.nan)
-        if (pulled := np.isfinite(totals) & (totals > 0)).any():
-            shares = pulls[pulled] / totals[pulled, None]
-            ends[pulled] = geometry.average(points[pulled], members[pulled], shares)
+        if (has_weight := np.isfinite(totals) & (totals > 0)).any():
+            shares = weights[has_weight] / totals[has_weight, None]
+            ends[has_weight] = geometry.average(points[has_weight], members[has_weight], shares)
         if (moved := keys(ends) != keys(points)).any():
             lengths[moved] = geometry.paired(points[moved], ends[moved])
-        return ends, lengths, np.broadcast_to(window.radius, is_whole.shape)[:, 0], is_whole[:, 0]
+        return (
+            ends,
+            lengths,
+            np.broadcast_to(window.radius, is_complete.shape)[:, 0],
+            is_complete[:, 0],
+        )
 
 
 def _listed(inside: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -20,14 +20,14 @@ from jaxgrad.metrics.tiles import map_rows
 _BATCH = 1 << 15
 
 
-class Nearest(Protocol):
+class NearestQuery(Protocol):
     """What a kernel with a bandwidth may ask a search about the reference rows around a point."""
 
     def nearest(self) -> Array:
         """Return the distance to the nearest row."""
 
 
-class Neighbours(Nearest, Protocol):
+class NeighbourQuery(NearestQuery, Protocol):
     """What any kernel may ask."""
 
     def kth(self, k: Array) -> tuple[Array, Array]:
@@ -45,12 +45,12 @@ class Window(NamedTuple):
     radius: Array
 
 
-class Knn(NamedTuple):
+class KnnKernel(NamedTuple):
     """The k nearest rows pull equally; rows tied at the k-th distance share what is left."""
 
     k: Array
 
-    def window(self, neighbours: Neighbours) -> Window:
+    def window(self, neighbours: NeighbourQuery) -> Window:
         edge, share = neighbours.kth(self.k)
 
         def weigh(distances: Array) -> Array:
@@ -60,24 +60,24 @@ class Knn(NamedTuple):
         return Window(weigh, edge, edge)
 
 
-class Flat(NamedTuple):
+class FlatKernel(NamedTuple):
     """The rows within one bandwidth pull equally."""
 
     bandwidth: Array
 
-    def window(self, neighbours: Nearest) -> Window:
+    def window(self, neighbours: NearestQuery) -> Window:
         radius = self.bandwidth * self.bandwidth
         return Window(lambda distances: (distances <= radius).astype(radius.dtype), radius, radius)
 
 
-class Gaussian(NamedTuple):
+class GaussianKernel(NamedTuple):
     """exp(-u²/2), where u is distance over bandwidth."""
 
     bandwidth: Array
     # A row whose weight is exp(cutoff) times less than the nearest row's is left out.
     cutoff: Array
 
-    def window(self, neighbours: Nearest) -> Window:
+    def window(self, neighbours: NearestQuery) -> Window:
         nearest, radius = neighbours.nearest(), self.bandwidth * self.bandwidth
         rate = 0.5 * math.log2(math.e) / radius
 
@@ -88,13 +88,13 @@ class Gaussian(NamedTuple):
         return Window(weigh, nearest + 2 * self.cutoff * radius, radius)
 
 
-class Sigmoid(NamedTuple):
+class SigmoidKernel(NamedTuple):
     """sech(u): a Gaussian's round top, with exponential tails."""
 
     bandwidth: Array
     cutoff: Array
 
-    def window(self, neighbours: Nearest) -> Window:
+    def window(self, neighbours: NearestQuery) -> Window:
         nearest, rate = neighbours.nearest(), 1 / self.bandwidth
         xp = _library(nearest)
         root = xp.sqrt(nearest)
@@ -115,13 +115,13 @@ Profile = Callable[[Array], Array]
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Custom:
+class CustomKernel:
     """A user's function of u. Nothing is known of its tails, so every row is weighed."""
 
     bandwidth: Array
     profile: Profile  # Captured for one number, so that the values it closes over are operands.
 
-    def window(self, neighbours: Nearest) -> Window:
+    def window(self, neighbours: NearestQuery) -> Window:
         # Beyond all data, and short of the padding rows.
         everything = _library(self.bandwidth).full_like(self.bandwidth, np.finfo(np.float32).max)
 
@@ -139,15 +139,15 @@ class Custom:
         return Window(weigh, everything, self.bandwidth * self.bandwidth)
 
 
-class OnSphere(NamedTuple):
+class SphericalKernel(NamedTuple):
     """A kernel with a bandwidth in a sphere's own distance, for a search that measures chords."""
 
-    kernel: Flat | Gaussian | Sigmoid | Custom
+    kernel: FlatKernel | GaussianKernel | SigmoidKernel | CustomKernel
     sphere: Sphere
     unit: Array  # The sphere's radius, in working units.
 
-    def window(self, neighbours: Nearest) -> Window:
-        inner = self.kernel.window(_Arcs(neighbours, self._arcs))
+    def window(self, neighbours: NearestQuery) -> Window:
+        inner = self.kernel.window(_ArcQuery(neighbours, self._arcs))
         # A little beyond, so that it is the kernel that decides on a row at the edge.
         reach = self._chords(inner.reach) * (1 + 2.0**-10)
         return Window(
@@ -165,17 +165,17 @@ class OnSphere(NamedTuple):
         return jnp.square(self.sphere.chord(jnp.sqrt(arcs) / self.unit) * self.unit)
 
 
-class _Arcs(NamedTuple):
+class _ArcQuery(NamedTuple):
     """Neighbours whose chords are converted by a function that keeps their order."""
 
-    chords: Nearest
+    chords: NearestQuery
     convert: Callable[[Array], Array]
 
     def nearest(self) -> Array:
         return self.convert(self.chords.nearest())
 
 
-Kernel = Knn | Flat | Gaussian | Sigmoid | Custom | OnSphere
+Kernel = KnnKernel | FlatKernel | GaussianKernel | SigmoidKernel | CustomKernel | SphericalKernel
 
 
 def _library(array: Any) -> Any:

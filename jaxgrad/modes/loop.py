@@ -10,14 +10,14 @@ from jax import Array, lax
 from jaxgrad.modes.kernels import Kernel
 
 
-class Tolerance(NamedTuple):
+class ShiftTolerance(NamedTuple):
     """A point stops at a move of `absolute` or less, or `relative` times its window's radius."""
 
     absolute: Array
     relative: Array
 
 
-class Climb(NamedTuple):
+class ShiftState(NamedTuple):
     """The state of some points, one row for each."""
 
     position: Any
@@ -27,7 +27,7 @@ class Climb(NamedTuple):
     moving: Array
 
 
-class Step(NamedTuple):
+class ShiftStep(NamedTuple):
     """Where some points went. Those that were not moving went nowhere."""
 
     position: Any
@@ -37,36 +37,42 @@ class Step(NamedTuple):
     radius: Array  # Of the window, squared, as the search measures it.
 
 
-class Mover(Protocol):
+class UpdateRule(Protocol):
     """A reference, with a way to find neighbours in it and a way to average them."""
 
-    def step(self, kernel: Kernel, position: Any, radius: Array, moving: Array) -> Step:
+    def step(self, kernel: Kernel, position: Any, radius: Array, moving: Array) -> ShiftStep:
         """Replace each moving point by the kernel's average of the reference."""
 
 
-def start(position: Any, moving: Any, dtype: Any) -> Climb:
+def start(position: Any, moving: Any, dtype: Any) -> ShiftState:
     """Return the state before any step, with lengths in `dtype`."""
     zeros = moving.__array_namespace__().zeros(len(moving), dtype)
-    return Climb(position, zeros - 1, zeros, zeros.astype("int32"), moving)
+    return ShiftState(position, zeros - 1, zeros, zeros.astype("int32"), moving)
 
 
-def sweep(climb: Climb, mover: Mover, kernel: Kernel, tolerance: Tolerance) -> Climb:
+def iterate(
+    state: ShiftState, update: UpdateRule, kernel: Kernel, tolerance: ShiftTolerance
+) -> ShiftState:
     """Take one step."""
-    step = mover.step(kernel, climb.position, climb.radius, climb.moving)
+    step = update.step(kernel, state.position, state.radius, state.moving)
     far = (step.length > tolerance.absolute) & (
         step.span > tolerance.relative * abs(step.radius) ** 0.5
     )
-    steps = climb.steps + climb.moving.astype("int32")
-    return Climb(step.position, step.radius, climb.total_shift + step.length, steps, far)
+    steps = state.steps + state.moving.astype("int32")
+    return ShiftState(step.position, step.radius, state.total_shift + step.length, steps, far)
 
 
 def advance(
-    climb: Climb, mover: Mover, kernel: Kernel, tolerance: Tolerance, sweeps: Array
-) -> tuple[Climb, Array]:
-    """Take up to `sweeps` steps in JAX. Return the new state, and how many points still move."""
-    climb, _ = lax.while_loop(
+    state: ShiftState,
+    update: UpdateRule,
+    kernel: Kernel,
+    tolerance: ShiftTolerance,
+    iterations: Array,
+) -> tuple[ShiftState, Array]:
+    """Take up to `iterations` steps in JAX. Return the state, and how many points still move."""
+    state, _ = lax.while_loop(
         lambda carry: carry[0].moving.any() & (carry[1] > 0),
-        lambda carry: (sweep(carry[0], mover, kernel, tolerance), carry[1] - 1),
-        (climb, sweeps),
+        lambda carry: (iterate(carry[0], update, kernel, tolerance), carry[1] - 1),
+        (state, iterations),
     )
-    return climb, climb.moving.sum()
+    return state, state.moving.sum()

@@ -21,10 +21,10 @@ from jaxgrad.modes.arguments import (
     check_same_columns,
     check_weights,
 )
-from jaxgrad.modes.compiled import VectorDensity
+from jaxgrad.modes.compiled import CompiledDensity
 from jaxgrad.modes.density import Density
-from jaxgrad.modes.host import PairwiseDensity
-from jaxgrad.modes.loop import Climb
+from jaxgrad.modes.host import HostDensity
+from jaxgrad.modes.loop import ShiftState
 from jaxgrad.reporting import warn_unconverged
 from jaxgrad.runtime import backend, memory
 
@@ -119,7 +119,7 @@ def mode_shift(
 
     with on_devices_of(points, reference) as devices:
         density = density_of(space, rows, moving.rows.dtype, devices)
-        shift = _as_given(moving, *climbed(density, moving.rows, weights, options))
+        shift = _as_given(moving, *run_shift(density, moving.rows, weights, options))
     if isinstance(points, jax.Array):
         return _beside(points, shift)
     arrays = {
@@ -128,7 +128,7 @@ def mode_shift(
     return shift._replace(**jax.tree.map(np.array, arrays))
 
 
-def _as_given(data: Data, climb: Climb, path: Table | None) -> Shift:
+def _as_given(data: Data, state: ShiftState, path: Table | None) -> Shift:
     # The shift from a fill value may pass float32's range.
     with jax.enable_x64(True), np.errstate(over="ignore"):
         trace: Any = path
@@ -137,8 +137,8 @@ def _as_given(data: Data, climb: Climb, path: Table | None) -> Shift:
             trace = steps[0].__array_namespace__().stack(steps)
         elif path is not None:
             trace = [data.as_given(rows) for rows in path]
-        shifts = climb.total_shift.astype(data.precision, copy=False)
-        return Shift(data.as_given(climb.position), shifts, climb.steps, ~climb.moving, trace)
+        shifts = state.total_shift.astype(data.precision, copy=False)
+        return Shift(data.as_given(state.position), shifts, state.steps, ~state.moving, trace)
 
 
 def _beside(points: jax.Array, shift: Shift) -> Shift:
@@ -156,29 +156,29 @@ def density_of(
 ) -> Density:
     """Return the density of `reference`, for points of the given type."""
     if isinstance(space, Euclidean | Sphere):
-        return VectorDensity(reference, space if isinstance(space, Sphere) else None, devices)
+        return CompiledDensity(reference, space if isinstance(space, Sphere) else None, devices)
     rows = np.asarray(reference, np.result_type(reference.dtype, points))
-    return PairwiseDensity(rows, cast(PairwiseSpace, space).geometry(rows), devices)
+    return HostDensity(rows, cast(PairwiseSpace, space).geometry(rows), devices)
 
 
-def climbed(
+def run_shift(
     density: Density, points: Table, weights: np.ndarray | None, options: Options
-) -> tuple[Climb, Table | None]:
+) -> tuple[ShiftState, Table | None]:
     """Return `density.climb(...)`, after reporting whatever went wrong in it."""
     _check_memory(density.reference, points, options)
-    climb, path = density.climb(points, weights, options)
-    if callable(options.kernel) and np.isnan(climb.total_shift).any():
+    state, path = density.climb(points, weights, options)
+    if callable(options.kernel) and np.isnan(state.total_shift).any():
         raise ValueError(
             "kernel returned a weight that is negative, NaN or infinite. It must return a "
             "finite number, 0 or more, for every u from 0 upward."
         )
-    if options.tol != 0 and (unsettled := int(climb.moving.sum())):
+    if options.tol != 0 and (unsettled := int(state.moving.sum())):
         warn_unconverged(
             f"{unsettled:,} of {len(points):,} points were still moving after "
             f"{options.max_steps:,} steps. Raise max_steps or tol, or pass tol=0 if that many "
             "steps is what you want."
         )
-    return climb, path
+    return state, path
 
 
 def _check_memory(reference: Table, points: Table, options: Options) -> None:

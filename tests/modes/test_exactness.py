@@ -9,7 +9,7 @@ from scipy.spatial.distance import cdist
 import jaxgrad as jg
 from bench.baselines.modes import exact_step, shift
 from jaxgrad.metrics.euclidean import Position
-from jaxgrad.modes.kernels import Knn
+from jaxgrad.modes.kernels import KnnKernel
 from jaxgrad.modes.search.choice import prepare
 from jaxgrad.modes.search.products import centred
 
@@ -161,17 +161,17 @@ def test_skipped_tiles_hold_no_neighbour():
 @pytest.mark.parametrize("plain", [False, True], ids=["this device's", "a GPU's without Pallas"])
 def test_the_shortlist_suffices_for_ordinary_data(plain):
     """A useless shortlist would not show in the results, which are mended, but only in the time."""
-    search, _ = prepare(jnp.asarray(blobs(9_001, 33)), None, Knn(np.int32(9)))
-    dense, points = search.dense, jnp.asarray(search.dense.rows[:128])
-    screen = centred(dense.rows, np.dtype(np.float32)) if plain else search.screen
+    search, _ = prepare(jnp.asarray(blobs(9_001, 33)), None, KnnKernel(np.int32(9)))
+    brute_force, points = search.brute_force, jnp.asarray(search.brute_force.rows[:128])
+    screen = centred(brute_force.rows, np.dtype(np.float32)) if plain else search.screen
     block = Position(points, jnp.zeros_like(points))
-    candidates, rest, _ = jax.jit(type(screen).shortlist)(screen, dense, block)
-    distances = cdist(points, dense.rows, "sqeuclidean")
+    candidates, rest, _ = jax.jit(type(screen).shortlist)(screen, brute_force, block)
+    distances = cdist(points, brute_force.rows, "sqeuclidean")
     listed = np.sort(np.take_along_axis(distances, np.asarray(candidates), axis=1))
     ranked = np.sort(distances)
     np.testing.assert_array_equal(listed[:, :9], ranked[:, :9])
     assert np.all(rest > ranked[:, 20])
-    assert np.all(rest < ranked[:, dense.keep] * 1.001)
+    assert np.all(rest < ranked[:, brute_force.keep] * 1.001)
 
 
 @few_and_many

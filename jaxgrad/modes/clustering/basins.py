@@ -14,21 +14,21 @@ from scipy.sparse.csgraph import minimum_spanning_tree
 from scipy.special import digamma, polygamma
 
 from jaxgrad.metrics.space import check_size
-from jaxgrad.modes.clustering.rounding import unrounded
-from jaxgrad.modes.search.indexes import Index, distinct
+from jaxgrad.modes.clustering.rounding import dequantised
+from jaxgrad.modes.search.indexes import NeighbourIndex, distinct
 
 # Neighbours held at once in float64 and int64.
-_CELLS = 1 << 21
+_BLOCK_ENTRIES = 1 << 21
 # Ends this close are one mode: a share of the bandwidth, or of the narrowest KNN window.
 _SAME_SMOOTH, _SAME_KNN = 0.2, 1e-3
 # Chance alone can leave a gap that no row's k nearest cross, but hardly one that this many do not.
-_REACH = 20
+_GRAPH_NEIGHBOURS = 20
 # A column's rounding matters once its step is wider than this share of the windows.
 _DENSEST = 0.05
 # The neighbours' share in a height. More evens out chance, and fills in narrow dips.
 _SMOOTHING = 0.7
 # Whether the data is thin is judged around this many rows, out to this many windows.
-_PROBES, _WIDE = 200, 4
+_SAMPLED_ROWS, _WIDE = 200, 4
 # Of two passes equally high, the shorter is lower by this share of the logs of their lengths;
 # on a grid, the one that leads farther down.
 _TIE_BREAK = 1e-9
@@ -36,139 +36,153 @@ _TIE_BREAK = 1e-9
 _TINY, _LOG_OF_ZERO = 1e-300, -690
 
 
-class Texture(NamedTuple):
+class IntrinsicDimension(NamedTuple):
     """What the growth of distances with the neighbour count tells of the data."""
 
     # At the scale of k rows, and at a few times that. A thin shape has less of the second.
     dimension: float
     wide_dimension: float
     # How unevenly the rows are spaced: 1 for a random sample, and less toward a grid.
-    roughness: float
+    irregularity: float
 
 
-class Landscape(NamedTuple):
+class BasinGraph(NamedTuple):
     """The basins of a set of rows."""
 
     modes: np.ndarray  # One for each basin.
     basins: np.ndarray  # Each row's.
-    floors: np.ndarray  # The least height in each basin.
+    peak_levels: np.ndarray  # The least height in each basin.
     # The lowest passes that connect whatever can be connected, lowest first: (passes, 2) basins.
-    passes: np.ndarray
-    heights: np.ndarray  # Of those passes.
-    texture: Texture
+    saddles: np.ndarray
+    saddle_levels: np.ndarray  # Of those passes.
+    intrinsic: IntrinsicDimension
 
 
-class _Survey(NamedTuple):
+class _Neighbourhoods(NamedTuple):
     """For each of some places: its nearest rows, the logs of their distances, and its spread."""
 
     neighbours: np.ndarray
     logs: np.ndarray
-    spreads: np.ndarray
+    rms_radii: np.ndarray
 
 
-def check_survey(rows: int, k: int) -> None:
+def check_graph_size(rows: int, k: int) -> None:
     """Refuse a `k` at which the neighbours of all rows cannot be held."""
     need = f"k is {k:,}, and that many neighbours for each of {rows:,} rows"
     check_size(4 * rows * k, need, "Pass a smaller k, or fit a sample and predict the rest.")
 
 
-def landscape(
-    index: Index, ends: np.ndarray, k: int, bandwidth: float | None, units: np.ndarray | None
-) -> Landscape:
+def basin_graph(
+    index: NeighbourIndex,
+    ends: np.ndarray,
+    k: int,
+    bandwidth: float | None,
+    units: np.ndarray | None,
+) -> BasinGraph:
     """Return the basins of the rows of `index`, which were shifted to `ends`.
 
     `units` are those of `Density.units`.
     """
-    around_rows = _survey(index, index.rows, k)
+    around_rows = _neighbourhoods(index, index.rows, k)
     narrowest = _narrowest(around_rows)
     radius = _SAME_KNN * narrowest if bandwidth is None else _SAME_SMOOTH * bandwidth
-    modes = _spaced(index.over(ends[np.sort(distinct(ends)[0])]), radius)
+    modes = _radius_net(index.over(ends[np.sort(distinct(ends)[0])]), radius)
     basins = nearest_mode(index.over(modes), ends)
 
     if units is not None:
-        rows = unrounded(index.rows, units, np.quantile(around_rows.spreads, _DENSEST))
-        if rows is not None and len(distinct(index.rows)[0]) > _REACH:
+        rows = dequantised(index.rows, units, np.quantile(around_rows.rms_radii, _DENSEST))
+        if rows is not None and len(distinct(index.rows)[0]) > _GRAPH_NEIGHBOURS:
             index = index.over(rows)
-            around_rows = _survey(index, rows, k)
+            around_rows = _neighbourhoods(index, rows, k)
             narrowest = _narrowest(around_rows)
 
     # Modes are places too. A lone row in the tail can climb to a mode of its own deep in a
     # cluster, and only that mode's neighbours show that no dip surrounds it.
-    around_modes = _survey(index, modes, k)
-    places = _Survey(*map(np.concatenate, zip(around_rows, around_modes, strict=True)))
-    texture, links, crowds = _texture(index, around_rows.logs, k), places, np.ones(1)
+    around_modes = _neighbourhoods(index, modes, k)
+    places = _Neighbourhoods(*map(np.concatenate, zip(around_rows, around_modes, strict=True)))
+    intrinsic, links, multiplicities = (
+        _intrinsic_dimension(index, around_rows.logs, k),
+        places,
+        np.ones(1),
+    )
     firsts, copies = distinct(index.rows)
     counts = np.bincount(copies)[copies]
-    if len(firsts) > _REACH and 2 * counts.max() > k:
+    if len(firsts) > _GRAPH_NEIGHBOURS and 2 * counts.max() > k:
         # On a grid, it is copies that tell of density, and they must not hide the next rows.
         links, narrowest = _grid_links(index, firsts, np.concatenate([index.rows, modes]))
-        crowds = 2 / k * counts[places.neighbours[:, 0]] * (places.logs[:, 0] < _LOG_OF_ZERO)
-        texture = texture._replace(roughness=1)
-    raw = np.log(np.maximum(places.spreads, narrowest))
-    raw -= np.log(np.maximum(crowds, 1)) / texture.dimension
-    heights = raw + _SMOOTHING * (sum(raw[each] for each in places.neighbours.T[:k]) / k - raw)
+        multiplicities = (
+            2 / k * counts[places.neighbours[:, 0]] * (places.logs[:, 0] < _LOG_OF_ZERO)
+        )
+        intrinsic = intrinsic._replace(irregularity=1)
+    raw = np.log(np.maximum(places.rms_radii, narrowest))
+    raw -= np.log(np.maximum(multiplicities, 1)) / intrinsic.dimension
+    levels = raw + _SMOOTHING * (sum(raw[each] for each in places.neighbours.T[:k]) / k - raw)
     owners = np.concatenate([basins, np.arange(len(modes))])
-    floors = np.full(len(modes), np.inf)
-    np.minimum.at(floors, owners, heights)
-    passes, levels = _lowest_passes(links, owners, heights)
-    return Landscape(modes, basins, floors, passes, levels, texture)
+    peak_levels = np.full(len(modes), np.inf)
+    np.minimum.at(peak_levels, owners, levels)
+    saddles, saddle_levels = _saddle_forest(links, owners, levels)
+    return BasinGraph(modes, basins, peak_levels, saddles, saddle_levels, intrinsic)
 
 
-def nearest_mode(modes: Index, ends: np.ndarray) -> np.ndarray:
+def nearest_mode(modes: NeighbourIndex, ends: np.ndarray) -> np.ndarray:
     """Return the basin of each shifted point."""
     return modes.nearest(ends, 1)[1][:, 0]
 
 
-def _survey(index: Index, places: np.ndarray, k: int) -> _Survey:
+def _neighbourhoods(index: NeighbourIndex, places: np.ndarray, k: int) -> _Neighbourhoods:
     """Look at the nearest rows of each place, once for equal places."""
-    (firsts, copies), count = distinct(places), min(max(k, _REACH), len(index.rows))
+    (firsts, copies), count = distinct(places), min(max(k, _GRAPH_NEIGHBOURS), len(index.rows))
     # In the order given, in which near places tend to follow each other.
     order, parts = np.argsort(firsts), []
-    for block in np.array_split(places[firsts[order]], 1 + len(firsts) * count // _CELLS):
+    for block in np.array_split(places[firsts[order]], 1 + len(firsts) * count // _BLOCK_ENTRIES):
         distances, neighbours = index.nearest(block, count)
         logs = np.log(np.maximum(distances, _TINY)).astype(np.float32)
-        spreads = np.sqrt(np.square(distances[:, :k]).mean(axis=1))
-        parts.append((neighbours.astype(np.int32), logs, spreads))
+        rms_radii = np.sqrt(np.square(distances[:, :k]).mean(axis=1))
+        parts.append((neighbours.astype(np.int32), logs, rms_radii))
     source = np.argsort(order)[copies]
-    return _Survey(*(np.concatenate(each)[source] for each in zip(*parts, strict=True)))
+    return _Neighbourhoods(*(np.concatenate(each)[source] for each in zip(*parts, strict=True)))
 
 
-def _grid_links(index: Index, firsts: np.ndarray, places: np.ndarray) -> tuple[_Survey, float]:
+def _grid_links(
+    index: NeighbourIndex, firsts: np.ndarray, places: np.ndarray
+) -> tuple[_Neighbourhoods, float]:
     """Survey only the rows that differ, and return the step between them, which is no gap."""
-    links = _survey(index.over(index.rows[firsts]), places, _REACH)
+    links = _neighbourhoods(index.over(index.rows[firsts]), places, _GRAPH_NEIGHBOURS)
     step = links.logs[firsts].min(where=links.logs[firsts] > _LOG_OF_ZERO, initial=np.inf)
     logs = np.where(links.logs < step + _SAME_KNN, _LOG_OF_ZERO, links.logs)
     return links._replace(neighbours=firsts[links.neighbours], logs=logs), math.exp(step)
 
 
-def _narrowest(survey: _Survey) -> float:
+def _narrowest(around: _Neighbourhoods) -> float:
     """Return the least spread that means anything. In rounded data, one step of the grid."""
-    if not survey.spreads.any():
+    if not around.rms_radii.any():
         return _TINY
-    step = math.exp(survey.logs.min(where=survey.logs > _LOG_OF_ZERO, initial=np.inf))
-    return max(survey.spreads[survey.spreads > 0].min(), step)
+    step = math.exp(around.logs.min(where=around.logs > _LOG_OF_ZERO, initial=np.inf))
+    return max(around.rms_radii[around.rms_radii > 0].min(), step)
 
 
-def _texture(index: Index, logs: np.ndarray, k: int) -> Texture:
+def _intrinsic_dimension(index: NeighbourIndex, logs: np.ndarray, k: int) -> IntrinsicDimension:
     """In d dimensions, d times the log distance to the j-th other row has mean ψ(j) + constant."""
     rows, far, near = len(logs), k - 1, (k - 1) // 2
     growths = (logs[:, far] - logs[:, near])[logs[:, near] > _LOG_OF_ZERO]
     if not near or not growths.any():
-        return Texture(1.0, 1.0, 1.0)
+        return IntrinsicDimension(1.0, 1.0, 1.0)
     expected = digamma(far) - digamma(near)
     dimension = min(expected / growths.mean(), index.columns)
     random = math.sqrt(polygamma(1, near) - polygamma(1, far)) / expected
     # With a margin for its own error, so that a random sample seldom passes for an even one.
-    roughness = min(growths.std() / growths.mean() / random + rows**-0.5, 1)
+    irregularity = min(growths.std() / growths.mean() / random + rows**-0.5, 1)
 
-    distances, _ = index.nearest(index.rows[:: max(rows // _PROBES, 1)], min(_WIDE * k, rows))
+    distances, _ = index.nearest(index.rows[:: max(rows // _SAMPLED_ROWS, 1)], min(_WIDE * k, rows))
     distances = distances[distances[:, far] > 0]
     wide = np.median(np.log(distances[:, -1] / distances[:, far])) if len(distances) else 0
     expected = digamma(distances.shape[1] - 1) - digamma(far)
-    return Texture(dimension, min(expected / wide, dimension) if wide else dimension, roughness)
+    return IntrinsicDimension(
+        dimension, min(expected / wide, dimension) if wide else dimension, irregularity
+    )
 
 
-def _spaced(ends: Index, radius: float) -> np.ndarray:
+def _radius_net(ends: NeighbourIndex, radius: float) -> np.ndarray:
     """Return some of the rows of `ends`, so that each of the rest lies within `radius` of one."""
     chosen = ends.nearest(ends.rows, min(len(ends.rows), 2))[0][:, -1] > radius
     covered = chosen.copy()
@@ -178,31 +192,34 @@ def _spaced(ends: Index, radius: float) -> np.ndarray:
     return ends.rows[chosen]
 
 
-def _lowest_passes(
-    survey: _Survey, owners: np.ndarray, heights: np.ndarray
+def _saddle_forest(
+    around: _Neighbourhoods, owners: np.ndarray, levels: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return a minimum spanning forest of the basins, joined wherever neighbours cross.
 
     A crossing is as high as its higher end, and no lower than the log of its length: a gap is a
     dip, even between dense rows.
     """
-    count, places, neighbours = owners.max() + 1, np.arange(len(owners)), survey.neighbours
-    pairs, levels = np.empty(0, np.int64), np.empty(0)
-    for block in np.array_split(places, 1 + neighbours.size // _CELLS):
+    count, places, neighbours = owners.max() + 1, np.arange(len(owners)), around.neighbours
+    pairs, saddle_levels = np.empty(0, np.int64), np.empty(0)
+    for block in np.array_split(places, 1 + neighbours.size // _BLOCK_ENTRIES):
         row, column = np.nonzero(owners[block, None] != owners[neighbours[block]])
         here = block[row]
-        there, logs = neighbours[here, column], survey.logs[here, column].astype(np.float64)
-        crossings = np.maximum(np.maximum(heights[here], heights[there]), logs)
+        there, logs = neighbours[here, column], around.logs[here, column].astype(np.float64)
+        crossings = np.maximum(np.maximum(levels[here], levels[there]), logs)
         crossed, which = np.unique(owners[here] * count + owners[there], return_inverse=True)
         lowest = np.full(len(crossed), np.inf)
-        feet = logs + np.minimum(heights[here], heights[there]) * (logs == _LOG_OF_ZERO)
+        feet = logs + np.minimum(levels[here], levels[there]) * (logs == _LOG_OF_ZERO)
         np.minimum.at(lowest, which, crossings * (1 - _TIE_BREAK) + feet * _TIE_BREAK)
-        pairs, levels = np.concatenate([pairs, crossed]), np.concatenate([levels, lowest])
-    order = np.argsort(levels, kind="stable")
+        pairs, saddle_levels = (
+            np.concatenate([pairs, crossed]),
+            np.concatenate([saddle_levels, lowest]),
+        )
+    order = np.argsort(saddle_levels, kind="stable")
     # Ranks stand in for heights, since SciPy reads a weight of 0 as no edge.
     pairs, ranks = np.unique(pairs[order], return_index=True)
     ends = tuple(np.array(np.divmod(pairs, count), np.int32))
     forest = minimum_spanning_tree(coo_array((ranks + 1.0, ends), (count, count))).tocoo()
     rising = np.argsort(forest.data)
-    passes = np.column_stack([forest.row, forest.col])[rising]
-    return passes, levels[order][forest.data[rising].astype(int) - 1]
+    saddles = np.column_stack([forest.row, forest.col])[rising]
+    return saddles, saddle_levels[order][forest.data[rising].astype(int) - 1]

@@ -10,7 +10,7 @@ _SAME_STEP = 1.01
 _ODD_SHARE = 0.25
 
 
-def unrounded(rows: np.ndarray, units: np.ndarray, finest: float) -> np.ndarray | None:
+def dequantised(rows: np.ndarray, units: np.ndarray, finest: float) -> np.ndarray | None:
     """Return `rows` with each coarse column spread evenly over its steps, or None if none is.
 
     A column is coarse if its usual step, times its entry of `units`, is longer than `finest`.

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxgrad.data.blocks import accumulate
 from jaxgrad.data.padding import power_of_two
 from jaxgrad.data.tables import Table
-from jaxgrad.metrics.euclidean import Position, mean_pull
+from jaxgrad.metrics.euclidean import Position, mean_offset
 from jaxgrad.modes.kernels import Kernel
 from jaxgrad.modes.search.lanes import WIDTH
 from jaxgrad.runtime import backend
@@ -27,7 +27,7 @@ _ANY_ORDER: dict[str, Any] = {"is_stable": False} if jax.__version_info__ >= (0,
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class DenseSearch:
+class BruteForceSearch:
     """Distances from differences, to all rows."""
 
     rows: Array
@@ -35,12 +35,12 @@ class DenseSearch:
     # At least k; few values of it serve every k.
     keep: int = dataclasses.field(metadata={"static": True})
 
-    def pull(
+    def mean_shift(
         self, kernel: Kernel, points: Position, radius: Array, moving: Array
     ) -> tuple[Array, Array]:
-        return self.mend(kernel, points, moving, (jnp.zeros_like(points.value), radius))
+        return self.recompute(kernel, points, moving, (jnp.zeros_like(points.value), radius))
 
-    def mend(
+    def recompute(
         self, kernel: Kernel, points: Position, chosen: Array, results: tuple[Array, Array]
     ) -> tuple[Array, Array]:
         """Return `results` with the pull and radius of the `chosen` points replaced."""
@@ -63,7 +63,7 @@ class DenseSearch:
         def lengths(rows: Array | slice) -> Array:
             return jnp.square(self.offsets(block, rows)).sum(axis=-1)
 
-        def pulled(rows: Array | slice, weights: Array) -> Array:
+        def weighted_sum(rows: Array | slice, weights: Array) -> Array:
             return (weights[..., None] * self.offsets(block, rows)).sum(axis=1)
 
         distances = (
@@ -71,22 +71,22 @@ class DenseSearch:
             if runs is None
             else lax.map(lengths, runs).swapaxes(0, 1).reshape(shape)
         )
-        weights, radius = weigh(kernel, Distances(distances, self.keep))
+        weights, radius = weigh(kernel, DeviceDistances(distances, self.keep))
         if self.weights is not None:
             weights *= self.weights[chosen]
         if runs is None:
-            weighted = pulled(chosen, weights)
+            weighted = weighted_sum(chosen, weights)
         else:
             shares = _runs(weights, runs.shape[2])
-            weighted = accumulate(lambda run: pulled(runs[run], shares[run]), len(runs))
-        return mean_pull(weighted, weights.sum(axis=1, keepdims=True)), radius
+            weighted = accumulate(lambda run: weighted_sum(runs[run], shares[run]), len(runs))
+        return mean_offset(weighted, weights.sum(axis=1, keepdims=True)), radius
 
     def offsets(self, block: Position, chosen: Array | slice) -> Array:
         """Return the vectors to the `chosen` rows, shaped (points, rows, columns)."""
         return Position(block.value[:, None], block.residue[:, None]).to(self.rows[chosen])
 
 
-class Distances(NamedTuple):
+class DeviceDistances(NamedTuple):
     """A kernel's view of a block of squared distances, shaped (points, rows)."""
 
     values: Array
@@ -131,7 +131,7 @@ def _count(held: Array) -> Array:
     return held.sum(axis=-1, keepdims=True, dtype=jnp.int32)
 
 
-def weigh(kernel: Kernel, distances: Distances) -> tuple[Array, Array]:
+def weigh(kernel: Kernel, distances: DeviceDistances) -> tuple[Array, Array]:
     """Return the kernel's weights for a block, and each point's radius."""
     window = kernel.window(distances)
     radius = jnp.broadcast_to(window.radius, (len(distances.values), 1))

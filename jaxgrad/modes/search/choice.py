@@ -9,9 +9,16 @@ from jax import Array
 from jaxgrad.data.padding import padded, power_of_two, round_up
 from jaxgrad.data.tables import Table
 from jaxgrad.metrics.euclidean import FAR, Position
-from jaxgrad.modes.kernels import Custom, Flat, Kernel, Knn, OnSphere, Profile
+from jaxgrad.modes.kernels import (
+    CustomKernel,
+    FlatKernel,
+    Kernel,
+    KnnKernel,
+    Profile,
+    SphericalKernel,
+)
 from jaxgrad.modes.search import kd_tree, pivots
-from jaxgrad.modes.search.brute_force import GROUP, DenseSearch, chunk_rows
+from jaxgrad.modes.search.brute_force import GROUP, BruteForceSearch, chunk_rows
 from jaxgrad.modes.search.products import ProductSearch, ShortlistSearch, centred
 from jaxgrad.runtime import backend
 from jaxgrad.runtime.placement import host_or_device
@@ -19,7 +26,7 @@ from jaxgrad.runtime.placement import host_or_device
 # Row counts are padded to a few sizes, which share their compiled programs. This is the least.
 _FEWEST_ROWS = 512
 # Padding costs a dense search time, so it has this many sizes between two powers of two.
-_DENSE_SIZES = 8
+_PADDED_SIZES = 8
 # Up to this many columns a tree beats matrix products, however few the rows.
 _TREE_COLUMNS = 4
 # Each further column makes a tree see more tiles, and it needs four times these rows to pay.
@@ -30,10 +37,10 @@ _LEAST_SPARE = 12
 _CHECKED_COLUMNS = 64
 
 
-class Search(Protocol):
+class NeighbourSearch(Protocol):
     """A pytree that holds the reference."""
 
-    def pull(
+    def mean_shift(
         self, kernel: Kernel, points: Position, radius: Array, moving: Array
     ) -> tuple[Array, Array]:
         """Return the vector from each point to the kernel's average, and its window's radius.
@@ -45,18 +52,18 @@ class Search(Protocol):
 
 def prepare(
     reference: Table, weights: np.ndarray | None, kernel: Kernel
-) -> tuple[Search, Table | None]:
+) -> tuple[NeighbourSearch, Table | None]:
     """Return a search of `reference`, and the rows' spatial order if the search gains from one."""
-    tuning, walker = backend.shift_tuning(), _walker(reference, weights, kernel)
-    if walker is None or not _suits_tree(reference):
+    tuning, tree_search = backend.shift_tuning(), _tree_search(reference, weights, kernel)
+    if tree_search is None or not _suits_tree(reference):
         has_tiles = _least_rows(reference) == pivots.TILE
-        if walker is kd_tree.TreeSearch and isinstance(kernel, Knn) and has_tiles:
+        if tree_search is kd_tree.TreeSearch and isinstance(kernel, KnnKernel) and has_tiles:
             return _pivot_search(np.asarray(reference), weights, kernel)
-        return _dense_search(reference, weights, kernel), None
+        return _brute_force_search(reference, weights, kernel), None
     order = spatial_order(reference, reference)
-    strips = 1 if isinstance(kernel, Knn) else tuning.wide_strips
+    strips = 1 if isinstance(kernel, KnnKernel) else tuning.wide_strips
     built = kd_tree.build(*_padded(reference, weights, len(order)), order, strips)
-    return walker(built), order
+    return tree_search(built), order
 
 
 def gains_from_float64(kernel: str | Profile, reference: Table) -> bool:
@@ -67,7 +74,7 @@ def gains_from_float64(kernel: str | Profile, reference: Table) -> bool:
 def spatial_order(rows: Table, reference: Table) -> Table:
     """Return a permutation that puts near rows together. It may end with indices of padding."""
     if not _suits_tree(reference):
-        return pivots.cells(np.asarray(rows)).order
+        return pivots.voronoi_cells(np.asarray(rows)).order
     return kd_tree.spatial_order(_with_far_rows(rows, max(power_of_two(len(rows)), _FEWEST_ROWS)))
 
 
@@ -77,69 +84,75 @@ def _suits_tree(reference: Table) -> bool:
     return extra <= 0 or rows >= _TREE_ROWS * 4**extra
 
 
-def _walker(
+def _tree_search(
     reference: Table, weights: np.ndarray | None, kernel: Kernel
-) -> Callable[[kd_tree.Tree], Search] | None:
+) -> Callable[[kd_tree.KdTree], NeighbourSearch] | None:
     """Return the search that walks a tree on this device, if there is one."""
     if backend.on_cpu():
         return kd_tree.TreeSearch
     # Pallas lowers only some operations, so a user's function stays with XLA.
-    if _may_fuse(reference, weights, kernel) and not isinstance(kernel, Custom | OnSphere):
+    if _may_fuse(reference, weights, kernel) and not isinstance(
+        kernel, CustomKernel | SphericalKernel
+    ):
         from jaxgrad.modes.search.warp_walk import WarpSearch
 
         return WarpSearch
     return None
 
 
-def _dense_search(reference: Table, weights: np.ndarray | None, kernel: Kernel) -> Search:
+def _brute_force_search(
+    reference: Table, weights: np.ndarray | None, kernel: Kernel
+) -> NeighbourSearch:
     count, columns = reference.shape
-    rows, weights = _padded(reference, weights, _dense_size(count, _least_rows(reference)))
-    plain = kernel.kernel if isinstance(kernel, OnSphere) else kernel
-    if isinstance(plain, Flat | Custom) and rows.dtype == np.float32:
+    rows, weights = _padded(reference, weights, _padded_size(count, _least_rows(reference)))
+    plain = kernel.kernel if isinstance(kernel, SphericalKernel) else kernel
+    if isinstance(plain, FlatKernel | CustomKernel) and rows.dtype == np.float32:
         # Rounded products would move rows across a sharp edge.
-        return DenseSearch(rows, weights, 0)
-    if not isinstance(kernel, Knn):
-        return ProductSearch(DenseSearch(rows, weights, 0), centred(rows, rows.dtype))
+        return BruteForceSearch(rows, weights, 0)
+    if not isinstance(kernel, KnnKernel):
+        return ProductSearch(BruteForceSearch(rows, weights, 0), centred(rows, rows.dtype))
     keep = min(_candidates(kernel), len(rows))
-    dense = DenseSearch(rows, weights, keep)
+    brute_force = BruteForceSearch(rows, weights, keep)
     if _may_fuse(reference, weights, kernel):
         from jaxgrad.modes.search import tensor_screen
 
         if tensor_screen.suits(len(rows), columns, keep):
-            return ShortlistSearch(dense, tensor_screen.halved(rows))
-    return ShortlistSearch(dense, centred(rows, np.dtype(np.float32)))
+            return ShortlistSearch(brute_force, tensor_screen.split_rows(rows))
+    return ShortlistSearch(brute_force, centred(rows, np.dtype(np.float32)))
 
 
 def _pivot_search(
-    reference: np.ndarray, weights: np.ndarray | None, kernel: Knn
-) -> tuple[Search, Table]:
-    cells, keep = pivots.cells(reference), _candidates(kernel) + pivots.SPARE
+    reference: np.ndarray, weights: np.ndarray | None, kernel: KnnKernel
+) -> tuple[NeighbourSearch, Table]:
+    cells, keep = pivots.voronoi_cells(reference), _candidates(kernel) + pivots.SPARE
     masses = None if weights is None else weights[cells.order]
     # A shortlist ends in padding, so there must be some.
     rows, masses = _padded(
-        reference[cells.order], masses, _dense_size(max(len(reference) + 1, keep), pivots.TILE)
+        reference[cells.order], masses, _padded_size(max(len(reference) + 1, keep), pivots.TILE)
     )
-    return ShortlistSearch(DenseSearch(rows, masses, keep), pivots.screen(rows, cells)), cells.order
+    return ShortlistSearch(
+        BruteForceSearch(rows, masses, keep), pivots.pivot_screen(rows, cells)
+    ), cells.order
 
 
-def _dense_size(rows: int, unit: int) -> int:
-    return round_up(rows, max(power_of_two(rows) // (2 * _DENSE_SIZES), unit))
+def _padded_size(rows: int, unit: int) -> int:
+    return round_up(rows, max(power_of_two(rows) // (2 * _PADDED_SIZES), unit))
 
 
 def _least_rows(reference: Table) -> int:
     """Return the unit to pad to: a tile, unless the rows are few and wide."""
-    share = power_of_two(len(reference)) // _DENSE_SIZES
+    share = power_of_two(len(reference)) // _PADDED_SIZES
     return min(max(chunk_rows(reference), share), pivots.TILE)
 
 
-def _candidates(kernel: Knn) -> int:
+def _candidates(kernel: KnnKernel) -> int:
     return round_up(int(kernel.k) + max(int(kernel.k) // 4, _LEAST_SPARE), GROUP)
 
 
 def _may_fuse(reference: Table, weights: np.ndarray | None, kernel: Kernel) -> bool:
     """Whether to use a Pallas kernel. By default only in the form that a card has confirmed."""
     plain = reference.dtype == np.float32 and weights is None
-    checked = plain and isinstance(kernel, Knn) and reference.shape[1] <= _CHECKED_COLUMNS
+    checked = plain and isinstance(kernel, KnnKernel) and reference.shape[1] <= _CHECKED_COLUMNS
     return backend.has_fused_kernels() if checked else backend.has_unchecked_kernels()
 
 

@@ -22,7 +22,7 @@ _BLOCK_COST = 1 << 28
 _PAIR_BYTES = 16
 
 
-class Index(Protocol):
+class NeighbourIndex(Protocol):
     """Some rows, ready to be searched."""
 
     @property
@@ -32,7 +32,7 @@ class Index(Protocol):
     def columns(self) -> float:
         """The most dimensions that they can have."""
 
-    def over(self, rows: np.ndarray) -> "Index":
+    def over(self, rows: np.ndarray) -> "NeighbourIndex":
         """Return the index of other rows, under the same metric."""
 
     def nearest(self, places: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
@@ -55,7 +55,7 @@ class TreeIndex:
 
         self.rows, self.chart, self.tree = rows, chart, cKDTree(chart.place(rows))
 
-    def over(self, rows: np.ndarray) -> Index:
+    def over(self, rows: np.ndarray) -> NeighbourIndex:
         return TreeIndex(rows, self.chart)
 
     def nearest(
@@ -80,7 +80,7 @@ class VectorIndex(TreeIndex):
         super().__init__(np.asarray(rows, np.float64), _EUCLIDEAN)
         self.columns = rows.shape[1]
 
-    def over(self, rows: np.ndarray) -> Index:
+    def over(self, rows: np.ndarray) -> NeighbourIndex:
         return VectorIndex(rows)
 
     def nearest(
@@ -110,7 +110,7 @@ class PairIndex(NamedTuple):
     devices: Sequence[jax.Device]
     columns: float = math.inf
 
-    def over(self, rows: np.ndarray) -> Index:
+    def over(self, rows: np.ndarray) -> NeighbourIndex:
         return self._replace(rows=rows)
 
     def nearest(self, places: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:

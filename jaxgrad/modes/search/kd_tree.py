@@ -12,10 +12,10 @@ from jax import Array, lax
 
 from jaxgrad.data.padding import round_up
 from jaxgrad.data.tables import Table
-from jaxgrad.metrics.euclidean import FAR, Position, mean_pull, squared_length
+from jaxgrad.metrics.euclidean import FAR, Position, mean_offset, squared_length
 from jaxgrad.modes.kernels import Kernel
-from jaxgrad.modes.search.lanes import WIDTH, Lanes, Vectors
-from jaxgrad.modes.search.selection import Tally, kth_distance
+from jaxgrad.modes.search.lanes import WIDTH, Lanes, SimdLanes
+from jaxgrad.modes.search.selection import RangeCount, kth_distance
 from jaxgrad.runtime.native import call_natively
 from jaxgrad.runtime.placement import host_or_device
 from jaxgrad.runtime.programs import jitted
@@ -26,7 +26,7 @@ State = TypeVar("State")
 _CHEAP_COLUMNS = 3
 
 
-class Tree(NamedTuple):
+class KdTree(NamedTuple):
     """The last axis of every array runs over lanes."""
 
     # From the root down: (nodes, low corner then high corner, WIDTH children).
@@ -46,7 +46,7 @@ def spatial_order(rows: Table) -> Table:
 
 
 @host_or_device("strips")
-def build(rows: Table, weights: Table | None, order: Table, strips: int) -> Tree:
+def build(rows: Table, weights: Table | None, order: Table, strips: int) -> KdTree:
     """Return the tree over padded `rows`, given their spatial order."""
     xp, columns = rows.__array_namespace__(), rows.shape[1]
     leaves = _by_lane(rows[order])
@@ -59,7 +59,7 @@ def build(rows: Table, weights: Table | None, order: Table, strips: int) -> Tree
         boxes.insert(0, xp.concatenate([low, high], axis=1))
         low, high = low.min(axis=2), high.max(axis=2)
     tiled = None if weights is None else weights[order].reshape(-1, strips, WIDTH)
-    return Tree(tuple(boxes), leaves.reshape(-1, strips * columns, WIDTH), tiled)  # type: ignore
+    return KdTree(tuple(boxes), leaves.reshape(-1, strips * columns, WIDTH), tiled)  # type: ignore
 
 
 def _by_lane(rows: Table) -> Table:
@@ -114,15 +114,15 @@ class Strip(NamedTuple):
     weights: Array | None
 
 
-class Walk(NamedTuple):
+class TreeQuery(NamedTuple):
     """A point in a tree. Distances are squared."""
 
-    tree: Tree
+    tree: KdTree
     lanes: Lanes
     point: list[Position]  # A scalar for each column.
     last_radius: Array  # Negative before the first step.
 
-    def pull(self, kernel: Kernel) -> tuple[list[Array], Array]:
+    def mean_shift(self, kernel: Kernel) -> tuple[list[Array], Array]:
         """Return the vector to the kernel's average of the reference, and the window's radius."""
         window = kernel.window(self)
 
@@ -135,7 +135,7 @@ class Walk(NamedTuple):
 
         sums, _ = self._fold(add, [self._full(0)] * (1 + len(self.point)), window.reach)
         total, *weighted = map(self.lanes.sum, sums)
-        return [mean_pull(each, total) for each in weighted], window.radius
+        return [mean_offset(each, total) for each in weighted], window.radius
 
     def nearest(self) -> Array:
         def least(best: Array, strip: Strip) -> Array:
@@ -145,21 +145,21 @@ class Walk(NamedTuple):
         return self.lanes.min(best)
 
     def kth(self, k: Array) -> tuple[Array, Array]:
-        def scan(trial: Array) -> tuple[Tally, Array]:
-            def add(state: tuple[Tally, Array], strip: Strip) -> tuple[Tally, Array]:
+        def scan(trial: Array) -> tuple[RangeCount, Array]:
+            def add(state: tuple[RangeCount, Array], strip: Strip) -> tuple[RangeCount, Array]:
                 distances = self._once(strip.distances)
                 return state[0].add(distances, trial), _past(trial, distances, state[1])
 
-            start = Tally.empty(self.lanes, trial), self._full(jnp.inf)
-            (tally, beyond), skipped = self._fold(add, start, trial)
-            return tally, jnp.minimum(beyond, skipped)
+            start = RangeCount.empty(self.lanes, trial), self._full(jnp.inf)
+            (counted, beyond), skipped = self._fold(add, start, trial)
+            return counted, jnp.minimum(beyond, skipped)
 
-        def from_tile() -> tuple[Array, Array]:
+        def from_leaf() -> tuple[Array, Array]:
             distances = self._close_distances()
             real = distances < jnp.finfo(jnp.float32).max
             return self.lanes.sum(jnp.where(real, distances, 0)) / WIDTH, jnp.int32(WIDTH)
 
-        known = lax.cond(self.last_radius < 0, from_tile, lambda: (self.last_radius, k))
+        known = lax.cond(self.last_radius < 0, from_leaf, lambda: (self.last_radius, k))
         return kth_distance(scan, self.lanes, k, known, len(self.point))
 
     def _fold(
@@ -179,7 +179,7 @@ class Walk(NamedTuple):
                 bit = jnp.int32(1) << (WIDTH - 1 - child)
                 return waiting ^ bit, *visit(level + 1, node * WIDTH + child, *rest)
 
-            gaps = self._gaps(level, node)
+            gaps = self._box_distances(level, node)
             first = self.lanes.ballot(gaps <= reach), state, _past(reach, gaps, skipped)
             return lax.while_loop(lambda carry: carry[0] != 0, next_child, first)[1:]
 
@@ -189,11 +189,11 @@ class Walk(NamedTuple):
         """Return the distances to a strip near the point: in the closest child at every level."""
         node = jnp.int32(0)
         for level in range(len(self.tree.boxes)):
-            gaps = self._gaps(level, node)
+            gaps = self._box_distances(level, node)
             node = node * WIDTH + lax.clz(self.lanes.ballot(gaps <= self.lanes.min(gaps)))
         return self._strips(node)[0].distances
 
-    def _gaps(self, level: int, node: Array) -> Array:
+    def _box_distances(self, level: int, node: Array) -> Array:
         """Return the distance to each child's box. It rounds as a row's does, so never above."""
         corners = self.lanes.load(self.tree.boxes[level], node)
         sides = zip(self.point, corners, corners[len(self.point) :], strict=False)
@@ -226,16 +226,16 @@ def _past(reach: Array, distances: Array, least: Array) -> Array:
 class TreeSearch:
     """On a CPU: a native loop that walks the moving points one after another."""
 
-    tree: Tree
+    tree: KdTree
 
-    def pull(
+    def mean_shift(
         self, kernel: Kernel, points: Position, radius: Array, moving: Array
     ) -> tuple[Array, Array]:
-        def walk_all(tree: Tree, kernel: Kernel, *rows: Any) -> tuple[Array, Array]:
+        def walk_all(tree: KdTree, kernel: Kernel, *rows: Any) -> tuple[Array, Array]:
             def walk(point: Position, radius: Array) -> tuple[Array, Array]:
                 columns = [Position(*parts) for parts in zip(*point, strict=True)]
-                pull, radius = Walk(tree, Vectors(), columns, radius).pull(kernel)
-                return jnp.stack(pull), radius
+                shift, radius = TreeQuery(tree, SimdLanes(), columns, radius).mean_shift(kernel)
+                return jnp.stack(shift), radius
 
             def stay(point: Position, radius: Array) -> tuple[Array, Array]:
                 return jnp.zeros_like(point.value), radius

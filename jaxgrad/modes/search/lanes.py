@@ -40,7 +40,7 @@ class Lanes(Protocol):
         """Return an int32 with one bit for each lane; lane 0 has the highest."""
 
 
-class Vectors:
+class SimdLanes:
     """Lanes as arrays of `WIDTH` numbers."""
 
     def full(self, value: Array) -> Array:

@@ -14,8 +14,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgrad.metrics.euclidean import Position
-from jaxgrad.modes.search.brute_force import DenseSearch
-from jaxgrad.modes.search.products import Centred, centred, product_error
+from jaxgrad.modes.search.brute_force import BruteForceSearch
+from jaxgrad.modes.search.products import CentredRows, centred, product_error
 from jaxgrad.runtime.native import at, call_natively, put
 
 # Rows that are skipped or multiplied together. Fewer skip more, and multiply more slowly.
@@ -23,7 +23,7 @@ TILE = 512
 # Places in a shortlist beyond those that it must fill. With more, a bound is found in fewer tries.
 SPARE = 16
 # Rows for each pivot, and the most pivots: more bound tiles better, and cost rows more products.
-_CELL, _MOST_PIVOTS = 128, 1024
+_CELL_ROWS, _MOST_PIVOTS = 128, 1024
 # Rows that choose their pivots at once.
 _BATCH = 4096
 # A first step of about 2%, in the bits of a float32.
@@ -32,16 +32,16 @@ _BITS = 32
 _INFINITY = np.float32(np.inf).view(np.int32)
 
 
-class Cells(NamedTuple):
+class VoronoiCells(NamedTuple):
     """Rows grouped by pivot. Pivots that follow each other lie near each other."""
 
     order: np.ndarray
     pivots: np.ndarray  # Each row's, as the place of a row, in that order.
 
 
-def cells(rows: np.ndarray) -> Cells:
+def voronoi_cells(rows: np.ndarray) -> VoronoiCells:
     """Return the cells of `rows`. Any choice of pivots gives right answers."""
-    chosen = np.arange(0, len(rows), max(_CELL, -(-len(rows) // _MOST_PIVOTS)))
+    chosen = np.arange(0, len(rows), max(_CELL_ROWS, -(-len(rows) // _MOST_PIVOTS)))
     centre = np.median(rows[chosen], axis=0)
     pivots = rows[chosen] - centre
     halves = np.square(pivots).sum(axis=1) / 2
@@ -53,23 +53,25 @@ def cells(rows: np.ndarray) -> Cells:
     batches = np.array_split(rows, 1 + len(rows) // _BATCH)
     nearest = np.concatenate([(halves - (each - centre) @ pivots.T).argmin(1) for each in batches])
     order = np.argsort(nearest, kind="stable")
-    return Cells(order, chosen[tour][nearest[order]])
+    return VoronoiCells(order, chosen[tour][nearest[order]])
 
 
 class PivotScreen(NamedTuple):
     """Rows in the order of their cells. A piece is the part of a cell that lies in one tile."""
 
-    tiles: Centred  # With columns shaped (tiles, columns + 2, TILE).
+    tiles: CentredRows  # With columns shaped (tiles, columns + 2, TILE).
     # For each piece: its pivot, the distance from that to its farthest row, and its tile.
-    pivots: Centred
+    pivots: CentredRows
     radii: Array
-    homes: Array
+    piece_tiles: Array
 
-    def shortlist(self, dense: DenseSearch, block: Position) -> tuple[Array, Array, Array]:
+    def shortlist(
+        self, brute_force: BruteForceSearch, block: Position
+    ) -> tuple[Array, Array, Array]:
         vectors, lengths = self.pivots.vectors(block)
-        bounds, wanted = self._bounds(vectors, lengths), dense.keep - SPARE
+        bounds, wanted = self._lower_bounds(vectors, lengths), brute_force.keep - SPARE
 
-        def see(scores: Array, tiles: _Tiles) -> Array:
+        def score(scores: Array, tiles: _TileSet) -> Array:
             def add(tile: Array, scores: Array) -> Array:
                 rows = self.tiles._replace(columns=at(self.tiles.columns, tile))
                 return put(scores, tile, rows.distances(vectors, lengths))
@@ -78,36 +80,36 @@ class PivotScreen(NamedTuple):
 
         # The nearest tiles bound the window, and that bound says which others could reach into it.
         first = (bounds <= bounds.min(axis=0)).any(axis=1)
-        scores = see(lax.empty((len(bounds), len(vectors), TILE), "float32"), _Tiles.of(first))
-        guesses = _each_point(partial(_guess, wanted), scores, _Tiles.of(first))
+        scores = score(lax.empty((len(bounds), len(vectors), TILE), "float32"), _TileSet.of(first))
+        guesses = _each_point(partial(_estimate_threshold, wanted), scores, _TileSet.of(first))
         seen = first | (bounds < guesses).any(axis=1)
-        scores = see(scores, _Tiles.of(seen & ~first))
-        pick = partial(_pick, wanted, dense.keep)
-        candidates, edges = _each_point(pick, scores, _Tiles.of(seen), guesses)
+        scores = score(scores, _TileSet.of(seen & ~first))
+        pick = partial(_select, wanted, brute_force.keep)
+        candidates, edges = _each_point(pick, scores, _TileSet.of(seen), guesses)
         skipped = jnp.where(seen[:, None], jnp.inf, bounds).min(axis=0)
         return candidates, jnp.minimum(edges, skipped), lengths
 
     def scratch_bytes(self, keep: int) -> int:
         return 4 * TILE * len(self.tiles.columns)
 
-    def _bounds(self, vectors: Array, lengths: Array) -> Array:
+    def _lower_bounds(self, vectors: Array, lengths: Array) -> Array:
         """Return squared distances that no row is nearer than, shaped (tiles, points)."""
         squares = jnp.maximum(self.pivots.distances(vectors, lengths), 0)
         squares -= product_error(lengths[:, None], squares, vectors.shape[1])
         gaps = jnp.maximum(jnp.sqrt(jnp.maximum(squares, 0)) - self.radii, 0).T
-        return jax.ops.segment_min(gaps * gaps, self.homes, len(self.tiles.columns))
+        return jax.ops.segment_min(gaps * gaps, self.piece_tiles, len(self.tiles.columns))
 
 
-def screen(rows: np.ndarray, grouped: Cells) -> PivotScreen:
+def pivot_screen(rows: np.ndarray, grouped: VoronoiCells) -> PivotScreen:
     """Return the screen of padded `rows`, which stand in the order of `grouped`."""
     whole, count = centred(rows, np.dtype(np.float32)), len(grouped.order)
     pivots = np.argsort(grouped.order)[grouped.pivots]
     firsts = np.flatnonzero((np.diff(pivots, prepend=-1) != 0) | (np.arange(count) % TILE == 0))
-    reaches = np.linalg.norm(rows[:count] - rows[pivots], axis=1)
+    pivot_distances = np.linalg.norm(rows[:count] - rows[pivots], axis=1)
     # A little more, for the rounding of each reach.
-    radii = (np.maximum.reduceat(reaches, firsts) * (1 + 2.0**-12)).astype(np.float32)
+    radii = (np.maximum.reduceat(pivot_distances, firsts) * (1 + 2.0**-12)).astype(np.float32)
     # As many pieces as so many rows can have, so that they share a program. The last repeats.
-    pieces = np.arange(min(len(rows) // _CELL, _MOST_PIVOTS) + len(rows) // TILE)
+    pieces = np.arange(min(len(rows) // _CELL_ROWS, _MOST_PIVOTS) + len(rows) // TILE)
     firsts, radii = firsts.take(pieces, mode="clip"), radii.take(pieces, mode="clip")
     tiles = whole.columns.reshape(len(whole.columns), -1, TILE).transpose(1, 0, 2)
     return PivotScreen(
@@ -118,14 +120,14 @@ def screen(rows: np.ndarray, grouped: Cells) -> PivotScreen:
     )
 
 
-class _Tiles(NamedTuple):
+class _TileSet(NamedTuple):
     """Some of the tiles: the first `size` of `places`."""
 
     places: Array
     size: Array
 
     @classmethod
-    def of(cls, chosen: Array) -> "_Tiles":
+    def of(cls, chosen: Array) -> "_TileSet":
         return cls(jnp.argsort(~chosen).astype(jnp.int32), chosen.sum(dtype=jnp.int32))
 
     def fold(self, add: Callable[[Array, Any], Any], start: Any) -> Any:
@@ -134,10 +136,10 @@ class _Tiles(NamedTuple):
         )
 
 
-def _each_point(function: Callable[..., Any], scores: Array, tiles: _Tiles, *rest: Array) -> Any:
+def _each_point(function: Callable[..., Any], scores: Array, tiles: _TileSet, *rest: Array) -> Any:
     """Map `function(read, tiles, *rest)` over points. `read(tile)` returns the point's scores."""
 
-    def loop(scores: Array, tiles: _Tiles, *rest: Array) -> Any:
+    def loop(scores: Array, tiles: _TileSet, *rest: Array) -> Any:
         points, strips = scores.shape[1], scores.reshape(-1, TILE)
 
         def one(point: Array, *rest: Array) -> Any:
@@ -148,7 +150,7 @@ def _each_point(function: Callable[..., Any], scores: Array, tiles: _Tiles, *res
     return call_natively(loop, scores, tiles, *rest)
 
 
-def _guess(wanted: int, read: Callable[[Array], Array], tiles: _Tiles) -> Array:
+def _estimate_threshold(wanted: int, read: Callable[[Array], Array], tiles: _TileSet) -> Array:
     """Return a bound with about `wanted` scores under it, from the least at each place in a tile.
 
     Few of the nearest rows share a place, so few are missed.
@@ -158,8 +160,8 @@ def _guess(wanted: int, read: Callable[[Array], Array], tiles: _Tiles) -> Array:
     return _bisect(lambda bound: minima < bound, jnp.maximum(minima[0], 0), wanted - 3, wanted)
 
 
-def _pick(
-    wanted: int, keep: int, read: Callable[[Array], Array], tiles: _Tiles, guess: Array
+def _select(
+    wanted: int, keep: int, read: Callable[[Array], Array], tiles: _TileSet, guess: Array
 ) -> tuple[Array, Array]:
     """Return the rows under a bound near `guess`, and that bound. Spare places name padding."""
 

@@ -13,11 +13,11 @@ import numpy as np
 from jax import Array
 
 from jaxgrad.data.tables import Table
-from jaxgrad.metrics.euclidean import FAR, Position, mean_pull
+from jaxgrad.metrics.euclidean import FAR, Position, mean_offset
 from jaxgrad.modes.kernels import Kernel
 from jaxgrad.modes.search.brute_force import (
-    DenseSearch,
-    Distances,
+    BruteForceSearch,
+    DeviceDistances,
     block_size,
     map_chosen,
     smallest,
@@ -35,10 +35,12 @@ _WEIGHT_DIGITS = 0.6
 class Screen(Protocol):
     """A pytree that names the rows worth an exact look."""
 
-    def shortlist(self, dense: DenseSearch, block: Position) -> tuple[Array, Array, Array]:
+    def shortlist(
+        self, brute_force: BruteForceSearch, block: Position
+    ) -> tuple[Array, Array, Array]:
         """Return three things for each point, the last two squared.
 
-        Its `dense.keep` candidates; the least distance of any other row, as the products give
+        Its `brute_force.keep` candidates; the least distance of any other row, as the products give
         it; and the length of its own vector in those products.
         """
 
@@ -46,7 +48,7 @@ class Screen(Protocol):
         """Return the memory that its products need for one point."""
 
 
-class Centred(NamedTuple):
+class CentredRows(NamedTuple):
     """Reference rows about their centre, ready for products."""
 
     centre: Array
@@ -62,24 +64,26 @@ class Centred(NamedTuple):
         extended = jnp.column_stack([-2 * vectors, lengths, jnp.ones_like(lengths)])
         return jnp.matmul(extended, self.columns, precision=backend.tuning().precision)
 
-    def shortlist(self, dense: DenseSearch, block: Position) -> tuple[Array, Array, Array]:
+    def shortlist(
+        self, brute_force: BruteForceSearch, block: Position
+    ) -> tuple[Array, Array, Array]:
         vectors, lengths = self.vectors(block)
-        return *smallest(self.distances(vectors, lengths), dense.keep), lengths
+        return *smallest(self.distances(vectors, lengths), brute_force.keep), lengths
 
     def scratch_bytes(self, keep: int) -> int:
         return self.columns.nbytes // len(self.columns)
 
 
 @host_or_device("dtype")
-def centred(rows: Table, dtype: np.dtype) -> Centred:
+def centred(rows: Table, dtype: np.dtype) -> CentredRows:
     """Prepare padded `rows` for products in `dtype`."""
-    xp, real, centre = rows.__array_namespace__(), rows[:, 0] < FAR, middle(rows)
+    xp, real, centre = rows.__array_namespace__(), rows[:, 0] < FAR, sample_median(rows)
     columns = xp.where(real, (rows - centre).T, 0).astype(dtype, copy=False)
     lengths = xp.where(real, (columns * columns).sum(axis=0), xp.inf)
-    return Centred(centre, xp.vstack([columns, xp.ones_like(lengths), lengths]))
+    return CentredRows(centre, xp.vstack([columns, xp.ones_like(lengths), lengths]))
 
 
-def middle(rows: Table) -> Array:
+def sample_median(rows: Table) -> Array:
     """Return a centre for padded `rows` that outliers do not move."""
     spaced = sample(rows)
     return rows.__array_namespace__().sort(spaced, axis=0)[len(spaced) // 2].copy()
@@ -96,21 +100,21 @@ def sample(rows: Table) -> Table:
 class ShortlistSearch:
     """For the k nearest: products name a few more than k candidates, and differences rank them."""
 
-    dense: DenseSearch
+    brute_force: BruteForceSearch
     screen: Screen
 
-    def pull(
+    def mean_shift(
         self, kernel: Kernel, points: Position, radius: Array, moving: Array
     ) -> tuple[Array, Array]:
         def attempt(block: Position) -> tuple[Array, Array, Array]:
-            candidates, rest, lengths = self.screen.shortlist(self.dense, block)
-            pull, edge = self.dense.among(kernel, block, candidates)
-            return pull, edge, rest > edge + product_error(lengths, edge, pull.shape[1])
+            candidates, rest, lengths = self.screen.shortlist(self.brute_force, block)
+            shift, edge = self.brute_force.among(kernel, block, candidates)
+            return shift, edge, rest > edge + product_error(lengths, edge, shift.shape[1])
 
-        size = block_size(self.screen.scratch_bytes(self.dense.keep))
+        size = block_size(self.screen.scratch_bytes(self.brute_force.keep))
         start = jnp.zeros_like(points.value), radius, ~moving
-        pull, radius, sure = map_chosen(attempt, points, moving, size, start)
-        return self.dense.mend(kernel, points, ~sure, (pull, radius))
+        shift, radius, accurate = map_chosen(attempt, points, moving, size, start)
+        return self.brute_force.recompute(kernel, points, ~accurate, (shift, radius))
 
 
 @jax.tree_util.register_dataclass
@@ -118,39 +122,39 @@ class ShortlistSearch:
 class ProductSearch:
     """For kernels with a bandwidth: one product gives the distances, and another the mean."""
 
-    dense: DenseSearch
-    screen: Centred
+    brute_force: BruteForceSearch
+    screen: CentredRows
 
-    def pull(
+    def mean_shift(
         self, kernel: Kernel, points: Position, radius: Array, moving: Array
     ) -> tuple[Array, Array]:
         def attempt(block: Position) -> tuple[Array, Array, Array]:
             vectors, lengths = self.screen.vectors(block)
-            distances = Distances(jnp.maximum(self.screen.distances(vectors, lengths), 0), 0)
+            distances = DeviceDistances(jnp.maximum(self.screen.distances(vectors, lengths), 0), 0)
             weights, radius = weigh(kernel, distances)
-            if self.dense.weights is not None:
-                weights *= self.dense.weights
+            if self.brute_force.weights is not None:
+                weights *= self.brute_force.weights
             sums = jnp.matmul(
                 weights, self.screen.columns[:-1].T, precision=backend.tuning().precision
             )
             total = sums[:, -1:]
-            pull = mean_pull(sums[:, :-1] - total * vectors, total)
-            eps = jnp.finfo(pull.dtype).eps
-            error = eps * _span(lengths, distances.nearest()[:, 0])
-            return pull, radius, error <= eps**_WEIGHT_DIGITS * radius
+            shift = mean_offset(sums[:, :-1] - total * vectors, total)
+            eps = jnp.finfo(shift.dtype).eps
+            error = eps * _error_scale(lengths, distances.nearest()[:, 0])
+            return shift, radius, error <= eps**_WEIGHT_DIGITS * radius
 
         start = jnp.zeros_like(points.value), radius, ~moving
         size = block_size(self.screen.scratch_bytes(0))
-        pull, radius, sure = map_chosen(attempt, points, moving, size, start)
-        return self.dense.mend(kernel, points, ~sure, (pull, radius))
+        shift, radius, accurate = map_chosen(attempt, points, moving, size, start)
+        return self.brute_force.recompute(kernel, points, ~accurate, (shift, radius))
 
 
 def product_error(lengths: Array, distances: Array, columns: int) -> Array:
     """Return float32's worst error in such `distances`: a rounding for each term and then some."""
     single = jnp.finfo(jnp.float32)
-    return (columns + 8) * (single.eps * _span(lengths, distances) + single.tiny)
+    return (columns + 8) * (single.eps * _error_scale(lengths, distances) + single.tiny)
 
 
-def _span(lengths: Array, distances: Array) -> Array:
+def _error_scale(lengths: Array, distances: Array) -> Array:
     """Return the most that (|x| + |y|)² can be, from |x|² and |x - y|²."""
     return jnp.square(2 * jnp.sqrt(lengths) + jnp.sqrt(distances))

@@ -20,7 +20,7 @@ _EXCESS = 5
 _GROWTH = 4.0
 
 
-class Tally(NamedTuple):
+class RangeCount(NamedTuple):
     """What each lane has seen of the distances up to a trial one."""
 
     counts: Array
@@ -28,16 +28,16 @@ class Tally(NamedTuple):
     kept: tuple[Array, ...]
 
     @classmethod
-    def empty(cls, lanes: Lanes, trial: Array) -> "Tally":
+    def empty(cls, lanes: Lanes, trial: Array) -> "RangeCount":
         return cls(lanes.full(jnp.int32(0)), (lanes.full(jnp.full_like(trial, -1)),) * _KEPT)
 
-    def add(self, distances: Array, trial: Array) -> "Tally":
+    def add(self, distances: Array, trial: Array) -> "RangeCount":
         within = distances <= trial
         entering, kept = jnp.where(within, distances, -1), []
         for held in self.kept:
             kept.append(jnp.maximum(held, entering))
             entering = jnp.minimum(held, entering)
-        return Tally(self.counts + within.astype(jnp.int32), tuple(kept))
+        return RangeCount(self.counts + within.astype(jnp.int32), tuple(kept))
 
 
 class _Bracket(NamedTuple):
@@ -52,7 +52,7 @@ class _Bracket(NamedTuple):
 
 
 def kth_distance(
-    scan: Callable[[Array], tuple[Tally, Array]],
+    scan: Callable[[Array], tuple[RangeCount, Array]],
     lanes: Lanes,
     k: Array,
     known: tuple[Array, Array],
@@ -65,20 +65,20 @@ def kth_distance(
     """
     dtype = known[0].dtype
 
-    def aim(distance: Array, count: Array, power: Array) -> Array:
+    def extrapolate(distance: Array, count: Array, power: Array) -> Array:
         ratio = (k + _EXCESS).astype(dtype) / jnp.maximum(count, 1).astype(dtype)
         return distance * jnp.exp2(power * jnp.log2(ratio))
 
     def narrow(bracket: _Bracket) -> _Bracket:
-        tally, beyond = scan(bracket.trial)
-        count = lanes.sum(tally.counts)
+        counted, beyond = scan(bracket.trial)
+        count = lanes.sum(counted.counts)
         bracket = lax.cond(
             count < k,
             lambda: bracket._replace(low=lanes.min(beyond), under_low=count),
-            lambda: _peel(lanes, k, tally.kept, count, bracket),
+            lambda: _peel(lanes, k, counted.kept, count, bracket),
         )
         low, high = bracket.low, bracket.high
-        trial = jnp.maximum(aim(bracket.trial, count, bracket.power), low)
+        trial = jnp.maximum(extrapolate(bracket.trial, count, bracket.power), low)
         trial = jnp.where(count < k, jnp.minimum(trial, _GROWTH * low), trial)
         middle = jnp.maximum(jnp.sqrt(low) * jnp.sqrt(high), low)
         trial = jnp.where((low < trial) & (trial < high), trial, jnp.minimum(middle, _GROWTH * low))
@@ -86,7 +86,7 @@ def kth_distance(
         return bracket._replace(trial=jnp.where(trial < high, trial, low), power=2 * bracket.power)
 
     zero, power = jnp.zeros((), dtype), jnp.full((), 2 / columns, dtype)
-    start = _Bracket(zero, jnp.int32(0), zero + jnp.inf, k, aim(*known, power), power)
+    start = _Bracket(zero, jnp.int32(0), zero + jnp.inf, k, extrapolate(*known, power), power)
     found = lax.while_loop(lambda bracket: bracket.low < bracket.high, narrow, start)
     tied = found.up_to_high - found.under_low
     return found.high, (k - found.under_low).astype(dtype) / tied.astype(dtype)

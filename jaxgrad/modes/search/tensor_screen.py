@@ -15,8 +15,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgrad.data.padding import round_up
 from jaxgrad.metrics.euclidean import FAR, Position
-from jaxgrad.modes.search.brute_force import DenseSearch, smallest, take
-from jaxgrad.modes.search.products import middle, sample
+from jaxgrad.modes.search.brute_force import BruteForceSearch, smallest, take
+from jaxgrad.modes.search.products import sample, sample_median
 from jaxgrad.runtime.programs import jitted
 
 # A thread block multiplies _ROWS rows by _POINTS points at a time, _DEPTH columns deep.
@@ -32,7 +32,7 @@ _ORDINARY, _LIMIT = 2.0**7, 2.0**15
 _SLAB = _ROWS * _GROUP
 
 
-class Halves(NamedTuple):
+class SplitRows(NamedTuple):
     """Reference rows about their centre, scaled and split."""
 
     centre: Array
@@ -40,15 +40,17 @@ class Halves(NamedTuple):
     halves: Array  # (rows, high half then low half)
     half_lengths: Array  # Half the squared length; infinite for padding.
 
-    def shortlist(self, dense: DenseSearch, block: Position) -> tuple[Array, Array, Array]:
+    def shortlist(
+        self, brute_force: BruteForceSearch, block: Position
+    ) -> tuple[Array, Array, Array]:
         halves, lengths = _split(-block.to(self.centre), self.unit)
         halves = jnp.pad(halves, ((0, -len(halves) % _POINTS), (0, 0)))
         minima = _group_minima(self.halves, self.half_lengths, halves)[:, : len(lengths)]
-        groups, score = smallest(minima.T, dense.keep)
+        groups, score = smallest(minima.T, brute_force.keep)
         firsts = groups // _ROWS * _SLAB + groups % _ROWS
         members = (firsts[:, None] + _ROWS * jnp.arange(_GROUP)[:, None]).reshape(len(groups), -1)
-        distances = jnp.square(dense.offsets(block, members)).sum(axis=-1)
-        places, inside = smallest(distances.astype(jnp.float32), dense.keep)
+        distances = jnp.square(brute_force.offsets(block, members)).sum(axis=-1)
+        places, inside = smallest(distances.astype(jnp.float32), brute_force.keep)
         area = self.unit * self.unit
         rest = jnp.minimum((2 * score + lengths) * area, inside)
         # Halves lose what lies under 2 ** -25, which is a rounding error of a vector of length 1.
@@ -64,13 +66,13 @@ def suits(rows: int, columns: int, keep: int) -> bool:
 
 
 @jitted
-def halved(rows: Array) -> Halves:
+def split_rows(rows: Array) -> SplitRows:
     """Prepare padded `rows` for the kernel."""
-    centre, real = middle(rows), rows[:, 0] < FAR
+    centre, real = sample_median(rows), rows[:, 0] < FAR
     ordinary = jnp.quantile(jnp.abs(sample(rows) - centre).max(axis=1), 0.9)
     unit = jnp.maximum(ordinary / _ORDINARY, 2.0**-50).astype(rows.dtype)
     halves, lengths = _split(rows - centre, unit)
-    return Halves(centre, unit, halves, jnp.where(real, lengths / 2, jnp.inf))
+    return SplitRows(centre, unit, halves, jnp.where(real, lengths / 2, jnp.inf))
 
 
 def _split(vectors: Array, unit: Array) -> tuple[Array, Array]:

@@ -20,14 +20,14 @@ from jaxlib.mlir.dialects import llvm
 
 from jaxgrad.metrics.euclidean import Position
 from jaxgrad.modes.kernels import Kernel
-from jaxgrad.modes.search.kd_tree import Tree, Walk
+from jaxgrad.modes.search.kd_tree import KdTree, TreeQuery
 from jaxgrad.modes.search.lanes import WIDTH
 from jaxgrad.runtime import backend
 
 _WARPS_IN_BLOCK = 4
 
 
-class Warp(NamedTuple):
+class WarpLanes(NamedTuple):
     """Lanes as the threads of a warp."""
 
     lane: Array
@@ -61,9 +61,9 @@ class Warp(NamedTuple):
 class WarpSearch:
     """On a Hopper GPU: warps walk the moving points, and pass over the others."""
 
-    tree: Tree
+    tree: KdTree
 
-    def pull(
+    def mean_shift(
         self, kernel: Kernel, points: Position, radius: Array, moving: Array
     ) -> tuple[Array, Array]:
         count, columns = points.value.shape
@@ -78,7 +78,7 @@ class WarpSearch:
             tree, kernel, points, radius, moving = jax.tree.unflatten(layout, refs[:-1])
             kernel = jax.tree.map(lambda ref: ref[0], kernel)
             thread = _instruction("mov.u32 $0, %tid.x;")
-            warp = Warp(thread & (WIDTH - 1))
+            warp = WarpLanes(thread & (WIDTH - 1))
 
             @pl.loop(jnp.int32(0), jnp.int32(turns))
             def _(turn: Array) -> None:
@@ -88,8 +88,8 @@ class WarpSearch:
                 @pl.when(moving[i] != 0)
                 def _() -> None:
                     point = [Position(*(part[i, j] for part in points)) for j in range(columns)]
-                    pull, new_radius = Walk(tree, warp, point, radius[i]).pull(kernel)
-                    for j, value in enumerate([*pull, new_radius]):
+                    shift, new_radius = TreeQuery(tree, warp, point, radius[i]).mean_shift(kernel)
+                    for j, value in enumerate([*shift, new_radius]):
                         refs[-1][i, j] = value
 
         found = plgpu.kernel(
