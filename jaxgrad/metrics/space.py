@@ -9,11 +9,18 @@ from jaxgrad.data.tables import Table
 
 # No one table that a shift builds may be larger. It is fixed, so a call that works is portable.
 MOST_BYTES = 4 << 30
-# With more columns of amounts than this, a tree may be slower than measuring every pair.
-CHART_COLUMNS = 8
 _LARGEST_AMOUNT = 1e150
 # Shares of a window's weight that differ by less than this are equal but for rounding.
 TIED = 1e-12
+
+# The most columns in which a k-d tree is used. A tree prunes less with each column, and each of
+# these limits weighs it against another rival. They are chosen for speed alone.
+# The compiled tree against matrix products, however few the rows. With many rows it takes more.
+COMPILED_TREE_COLUMNS = 4
+# SciPy's tree over a `Chart` against measuring every pair. Only numeric columns count.
+CHART_COLUMNS = 8
+# SciPy's tree against matrix products, for the Euclidean neighbour graph of `ModeShift`.
+GRAPH_TREE_COLUMNS = 12
 
 
 class Data(NamedTuple):

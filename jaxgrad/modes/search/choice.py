@@ -1,7 +1,7 @@
 """Choose the search that suits the data, the kernel and the device, and build it."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeGuard
 
 import numpy as np
 from jax import Array
@@ -9,6 +9,7 @@ from jax import Array
 from jaxgrad.data.padding import padded, power_of_two, round_up
 from jaxgrad.data.tables import Table
 from jaxgrad.metrics.euclidean import FAR, Position
+from jaxgrad.metrics.space import COMPILED_TREE_COLUMNS
 from jaxgrad.modes.kernels import (
     CustomKernel,
     FlatKernel,
@@ -27,9 +28,7 @@ from jaxgrad.runtime.placement import host_or_device
 _FEWEST_ROWS = 512
 # Padding costs a dense search time, so it has this many sizes between two powers of two.
 _PADDED_SIZES = 8
-# Up to this many columns a tree beats matrix products, however few the rows.
-_TREE_COLUMNS = 4
-# Each further column makes a tree see more tiles, and it needs four times these rows to pay.
+# With j columns over `COMPILED_TREE_COLUMNS`, a tree pays from 4ʲ times these rows.
 _TREE_ROWS = 1024
 # A shortlist has a quarter more rows than k, and at least these: room for ties and for rounding.
 _LEAST_SPARE = 12
@@ -56,8 +55,7 @@ def prepare(
     """Return a search of `reference`, and the rows' spatial order if the search gains from one."""
     tuning, tree_search = backend.shift_tuning(), _tree_search(reference, weights, kernel)
     if tree_search is None or not _suits_tree(reference):
-        has_tiles = _least_rows(reference) == pivots.TILE
-        if tree_search is kd_tree.TreeSearch and isinstance(kernel, KnnKernel) and has_tiles:
+        if tree_search is kd_tree.TreeSearch and _suits_pivots(kernel, reference):
             return _pivot_search(np.asarray(reference), weights, kernel)
         return _brute_force_search(reference, weights, kernel), None
     order = spatial_order(reference, reference)
@@ -80,8 +78,12 @@ def spatial_order(rows: Table, reference: Table) -> Table:
 
 def _suits_tree(reference: Table) -> bool:
     rows, columns = reference.shape
-    extra = columns - _TREE_COLUMNS
+    extra = columns - COMPILED_TREE_COLUMNS
     return extra <= 0 or rows >= _TREE_ROWS * 4**extra
+
+
+def _suits_pivots(kernel: Kernel, reference: Table) -> TypeGuard[KnnKernel]:
+    return isinstance(kernel, KnnKernel) and _least_rows(reference) == pivots.TILE
 
 
 def _tree_search(

@@ -9,12 +9,10 @@ import jax
 import numpy as np
 
 from jaxgrad.data.padding import power_of_two
-from jaxgrad.metrics.space import Chart, Geometry
+from jaxgrad.metrics.space import GRAPH_TREE_COLUMNS, Chart, Geometry
 from jaxgrad.runtime import backend
 from jaxgrad.runtime.threads import ahead
 
-# In more columns than this, a tree finds many neighbours more slowly than products do.
-_TREE_COLUMNS = 12
 _EUCLIDEAN = Chart(np.asarray, 2)
 # Arithmetic in one block: Ctrl-C leaves the blocks that have begun to finish.
 _BLOCK_COST = 1 << 28
@@ -87,7 +85,7 @@ class VectorIndex(TreeIndex):
         self, places: np.ndarray, k: int, threads: int = -1
     ) -> tuple[np.ndarray, np.ndarray]:
         # One nearest row is only asked for where it is very near, and then a tree skips the rest.
-        if k == 1 or self.columns <= _TREE_COLUMNS:
+        if k == 1 or self.columns <= GRAPH_TREE_COLUMNS:
             return super().nearest(places, k, threads)
         centre = np.median(self.rows[:: 1 + len(self.rows) // 1000], axis=0)
         centred = self.rows - centre
