@@ -63,12 +63,14 @@ class Arrays(NamedTuple):
         )
 
 
-def _averaging(average: Callable[..., Any], reference: np.ndarray) -> Callable[..., np.ndarray]:
+def _averaging(
+    average: Callable[..., jax.Array], reference: np.ndarray
+) -> Callable[..., np.ndarray]:
     """Return `Geometry.average` for a user's JAX function."""
     dtype, shape = reference.dtype, reference.shape[1:]
-    captured: dict[int, Any] = {}
+    captured: dict[int, Callable[..., jax.Array]] = {}
 
-    def apply(points: Any, members: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    def apply(points: np.ndarray | None, members: np.ndarray, weights: np.ndarray) -> np.ndarray:
         width = max(power_of_two(members.shape[1]), _LEAST_WINDOW)
         spare = ((0, 0), (0, width - members.shape[1]))
         windows = (

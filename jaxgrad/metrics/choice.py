@@ -20,7 +20,7 @@ from jaxgrad.metrics.sphere import Cosine, Haversine
 
 MetricLike = str | Callable[[Any, Any], Any] | Metric | Mixed | DTW
 
-_NAMED: dict[str, Any] = {
+_NAMED: dict[str, type] = {
     "euclidean": Euclidean,
     "manhattan": Manhattan,
     "cosine": Cosine,
@@ -31,7 +31,7 @@ _NAMED: dict[str, Any] = {
 }
 
 
-def open_space(metric: Any, name: str, reference: Any) -> Space:
+def open_space(metric: object, name: str, reference: Any) -> Space:
     """Return the space of `metric`, with any levels and scales taken from `reference`."""
     if isinstance(metric, str) and metric in _NAMED:
         if metric == "hamming":

@@ -1,4 +1,8 @@
-"""A user's own metric, and the checks on what it returns."""
+"""A user's own metric, the checks on what it returns, and its default average, the medoid.
+
+The weighted medoid of a window is the member yⱼ with the least Σᵢ wᵢ d(yⱼ, yᵢ). It needs only the
+distance. `arrays` runs a metric that JAX can trace, and `objects` any other.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -11,7 +15,7 @@ from jaxgrad.metrics.space import TIED
 # Formulas such as 1 - cos round to a little under 0. Beyond this, a distance is really negative.
 ROUNDING = 1e-5
 # Distances among members that are held at once.
-_CELLS = 1 << 21
+_BLOCK_ENTRIES = 1 << 21
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +52,7 @@ def checked(distances: np.ndarray) -> np.ndarray:
     return np.maximum(distances, 0)
 
 
-def not_one_number(returned: Any) -> TypeError:
+def not_one_number(returned: object) -> TypeError:
     """Return the error for a distance function that returned something else than a distance."""
     shape = getattr(returned, "shape", None)
     found = f"an array of shape {shape}" if shape else f"a {type(returned).__name__}"
@@ -75,7 +79,7 @@ def medoids(
         union, place = np.unique(members[group][point, slot], return_inverse=True)
         shares, rows = np.zeros((len(group), len(union))), reference[union]
         shares[point, place] = weights[group][point, slot]
-        blocks = np.array_split(rows, min(len(rows), 1 + len(rows) ** 2 // _CELLS))
+        blocks = np.array_split(rows, min(len(rows), 1 + len(rows) ** 2 // _BLOCK_ENTRIES))
         sums = np.hstack([shares @ distances(block, rows).T for block in blocks])
         sums[shares == 0] = np.inf
         for index, least in zip(group, sums <= sums.min(axis=1)[:, None] * (1 + TIED), strict=True):

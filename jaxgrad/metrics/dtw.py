@@ -1,4 +1,21 @@
-"""Time series under dynamic time warping, whose average is the barycentre (DBA)."""
+"""Dynamic time warping (DTW), whose average is DTW barycentre averaging (DBA).
+
+For series a and b of lengths n and m, the distance is √D(n - 1, m - 1), where
+
+    D(i, j) = ‖aᵢ - bⱼ‖² + min(D(i - 1, j - 1), D(i - 1, j), D(i, j - 1)),    D(-1, -1) = 0,
+
+and D is infinite elsewhere off the table. A Sakoe-Chiba band of w steps allows only the cells with
+
+    min(m - n, 0) - w ≤ j - i ≤ max(m - n, 0) + w.
+
+A shift makes one DBA iteration a step. With P(b) the best warping path from the point a to its
+neighbour b, and v(b) that neighbour's weight,
+
+    aᵢ ← Σ v(b) bⱼ / Σ v(b),    both summed over the neighbours b and the cells (i, j) of P(b).
+
+Many pairs are aligned at once, one in each SIMD lane, and only the band of a row of D is stored.
+Series are held as one array shaped (series, time, channel), with NaN after a series' end.
+"""
 
 import dataclasses
 import functools
@@ -22,7 +39,7 @@ from jaxgrad.runtime.programs import jitted
 
 # Lengths are padded to a multiple of this, so that similar ones share their programs.
 _TIME_UNIT = 32
-# A barycentre creeps on for dozens of steps after its neighbours are settled.
+# DBA converges slowly, for dozens of steps after the neighbours are settled.
 _TOLERANCE = 1e-2
 # Smaller data is not scaled all the way up, as the factor would overflow float32.
 _LEAST_EXPONENT = -120
@@ -62,7 +79,9 @@ class DTW:
         # Exact, and keeps the squares of float32 data within its range.
         scale = 2.0 ** -max(math.frexp(np.nanmax(np.abs(reference)))[1], _LEAST_EXPONENT)
 
-        def measure(points: np.ndarray, rows: np.ndarray, i: Any, j: Any) -> np.ndarray:
+        def measure(
+            points: np.ndarray, rows: np.ndarray, i: np.ndarray, j: np.ndarray
+        ) -> np.ndarray:
             batches = self._align(_squared_distances, scale, points, rows, i, j)
             found = np.concatenate([costs.ravel() for _, costs in batches])[: len(i)]
             return np.sqrt(found, dtype=np.float64) / scale
@@ -171,7 +190,7 @@ def _warping_paths(pairs: _SeriesPairs, window: Array | None, width: int) -> tup
     _, entries = _fill(pairs, window, width, jnp.zeros((time, width, lanes), jnp.int8))
     lane, start = jnp.arange(lanes, dtype=jnp.int32), _band_start(pairs, window, width)
 
-    def back(cell: tuple[Array, Array], _: None) -> tuple[Any, Any]:
+    def back(cell: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
         i, j = cell
         entry = entries.at[jnp.maximum(i, 0), j - start(i), lane].get(mode="clip")
         return (jnp.maximum(i - (entry != _RIGHT), -1), j - (entry != _DOWN)), cell
@@ -209,7 +228,7 @@ def _band_start(pairs: _SeriesPairs, window: Array | None, width: int) -> Callab
 
 
 def _fill(pairs: _SeriesPairs, window: Array | None, width: int, entries: Any) -> tuple[Array, Any]:
-    """Return the last cell of each lane, and if `entries` is given how each cell was entered."""
+    """Return D(n - 1, m - 1) of each lane, and the back-pointers if `entries` is given."""
     first, second, first_length, second_length = pairs
     start, longest = _band_start(pairs, window, width), second_length.max()
     # One column of infinity on either side of the band.

@@ -1,6 +1,7 @@
-"""Vectors under the Euclidean distance, whose average is the mean.
+"""The Euclidean distance ‖x - y‖, whose average is the weighted mean Σ wᵢ yᵢ / Σ wᵢ.
 
-Everything is computed from differences, so data far from the origin keeps its digits.
+The mean is computed as an offset from the point, Σ wᵢ (yᵢ - x) / Σ wᵢ, and added by compensated
+summation, so data far from the origin keeps its digits.
 """
 
 import math
@@ -28,7 +29,7 @@ class Euclidean:
 
 
 class Position(NamedTuple):
-    """A place held to twice the precision of its type, as `value + residue`.
+    """A point in double-word arithmetic: twice the precision of its type, as `value + residue`.
 
     A float32 point near 1e4 can only stand on multiples of 0.001. Rounding each mean to that
     grid would change which neighbours the next step finds.

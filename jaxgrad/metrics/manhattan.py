@@ -1,4 +1,9 @@
-"""Vectors under the Manhattan distance, whose average is the median of each column."""
+"""The Manhattan distance Σⱼ |xⱼ - yⱼ|, whose average is the weighted median of each column.
+
+With weights that sum to 1, that is the least value at which the cumulative weight reaches 1/2. It
+minimises Σ wᵢ |m - yᵢ|. At exactly 1/2, every m up to the next value with any weight is a minimum
+too, and the midpoint is taken.
+"""
 
 from typing import Any
 

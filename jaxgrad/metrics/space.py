@@ -1,4 +1,7 @@
-"""What mode shift asks of a metric: to read a user's data as rows, and to measure and average."""
+"""What mode shift asks of a metric, and the limits on size that all metrics share.
+
+A `Space` reads a user's data as rows. Its `Geometry` measures distances and takes averages.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -9,7 +12,8 @@ from jaxgrad.data.tables import Table
 
 # No one table that a shift builds may be larger. It is fixed, so a call that works is portable.
 MOST_BYTES = 4 << 30
-_LARGEST_AMOUNT = 1e150
+# Its square, summed over columns, stays within float64.
+_LARGEST_VALUE = 1e150
 # Shares of a window's weight that differ by less than this are equal but for rounding.
 TIED = 1e-12
 
@@ -37,7 +41,7 @@ class Data(NamedTuple):
 
 
 class Chart(NamedTuple):
-    """Coordinates in which a metric is Minkowski's of this `power`, so a tree can search it."""
+    """An isometric embedding under Minkowski's distance of this `power`, for a k-d tree."""
 
     place: Callable[[np.ndarray], np.ndarray]
     power: int
@@ -57,11 +61,11 @@ class Geometry(NamedTuple):
     cost: int
     # The most threads that may use it at once, if there is a limit.
     threads: int | None = None
-    # The least default tolerance, as a share of the window's radius, for an average that creeps.
+    # The least default tolerance, as a share of the window's radius, for an average that is slow.
     tolerance: float = 0.0
     # With a chart, `paired` must broadcast.
     chart: Chart | None = None
-    # Where columns are amounts, the length of 1 in each; 0 for a category among them.
+    # The length of 1 in each numeric column; 0 for a category among them.
     units: np.ndarray | None = None
 
 
@@ -88,8 +92,8 @@ def check_size(size: int, need: str, cure: str) -> None:
 
 
 def check_magnitude(name: str, largest: float) -> None:
-    """Refuse amounts so large that their squares would overflow."""
-    if largest > _LARGEST_AMOUNT:
+    """Refuse values so large that their squares would overflow."""
+    if largest > _LARGEST_VALUE:
         raise ValueError(
             f"{name} has a value of size {largest:.3g}, beside which other distances would "
             "vanish. Drop the rows with such fill values, or rescale the data."

@@ -1,10 +1,15 @@
-"""Directions and places, as unit vectors. Their average is the mean, put back on the sphere.
+"""The cosine and haversine distances between unit vectors, whose average is the spherical mean.
 
-Both distances grow with the chord between two unit vectors, so Euclidean search finds neighbours.
+Both rise with the chord c = ‖x - y‖, so a Euclidean search finds their neighbours:
+
+    cosine:  1 - cos θ = c² / 2,        haversine:  θ = 2 arcsin(c / 2).
+
+The spherical mean (the mean direction) is Σ wᵢ yᵢ / ‖Σ wᵢ yᵢ‖. It minimises Σ wᵢ cᵢ² on the sphere,
+and not the sum of squared angles. Where Σ wᵢ yᵢ vanishes to rounding, the point stays.
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +17,11 @@ import numpy as np
 from jax import Array
 
 from jaxgrad.data.checks import describe_rows
+from jaxgrad.data.tables import Table
 from jaxgrad.metrics.containers import read_numbers
 from jaxgrad.metrics.space import Data
+
+_Lengths = TypeVar("_Lengths", np.ndarray, Array)
 
 # A right angle or a full turn that was rounded to float32 may lie this far beyond the true one.
 _ROUNDING = 1 + 1e-6
@@ -37,10 +45,10 @@ class Cosine:
             )
         return data._replace(rows=_unit(rows / largest).astype(rows.dtype))
 
-    def distance(self, chord: Any) -> Any:
+    def distance(self, chord: _Lengths) -> _Lengths:
         return chord * chord / 2
 
-    def chord(self, distance: Any) -> Any:
+    def chord(self, distance: _Lengths) -> _Lengths:
         xp = distance.__array_namespace__()
         return xp.sqrt(2 * xp.minimum(distance, 2))
 
@@ -60,7 +68,7 @@ class Haversine:
         rows = np.stack([ring * np.cos(longitude), ring * np.sin(longitude), np.sin(latitude)], 1)
         eastward = longitude.min() >= 0 and longitude.max() > np.pi * _ROUNDING
 
-        def angles(ends: Any) -> np.ndarray:
+        def angles(ends: Table) -> np.ndarray:
             x, y, z = np.asarray(ends).T
             around = np.arctan2(y, x) % (2 * np.pi) if eastward else np.arctan2(y, x)
             found = np.stack([np.arctan2(z, np.hypot(x, y)), around], axis=1)
@@ -74,11 +82,11 @@ class Haversine:
             as_array=lambda ends: data.as_array(angles(ends)),  # type: ignore[misc]
         )
 
-    def distance(self, chord: Any) -> Any:
+    def distance(self, chord: _Lengths) -> _Lengths:
         xp = chord.__array_namespace__()
         return 2 * xp.arcsin(xp.minimum(chord / 2, 1))
 
-    def chord(self, distance: Any) -> Any:
+    def chord(self, distance: _Lengths) -> _Lengths:
         xp = distance.__array_namespace__()
         return 2 * xp.sin(xp.minimum(distance, np.pi) / 2)
 
@@ -89,6 +97,8 @@ Sphere = Cosine | Haversine
 def along_sphere(points: Array, shift: Array) -> Array:
     """Return the move from each point to where `points + shift` projects onto its sphere.
 
+    With x a point, m its shift and ρ = ‖x + m‖ / ‖x‖, that is (m - (ρ - 1) x) / ρ. Taking
+    ρ - 1 = (2x + m)ᵀm / (‖x‖² (1 + ρ)) avoids the cancellation.
     The result is as exact as `shift` is, however short that is beside the sphere's radius.
     """
 

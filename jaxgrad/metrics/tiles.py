@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -74,5 +74,5 @@ def _all_pairs(distance: Callable[[Array, Array], Array], points: Array, rows: A
 
 
 @_tile_program
-def _each(function: Callable[..., Array], *arrays: Any) -> Array:
+def _each(function: Callable[..., Array], *arrays: Array) -> Array:
     return jax.vmap(lambda *rows: function(*rows))(*arrays)

@@ -1,6 +1,5 @@
 """Check what users pass to mode shift. Each error names the argument, the cause and the cure."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -72,7 +71,12 @@ def check_weights(weights: Any, rows: int) -> np.ndarray | None:
 
 
 def check_options(
-    kernel: Any, k: Any, bandwidth: Any, tol: Any, max_steps: Any, rows: int
+    kernel: str | Profile,
+    k: int | None,
+    bandwidth: float | None,
+    tol: float | None,
+    max_steps: int | None,
+    rows: int,
 ) -> Options:
     """Return the options, refusing any that the kernel would have to ignore."""
     if callable(kernel):
@@ -93,7 +97,7 @@ def check_options(
     return Options(kernel, check_k(k, rows), bandwidth, tol, min(steps, np.iinfo(np.int32).max))
 
 
-def check_k(k: Any, rows: int) -> int | None:
+def check_k(k: int | None, rows: int) -> int | None:
     """Return `k`, if it is given, as a count of some of the reference's `rows`."""
     if k is not None and (k := check_count("k", k)) > rows:
         raise ValueError(
@@ -103,7 +107,7 @@ def check_k(k: Any, rows: int) -> int | None:
     return k
 
 
-def _check_function(function: Callable[..., Any]) -> Profile:
+def _check_function(function: Profile) -> Profile:
     cure = "Write it with jax.numpy, to take an array u and return a weight for each entry."
     try:
         _, returned = capture(function, jax.ShapeDtypeStruct((2, 3), np.float32))

@@ -1,9 +1,14 @@
-"""The density of vectors whose average is a mean. Its whole loop is compiled."""
+"""The compiled driver: mean shift of vectors, in Euclidean space or on a sphere.
+
+The average is a weighted mean, so a search can sum m(x) without naming any neighbour, and the whole
+iteration is one `lax.while_loop`. Points are independent, so they are cut into chunks of a few
+fixed sizes, and each chunk runs to its end on its own thread or device.
+"""
 
 import itertools
 import threading
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +34,8 @@ from jaxgrad.runtime.placement import host_or_device
 from jaxgrad.runtime.programs import jitted
 from jaxgrad.runtime.threads import ahead
 
+_Pytree = TypeVar("_Pytree")
+
 # Chunks have few sizes, which share their compiled programs. This is the least.
 _FEWEST_POINTS = 1024
 # Fewer points than this are not worth a thread.
@@ -38,7 +45,7 @@ _advance = jitted(loop.advance, options=lambda _: backend.shift_tuning().options
 
 
 class MeanUpdate(NamedTuple):
-    """The mover to a weighted mean, which it puts back on the `sphere` if there is one."""
+    """x ← x + m(x), projected back onto the `sphere` if there is one."""
 
     search: NeighbourSearch
     sphere: Sphere | None
@@ -113,12 +120,12 @@ class CompiledDensity(NamedTuple):
         return self._replace(reference=np.unique(np.asarray(self.reference), axis=0))
 
 
-def _shared(array: Any) -> Any:
+def _shared(array: Table) -> Table:
     """Return a NumPy array in memory that a CPU's programs read in place, and need not copy."""
     return padded(array, len(array)) if isinstance(array, np.ndarray) else array
 
 
-def _placed(table: Table) -> Any:
+def _placed(table: Table) -> Table:
     """Return `table` where it is prepared: in NumPy for a CPU, which compiles nothing."""
     if backend.on_cpu():
         return np.asarray(table)
@@ -126,7 +133,7 @@ def _placed(table: Table) -> Any:
 
 
 class ShiftSettings(NamedTuple):
-    """Where and how long to climb, and what to show of it."""
+    """The devices, the stop rule, and what to record."""
 
     # They take turns at the chunks.
     devices: Sequence[jax.Device]
@@ -152,16 +159,16 @@ def _climb_in_chunks(
     capacity = round_up(len(points), size) + size * (threads > 1)
     kept, count, source = _distinct(points, order, capacity)
     count = int(count)
-    each = _even_share(count, size, threads)
-    firsts = range(0, count, each)
+    per_chunk = _even_share(count, size, threads)
+    firsts = range(0, count, per_chunk)
     updates = [jax.device_put(update, device) for device in settings.devices[: len(firsts)]]
     settled, cancelled = dict.fromkeys(firsts, 0), threading.Event()
 
-    def fetched(arrays: Any) -> Any:
+    def fetched(arrays: _Pytree) -> _Pytree:
         return jax.device_get(arrays) if xp is np else jax.device_put(arrays, home)
 
     def climb_chunk(first: int) -> tuple[loop.ShiftState, list[Table]]:
-        turn, real = first // each % len(updates), min(count - first, each)
+        turn, real = first // per_chunk % len(updates), min(count - first, per_chunk)
         with jax.enable_x64(points.dtype == np.float64):
             state = _start(pick(points, kept[first : first + size]), real)
             path, left = [state.position.value] * settings.trace, settings.max_steps
@@ -184,7 +191,7 @@ def _climb_in_chunks(
         finally:
             cancelled.set()
         report(sum(settled.values()))
-    source = source + source // each * (size - each) if each < size else source
+    source = source + source // per_chunk * (size - per_chunk) if per_chunk < size else source
     if not settings.trace:
         return _gathered(source, states), None
     steps = range(max(map(len, paths)))
@@ -208,7 +215,7 @@ def _start(points: Table, count: int) -> loop.ShiftState:
 
 
 @host_or_device("capacity")
-def _distinct(points: Table, order: Table | None, capacity: int) -> tuple[Table, Any, Table]:
+def _distinct(points: Table, order: Table | None, capacity: int) -> tuple[Table, Table, Table]:
     """Put points in order and drop repeats of the row before, which would climb the same way.
 
     Return the places of the rest (and any others up to `capacity`), their count, and which of them
@@ -225,6 +232,7 @@ def _distinct(points: Table, order: Table | None, capacity: int) -> tuple[Table,
 
 
 @host_or_device()
-def _gathered(source: Table, chunks: list[Any]) -> Any:
+def _gathered(source: Table, chunks: Sequence[_Pytree]) -> _Pytree:
+    """Join the chunks' arrays, and return the row `source[i]` of each for point i."""
     xp = source.__array_namespace__()
     return jax.tree.map(lambda *parts: xp.concatenate(parts)[source], *chunks)

@@ -1,4 +1,17 @@
-"""Set up a shift: the working units, and the kernel and tolerance that the reference implies."""
+"""The density to climb: what a driver offers, its working units, and the defaults that rows imply.
+
+For n reference rows,
+
+    k = ⌈0.6 √n⌉, held within 3 to 50 and to at most n,
+    bandwidth = the median over rows of the distance to the k-th nearest (half of it for sech).
+
+A smooth kernel is truncated where it has fallen to exp(-cutoff) of the nearest row's value, with
+
+    cutoff = log(n / w) - log(100 ε),
+
+where w is the least positive weight (the largest is 1) and ε the machine epsilon. All the rows
+that are left out then weigh under 100 ε of the total.
+"""
 
 import math
 from typing import Any, NamedTuple, Protocol
@@ -20,8 +33,8 @@ from jaxgrad.runtime.placement import host_or_device
 _K_PER_ROOT, _LEAST_K = 0.6, 3
 # It stops here, so that a group of a few dozen rows keeps its mode in large data.
 _LARGEST_K = 50
-# Default tolerances, as shares of the window's radius. Under a sharp window a point arrives
-# exactly, and the tolerance only has to exceed rounding; under a smooth one it creeps for ever.
+# Default tolerances, as shares of the window's radius. Under knn and flat a point arrives in
+# finitely many steps, so the tolerance need only exceed rounding. The others converge linearly.
 _SHARP_TOL, _SMOOTH_TOL = 1e-5, 1e-3
 # A move of this many roundings of the radius cannot be told from none.
 _NOISE = 16
@@ -35,14 +48,14 @@ class Density(Protocol):
     """A reference under a metric. Rows are as its space reads them, and lengths are the user's."""
 
     @property
-    def reference(self) -> Any: ...
+    def reference(self) -> Table: ...
 
     @property
     def units(self) -> np.ndarray | None:
-        """The length of 1 in each column, or 0 for a category; None if rows have no amounts."""
+        """The length of 1 in each column, or 0 for a category; None if no column is numeric."""
 
     def climb(
-        self, points: Any, weights: np.ndarray | None, options: Options
+        self, points: Table, weights: np.ndarray | None, options: Options
     ) -> tuple[ShiftState, Table | None]:
         """Return where `points` end, with radii no longer squared; and their trace, if wanted."""
 
@@ -67,7 +80,7 @@ class WorkingUnits(NamedTuple):
         largest = max(float(_largest(table)) for table in tables)
         check_magnitude("points or reference", largest)
         narrow = largest < _LARGEST_SINGLE and all(table.dtype == np.float32 for table in tables)
-        dtype: np.dtype[Any] = np.dtype(np.float32 if narrow and not widen else np.float64)
+        dtype: np.dtype[np.floating] = np.dtype(np.float32 if narrow and not widen else np.float64)
         return cls(dtype, min(scale_exponent(largest), np.finfo(dtype).maxexp - 4))
 
     def scaled(self, table: Table) -> Table:
@@ -82,7 +95,7 @@ class WorkingUnits(NamedTuple):
 
 
 @host_or_device()
-def _largest(table: Table) -> Any:
+def _largest(table: Table) -> Table:
     return table.__array_namespace__().maximum(table.max(), -table.min())
 
 
@@ -125,7 +138,7 @@ def make_tolerance(options: Options, units: WorkingUnits, least: float = 0) -> S
     return ShiftTolerance(units.length(options.tol or 0), units.dtype.type(relative))
 
 
-def default_bandwidth(kernel: Any, density: Density, k: int) -> float:
+def default_bandwidth(kernel: str | kernels.Profile, density: Density, k: int) -> float:
     """Return the bandwidth that spans about `k` rows."""
     # sech is about twice as wide as a Gaussian of the same bandwidth.
     return _typical_radius(density, k) / (2 if kernel == "sigmoid" else 1)

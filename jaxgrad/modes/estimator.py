@@ -1,6 +1,9 @@
-"""`ModeShift`: clustering and denoising by mode shift, as a scikit-learn estimator."""
+"""`ModeShift`: clustering and denoising by mode shift, as a scikit-learn estimator.
 
-from collections.abc import Callable
+A fit shifts every row to its mode, groups the rows into basins of attraction (`clustering.basins`),
+and merges the basins whose persistence is within sampling noise (`clustering.merging`).
+"""
+
 from typing import Any, Self
 
 import numpy as np
@@ -17,17 +20,18 @@ from jaxgrad.modes.arguments import check_concrete, check_k, check_options
 from jaxgrad.modes.clustering.basins import basin_graph, check_graph_size, nearest_mode
 from jaxgrad.modes.clustering.merging import merge
 from jaxgrad.modes.density import Density, default_bandwidth, default_k
+from jaxgrad.modes.kernels import Profile
 from jaxgrad.modes.shift import density_of, on_devices_of, run_shift
 from jaxgrad.reporting import warn
 
 
 class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstimator):
-    """Label each row by the mode it climbs to, after merging modes that no real dip separates.
+    """Label each row by the mode it climbs to, and merge modes that no real valley separates.
 
     Args:
         kernel, k, bandwidth, metric, tol, max_steps, progress: As for `mode_shift`. `k` also sets
-            the scale at which dips in density are judged, so it may stand beside a `bandwidth`.
-        n_clusters: Merge down to this many clusters. By default the dips decide.
+            the scale at which valleys of density are judged, so it may go with a `bandwidth`.
+        n_clusters: Merge down to this many clusters. By default the valleys decide.
 
     Attributes:
         labels_: Each row's cluster. Cluster 0 is the largest.
@@ -39,7 +43,7 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
 
     def __init__(
         self,
-        kernel: str | Callable[..., Any] = "knn",
+        kernel: str | Profile = "knn",
         k: int | None = None,
         bandwidth: float | None = None,
         metric: MetricLike = "euclidean",
@@ -58,7 +62,7 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
         self.max_steps = max_steps
         self.progress = progress
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: Any, y: object = None) -> Self:
         """Cluster the rows of `X`. `y` is ignored."""
         self._fit(X)
         return self
@@ -68,7 +72,7 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
         data, _, ends = self._shift(X)
         return _plain(data, ends)
 
-    def fit_transform(self, X: Any, y: Any = None) -> Any:
+    def fit_transform(self, X: Any, y: object = None) -> Any:
         """Cluster the rows of `X`, and return them shifted."""
         return _plain(*self._fit(X))
 

@@ -1,8 +1,11 @@
-"""The density under any metric. Its points climb on the host, a block at a time.
+"""The host driver: mean shift under any metric, in NumPy, a block of points at a time.
 
-A tree names the rows near each point, or the metric's own programs measure every pair. Kernels then
-weigh on the host, where a window may have any size, so an average reads only the rows inside it and
-no pairing of kernel and metric is compiled.
+    x ← the metric's average of the rows yᵢ, under weights ∝ wᵢ K(d(x, yᵢ))
+
+If the metric has a `Chart`, a k-d tree shortlists the c nearest rows. The shortlist is complete if
+the window ends before the c-th of them, and otherwise is tried again with 4c. The last resort, and
+the only one without a chart, is brute force. Kernels weigh on the host, where a window may have any
+size, so an average reads only the rows inside it and no pairing of kernel and metric is compiled.
 """
 
 import functools
@@ -12,6 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxgrad.data.tables import Table
 from jaxgrad.metrics.space import Geometry
 from jaxgrad.modes import loop
 from jaxgrad.modes.arguments import Options
@@ -22,7 +26,8 @@ from jaxgrad.reporting import progress_bar
 
 # A shortlist has k rows and these, and grows by this factor for the points that it fails.
 _SPARE_ROWS, _GROWTH = 4, 4
-# A length that serves under this share of more than a few points is not tried on later steps.
+# A size of shortlist that is complete for under this share of the points, if they are more than
+# a few, is not tried on later steps.
 _LEAST_SERVED, _FEW_POINTS = 0.25, 16
 # Naming a row through a tree costs as much as measuring this many.
 _TREE_COST = 8
@@ -46,7 +51,7 @@ class HostDensity(NamedTuple):
         return self.geometry.units
 
     def climb(
-        self, points: np.ndarray, weights: np.ndarray | None, options: Options
+        self, points: Table, weights: np.ndarray | None, options: Options
     ) -> tuple[loop.ShiftState, np.ndarray | None]:
         with jax.enable_x64(True):
             kernel = make_kernel(options, self, weights, _UNSCALED)
@@ -75,7 +80,7 @@ class HostDensity(NamedTuple):
 
 
 class _HostDistances(NamedTuple):
-    """A kernel's view of a block of squared distances, shaped (points, rows)."""
+    """A `NeighbourQuery` in NumPy, on a block of squared distances shaped (points, rows)."""
 
     values: np.ndarray
 
@@ -90,7 +95,7 @@ class _HostDistances(NamedTuple):
 
 
 class _MetricUpdate:
-    """The mover to the metric's own average. A window is expected to hold about `k` rows."""
+    """The step to the metric's own average. A window is expected to hold about `k` rows."""
 
     def __init__(self, density: HostDensity, weights: np.ndarray | None, k: int) -> None:
         self.pairs, self.weights = PairIndex(*density), weights
@@ -117,7 +122,9 @@ class _MetricUpdate:
             waiting = waiting[~is_complete]
         return loop.ShiftStep(ends, lengths, lengths, radius)  # type: ignore[arg-type]
 
-    def _move_by_shortlist(self, kernel: Kernel, count: int, points: np.ndarray) -> Any:
+    def _move_by_shortlist(
+        self, kernel: Kernel, count: int, points: np.ndarray
+    ) -> tuple[np.ndarray, ...]:
         charted, rows = self.tree.nearest(points, count, threads=1)  # type: ignore[call-arg]
         distances = self.pairs.geometry.paired(points[:, None], self.pairs.rows[rows])
         return self._move(kernel, points, distances, rows, charted[:, -1:] * (1 - _CHART_ERROR))

@@ -1,17 +1,29 @@
-"""Kernels: how hard each reference row pulls a point. Distances here are all squared.
+"""Kernels: the weight K of a reference row at distance d from a point, with u = d / bandwidth.
 
-A kernel computes in the library of the arrays that it is shown, JAX or NumPy.
+    kernel     K                      a Euclidean shift climbs the density of
+    gaussian   exp(-u²/2)             the same Gaussian
+    flat       1 if u ≤ 1             Epanechnikov's kernel, max(1 - u², 0)
+    sigmoid    sech(u)                the kernel ∫ t sech(t) dt, from u to ∞
+    knn        1 for the k nearest    (none)
+
+Under knn with equal weights, m(x) = -∇r²(x) / 2, where r² is the mean squared distance to the k
+nearest rows. So it descends r, which is the distance to the empirical measure.
+
+A constant factor in K cancels in the average. Distances in the code are all squared, and a kernel
+computes in the library of the arrays that it is given, JAX or NumPy.
 """
 
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from types import ModuleType
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxgrad.metrics.sphere import Sphere
 from jaxgrad.metrics.tiles import map_rows
@@ -39,14 +51,17 @@ class Window(NamedTuple):
 
     # From distances to weights.
     weigh: Callable[[Array], Array]
-    # Rows beyond this have no weight to speak of, so a search may skip them.
+    # The radius of its support, or of its truncation: a search may skip the rows beyond.
     reach: Array
     # The k-th distance or the bandwidth: the size that the point's moves are judged against.
     radius: Array
 
 
 class KnnKernel(NamedTuple):
-    """The k nearest rows pull equally; rows tied at the k-th distance share what is left."""
+    """K = 1 if d < dₖ, and (k - #{d < dₖ}) / #{d = dₖ} if d = dₖ, the k-th least distance.
+
+    So the weights sum to k whatever the ties, and do not depend on the order of the rows.
+    """
 
     k: Array
 
@@ -61,7 +76,7 @@ class KnnKernel(NamedTuple):
 
 
 class FlatKernel(NamedTuple):
-    """The rows within one bandwidth pull equally."""
+    """K = 1 if d ≤ h, the bandwidth."""
 
     bandwidth: Array
 
@@ -71,7 +86,7 @@ class FlatKernel(NamedTuple):
 
 
 class GaussianKernel(NamedTuple):
-    """exp(-u²/2), where u is distance over bandwidth."""
+    """K = exp(-(u² - u₁²) / 2), where u₁ is the nearest row's, for u² ≤ u₁² + 2 cutoff."""
 
     bandwidth: Array
     # A row whose weight is exp(cutoff) times less than the nearest row's is left out.
@@ -89,7 +104,11 @@ class GaussianKernel(NamedTuple):
 
 
 class SigmoidKernel(NamedTuple):
-    """sech(u): a Gaussian's round top, with exponential tails."""
+    """K = exp(u₁ - u) / (1 + exp(-2u)) ∝ sech(u), where u₁ is the nearest row's.
+
+    It has a Gaussian's round top and exponential tails. Since sech(u) / sech(u₁) ≤ 2 exp(u₁ - u),
+    a search may stop at u = u₁ + cutoff + log 2.
+    """
 
     bandwidth: Array
     cutoff: Array
@@ -178,5 +197,5 @@ class _ArcQuery(NamedTuple):
 Kernel = KnnKernel | FlatKernel | GaussianKernel | SigmoidKernel | CustomKernel | SphericalKernel
 
 
-def _library(array: Any) -> Any:
+def _library(array: ArrayLike) -> ModuleType:
     return np if isinstance(array, np.ndarray | np.generic) else jnp

@@ -1,11 +1,17 @@
-"""The one loop of mode shift: move the points that are still moving, and retire the rest.
+"""The fixed-point iteration of mean shift, which every kernel, metric and search shares.
 
-A sweep runs on JAX's arrays inside a compiled loop, or on NumPy's for a mover that the host drives.
+A step x ← x⁺ moves the points that are still moving. A point has converged, and is left alone, once
+
+    d(x, x⁺) ≤ absolute    or    d(x, x⁺) ≤ relative · r,
+
+where r is the radius of its window: the k-th distance, or the bandwidth. On a sphere the second
+test compares chords. `iterate` runs on JAX's arrays in a compiled loop, or on NumPy's on the host.
 """
 
 from typing import Any, NamedTuple, Protocol
 
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxgrad.modes.kernels import Kernel
 
@@ -20,7 +26,7 @@ class ShiftTolerance(NamedTuple):
 class ShiftState(NamedTuple):
     """The state of some points, one row for each."""
 
-    position: Any
+    position: Any  # Rows; or a `Position` of them, inside the compiled driver.
     radius: Array  # Squared, at the start of the last step; negative before the first.
     total_shift: Array
     steps: Array
@@ -44,7 +50,7 @@ class UpdateRule(Protocol):
         """Replace each moving point by the kernel's average of the reference."""
 
 
-def start(position: Any, moving: Any, dtype: Any) -> ShiftState:
+def start(position: Any, moving: Any, dtype: DTypeLike) -> ShiftState:
     """Return the state before any step, with lengths in `dtype`."""
     zeros = moving.__array_namespace__().zeros(len(moving), dtype)
     return ShiftState(position, zeros - 1, zeros, zeros.astype("int32"), moving)

@@ -1,4 +1,20 @@
-"""`mode_shift`: check the input, climb, and hand the result back in the caller's own type."""
+"""Mean shift: move each point uphill on the kernel density estimate of fixed reference rows.
+
+With reference rows yᵢ, their weights wᵢ, a kernel K and a bandwidth h, one step is
+
+    x ← x + m(x),    m(x) = Σ wᵢ K(uᵢ) (yᵢ - x) / Σ wᵢ K(uᵢ),    uᵢ = ‖x - yᵢ‖ / h.
+
+The mean shift vector m is a scaled gradient of the density that the shadow kernel G gives:
+
+    f(x) = Σ wᵢ G(uᵢ),    G'(u) = -u K(u),    m(x) = h² ∇f(x) / Σ wᵢ K(uᵢ).
+
+So the fixed points are the stationary points of f, and there is no step length to choose. The rows
+never move (the shift is non-blurring), so points are independent of each other. Another metric
+replaces the norm by its distance, and the mean by its own average under the same weights.
+
+This file checks the input, chooses the driver (`compiled` for a mean, `host` for any other
+average), and returns the result in the caller's own type.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -131,7 +147,7 @@ def mode_shift(
 def _as_given(data: Data, state: ShiftState, path: Table | None) -> Shift:
     # The shift from a fill value may pass float32's range.
     with jax.enable_x64(True), np.errstate(over="ignore"):
-        trace: Any = path
+        trace: Table | list[Any] | None = path
         if path is not None and data.as_array:
             steps = [data.as_array(rows) for rows in path]
             trace = steps[0].__array_namespace__().stack(steps)
@@ -194,7 +210,7 @@ def _check_memory(reference: Table, points: Table, options: Options) -> None:
 
 
 @contextlib.contextmanager
-def on_devices_of(*tables: Any) -> Iterator[list[jax.Device]]:
+def on_devices_of(*tables: object) -> Iterator[list[jax.Device]]:
     """Yield the devices to compute on: where the data lies, if any of it is in JAX's hands.
 
     Each works by itself, whatever mesh the caller has set.

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 if TYPE_CHECKING:
+    from matplotlib.artist import Artist
     from matplotlib.axes import Axes
 
 # Text properties under which "$5 - $10" is a price and not a formula.
@@ -17,7 +18,7 @@ INK = "0.15"
 _LEGEND_ROWS = 12
 
 
-def open_axes(ax: Any, dimensions: int = 2) -> Any:
+def open_axes(ax: Axes | None, dimensions: int = 2) -> Any:
     """Return `ax` if it has that many dimensions, or for None the axes of a new figure."""
     try:
         import matplotlib.axes
@@ -47,7 +48,7 @@ def name_axes(ax: Axes, names: Sequence[str]) -> None:
         getattr(ax, f"set_{axis}label")(name, **LITERAL)
 
 
-def add_legend(ax: Axes, artists: Mapping[str, Any], title: str = "") -> None:
+def add_legend(ax: Axes, artists: Mapping[str, Artist], title: str = "") -> None:
     """Add these entries to the legend of `ax`, each under exactly its name."""
     old = ax.get_legend()
     kept: Any = zip(old.get_texts(), old.legend_handles, strict=True) if old else ()

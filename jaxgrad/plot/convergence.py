@@ -46,7 +46,7 @@ def convergence(result_or_model: Any, *, ax: Axes | None = None) -> Axes:
     return axes
 
 
-def _history(run: Any) -> _LossCurve:
+def _history(run: object) -> _LossCurve:
     if isinstance(run, Result):
         return _LossCurve(drawable(trace_of("result_or_model", run).value), "step", "value")
     if not hasattr(run, "log_likelihoods_"):

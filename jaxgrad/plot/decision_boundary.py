@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -112,7 +113,9 @@ def _colours(count: int) -> np.ndarray:
     return colormaps["turbo"](np.linspace(0.05, 0.95, count))
 
 
-def _draw_regions(ax: Axes, grid: Any, probabilities: np.ndarray, colours: np.ndarray) -> None:
+def _draw_regions(
+    ax: Axes, grid: Sequence[np.ndarray], probabilities: np.ndarray, colours: np.ndarray
+) -> None:
     """`probabilities` is shaped (grid rows, grid columns, classes)."""
     (x, y), winners = grid, probabilities.argmax(axis=-1)
     second, first = np.moveaxis(np.sort(probabilities, axis=-1)[..., -2:], -1, 0)

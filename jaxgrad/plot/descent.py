@@ -29,6 +29,7 @@ from jaxgrad.runtime.programs import jitted
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.lines import Line2D
 
 # A grid has as many points as can be evaluated by reading this many numbers, within these limits.
 _GRID_NUMBERS = 1 << 27
@@ -104,7 +105,7 @@ def descent(
     return axes
 
 
-def _path(result: Any) -> _DescentPath:
+def _path(result: object) -> _DescentPath:
     if not isinstance(result, Result):
         raise TypeError(f"result is {type(result).__name__}. Pass the Result of a solver.")
     trace = trace_of("result", result)
@@ -167,7 +168,7 @@ def _draw_contours(ax: Axes, surface: _Surface, low: np.ndarray, high: np.ndarra
     ax.set(xlim=(low[0], high[0]), ylim=(low[1], high[1]))
 
 
-def _draw_path(ax: Any, places: np.ndarray, *, has_end: bool) -> Any:
+def _draw_path(ax: Any, places: np.ndarray, *, has_end: bool) -> Line2D:
     (line,) = ax.plot(*places.T, marker=marker_for(len(places)), linewidth=1.2)
     colour = line.get_color()
     ax.scatter(*places[0], s=50, facecolor="white", edgecolor=colour, linewidth=1.5, zorder=3)
@@ -195,7 +196,7 @@ class _Surface(NamedTuple):
 
 def _surface_of(
     fun: Callable[..., Any],
-    args: Any,
+    args: tuple[Any, ...],
     data: Any,
     result: Result,
     path: np.ndarray,

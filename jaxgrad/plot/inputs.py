@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxgrad.data.columns import (
     Text,
@@ -98,7 +99,7 @@ def trace_of(name: str, result: Result) -> Trace:
     return jax.tree.map(lambda leaf: np.asarray(leaf)[: int(result.steps) + 1], result.trace)
 
 
-def drawable(values: Any) -> np.ndarray:
+def drawable(values: ArrayLike) -> np.ndarray:
     """Return `values` in float64, with NaN for those that no axis can reach."""
     values = np.asarray(values, float)
     return np.where(np.abs(values) < _LARGEST, values, np.nan)

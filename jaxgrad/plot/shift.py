@@ -19,6 +19,7 @@ from jaxgrad.plot.inputs import (
 )
 
 if TYPE_CHECKING:
+    from matplotlib.artist import Artist
     from matplotlib.axes import Axes
 
 _MOST_TRAILS, _TRAIL_STEPS = 1500, 60
@@ -134,7 +135,7 @@ def _draw_series(
         offset = lanes - scale * (low + high) / 2
         axes.set_yticks(lanes, [f"channel {-j}\n{low[-j]:z.3g} to {high[-j]:z.3g}" for j in lanes])
 
-    def draw(series: list[np.ndarray], **style: Any) -> Any:
+    def draw(series: list[np.ndarray], **style: Any) -> Artist:
         lines = []
         for each in series:
             times = np.linspace(0, len(each) - 1, min(len(each), _MOST_TIMES)).round().astype(int)

@@ -1,8 +1,17 @@
-"""From shifted points to basins, and the saddles of density between them.
+"""The basins of attraction of the modes, and the saddles of density between them.
 
-A place's height is the log of its root-mean-square distance to the k nearest rows, smoothed over
-those rows. So modes are the lowest places, and a pass between two basins is as high as the density
-there is thin.
+The k-nearest-neighbour density at x goes as r(x)⁻ᵈ, where r is the root-mean-square distance to the
+k nearest rows and d the intrinsic dimension. The code works with the smoothed level
+
+    ℓ(x) = 0.3 log r(x) + 0.7 (the mean of log r over those rows) ≈ -log(density) / d + constant,
+
+so a low level is a high density, and a basin's peak density is its least level. An edge (a, b) of
+the neighbour graph that joins two basins has the level
+
+    max(ℓ(a), ℓ(b), log distance(a, b)),
+
+whose last term makes a gap count even between dense rows. The saddle between two basins is their
+lowest edge, and a minimum spanning forest keeps the saddles that single linkage would use.
 """
 
 import math
@@ -25,11 +34,11 @@ _SAME_SMOOTH, _SAME_KNN = 0.2, 1e-3
 _GRAPH_NEIGHBOURS = 20
 # A column's rounding matters once its step is wider than this share of the windows.
 _DENSEST = 0.05
-# The neighbours' share in a height. More evens out chance, and fills in narrow dips.
+# The neighbours' share in a level. More lowers the variance, and fills in narrow valleys.
 _SMOOTHING = 0.7
-# Whether the data is thin is judged around this many rows, out to this many windows.
+# The wide dimension is estimated around this many rows, out to this multiple of k.
 _SAMPLED_ROWS, _WIDE = 200, 4
-# Of two passes equally high, the shorter is lower by this share of the logs of their lengths;
+# Of two saddles at one level, the shorter is lower by this share of the logs of their lengths;
 # on a grid, the one that leads farther down.
 _TIE_BREAK = 1e-9
 # What stands in for a distance of 0, and a bound that only its log lies under.
@@ -37,7 +46,7 @@ _TINY, _LOG_OF_ZERO = 1e-300, -690
 
 
 class IntrinsicDimension(NamedTuple):
-    """What the growth of distances with the neighbour count tells of the data."""
+    """The dimension that the growth of the j-th neighbour's distance with j implies."""
 
     # At the scale of k rows, and at a few times that. A thin shape has less of the second.
     dimension: float
@@ -47,19 +56,19 @@ class IntrinsicDimension(NamedTuple):
 
 
 class BasinGraph(NamedTuple):
-    """The basins of a set of rows."""
+    """The basins of a set of rows as nodes, and the saddles between them as edges."""
 
     modes: np.ndarray  # One for each basin.
     basins: np.ndarray  # Each row's.
-    peak_levels: np.ndarray  # The least height in each basin.
-    # The lowest passes that connect whatever can be connected, lowest first: (passes, 2) basins.
+    peak_levels: np.ndarray  # The level of each basin's peak density.
+    # The edges of the minimum spanning forest, lowest first: (saddles, 2) basins.
     saddles: np.ndarray
-    saddle_levels: np.ndarray  # Of those passes.
+    saddle_levels: np.ndarray
     intrinsic: IntrinsicDimension
 
 
 class _Neighbourhoods(NamedTuple):
-    """For each of some places: its nearest rows, the logs of their distances, and its spread."""
+    """For each of some places: its nearest rows, the logs of their distances, and r."""
 
     neighbours: np.ndarray
     logs: np.ndarray
@@ -97,22 +106,18 @@ def basin_graph(
             narrowest = _narrowest(around_rows)
 
     # Modes are places too. A lone row in the tail can climb to a mode of its own deep in a
-    # cluster, and only that mode's neighbours show that no dip surrounds it.
+    # cluster, and only that mode's neighbours show that no valley surrounds it.
     around_modes = _neighbourhoods(index, modes, k)
     places = _Neighbourhoods(*map(np.concatenate, zip(around_rows, around_modes, strict=True)))
-    intrinsic, links, multiplicities = (
-        _intrinsic_dimension(index, around_rows.logs, k),
-        places,
-        np.ones(1),
-    )
+    intrinsic = _intrinsic_dimension(index, around_rows.logs, k)
+    links, multiplicities = places, np.ones(1)
     firsts, copies = distinct(index.rows)
     counts = np.bincount(copies)[copies]
     if len(firsts) > _GRAPH_NEIGHBOURS and 2 * counts.max() > k:
         # On a grid, it is copies that tell of density, and they must not hide the next rows.
         links, narrowest = _grid_links(index, firsts, np.concatenate([index.rows, modes]))
-        multiplicities = (
-            2 / k * counts[places.neighbours[:, 0]] * (places.logs[:, 0] < _LOG_OF_ZERO)
-        )
+        is_row = places.logs[:, 0] < _LOG_OF_ZERO
+        multiplicities = 2 / k * counts[places.neighbours[:, 0]] * is_row
         intrinsic = intrinsic._replace(irregularity=1)
     raw = np.log(np.maximum(places.rms_radii, narrowest))
     raw -= np.log(np.maximum(multiplicities, 1)) / intrinsic.dimension
@@ -130,7 +135,7 @@ def nearest_mode(modes: NeighbourIndex, ends: np.ndarray) -> np.ndarray:
 
 
 def _neighbourhoods(index: NeighbourIndex, places: np.ndarray, k: int) -> _Neighbourhoods:
-    """Look at the nearest rows of each place, once for equal places."""
+    """Find the nearest rows of each place, once for equal places."""
     (firsts, copies), count = distinct(places), min(max(k, _GRAPH_NEIGHBOURS), len(index.rows))
     # In the order given, in which near places tend to follow each other.
     order, parts = np.argsort(firsts), []
@@ -146,7 +151,7 @@ def _neighbourhoods(index: NeighbourIndex, places: np.ndarray, k: int) -> _Neigh
 def _grid_links(
     index: NeighbourIndex, firsts: np.ndarray, places: np.ndarray
 ) -> tuple[_Neighbourhoods, float]:
-    """Survey only the rows that differ, and return the step between them, which is no gap."""
+    """Return the neighbourhoods among distinct rows, and the grid's step, which is no gap."""
     links = _neighbourhoods(index.over(index.rows[firsts]), places, _GRAPH_NEIGHBOURS)
     step = links.logs[firsts].min(where=links.logs[firsts] > _LOG_OF_ZERO, initial=np.inf)
     logs = np.where(links.logs < step + _SAME_KNN, _LOG_OF_ZERO, links.logs)
@@ -154,7 +159,7 @@ def _grid_links(
 
 
 def _narrowest(around: _Neighbourhoods) -> float:
-    """Return the least spread that means anything. In rounded data, one step of the grid."""
+    """Return the least r that means anything. In rounded data, one step of the grid."""
     if not around.rms_radii.any():
         return _TINY
     step = math.exp(around.logs.min(where=around.logs > _LOG_OF_ZERO, initial=np.inf))
@@ -195,11 +200,7 @@ def _radius_net(ends: NeighbourIndex, radius: float) -> np.ndarray:
 def _saddle_forest(
     around: _Neighbourhoods, owners: np.ndarray, levels: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return a minimum spanning forest of the basins, joined wherever neighbours cross.
-
-    A crossing is as high as its higher end, and no lower than the log of its length: a gap is a
-    dip, even between dense rows.
-    """
+    """Return a minimum spanning forest of the basins, as pairs and their levels."""
     count, places, neighbours = owners.max() + 1, np.arange(len(owners)), around.neighbours
     pairs, saddle_levels = np.empty(0, np.int64), np.empty(0)
     for block in np.array_split(places, 1 + neighbours.size // _BLOCK_ENTRIES):
@@ -211,12 +212,10 @@ def _saddle_forest(
         lowest = np.full(len(crossed), np.inf)
         feet = logs + np.minimum(levels[here], levels[there]) * (logs == _LOG_OF_ZERO)
         np.minimum.at(lowest, which, crossings * (1 - _TIE_BREAK) + feet * _TIE_BREAK)
-        pairs, saddle_levels = (
-            np.concatenate([pairs, crossed]),
-            np.concatenate([saddle_levels, lowest]),
-        )
+        pairs = np.concatenate([pairs, crossed])
+        saddle_levels = np.concatenate([saddle_levels, lowest])
     order = np.argsort(saddle_levels, kind="stable")
-    # Ranks stand in for heights, since SciPy reads a weight of 0 as no edge.
+    # Ranks stand in for levels, since SciPy reads a weight of 0 as no edge.
     pairs, ranks = np.unique(pairs[order], return_index=True)
     ends = tuple(np.array(np.divmod(pairs, count), np.int32))
     forest = minimum_spanning_tree(coo_array((ranks + 1.0, ends), (count, count))).tocoo()

@@ -1,4 +1,18 @@
-"""Join basins into clusters, unless a real dip in density separates them."""
+"""Persistence-based clustering: merge basins unless the valley between them exceeds sampling noise.
+
+Levels are those of `basins`, and rise as the density falls. Saddles are taken from the lowest, and
+each joins two groups. By the elder rule the one with the lower peak density ends there, with
+
+    persistence = the saddle's level - that group's peak level.
+
+A saddle that parts n rows into two groups of k or more is cut if its persistence exceeds
+
+    2.5 σ √(log(n / k) / D),    σ = irregularity / (d √max(k - 3, 1)),
+
+where σ is the standard error of a level, d the intrinsic dimension, and D the wide dimension held
+within 1 to 2. Each part is then tested in turn. `_significant` and `_typical_persistence` amend
+this test. For a given number of clusters there is no test, and Ward's criterion joins the groups.
+"""
 
 import math
 from typing import NamedTuple
@@ -12,25 +26,25 @@ from jaxgrad.modes.search.indexes import NeighbourIndex
 
 # Measured: at this factor 1 or 2 in 100 samples from a Gaussian or a uniform cube are split.
 _THRESHOLD = 2.5
-# In data that has several clusters, a dip also counts at this share of that depth, if it is this
-# many times deeper than the next. Dips that chance digs come in crowds.
+# In data that has several clusters, a saddle is also cut at this share of the threshold, if it is
+# this many times as persistent as the next. Noise gives many saddles of similar persistence.
 _LEAST_SHARE, _STANDS_OUT = 0.6, 2.0
-# Basins of fewer rows, on average, are no clusters. A real dip is this many times theirs.
+# Basins of fewer rows, on average, are no clusters. A cut needs this many times their persistence.
 _FEW_ROWS, _UNUSUAL = 4, 1.25
-# Shallower dips count as this deep when joining to a count, so that nearness decides among them.
+# The floor on persistence when joining to a count, so that distance decides among the weakest.
 _LEAST_PERSISTENCE = 1e-3
 
 
 class _Split(NamedTuple):
-    """A pass that parts two groups of k rows or more, when all deeper ones are cut too."""
+    """A saddle that parts two groups of k rows or more, when all more persistent ones are cut."""
 
-    saddle: int  # Among the landscape's passes.
+    saddle: int  # Its index in the graph.
     rows: int  # In both groups.
-    inner: list["_Split"]  # The deepest splits within them.
+    inner: list["_Split"]  # The most persistent splits within them.
 
 
 class _UnionFind:
-    """Basins being joined. Each group goes by its basin with the lowest floor."""
+    """Disjoint sets of basins. The root of each is its basin with the highest peak density."""
 
     def __init__(self, graph: BasinGraph) -> None:
         self.peak_levels = graph.peak_levels.tolist()
@@ -44,7 +58,7 @@ class _UnionFind:
         return basin
 
     def join(self, first: int, second: int) -> float:
-        """Join two different groups, and return the floor of the shallower."""
+        """Join two different groups, and return the peak level of the less dense."""
         denser, other = sorted(
             (self.find(first), self.find(second)), key=self.peak_levels.__getitem__
         )
@@ -57,53 +71,42 @@ class _UnionFind:
 
 
 def merge(graph: BasinGraph, index: NeighbourIndex, k: int, count: int | None) -> np.ndarray:
-    """Return for each basin the deepest basin of its cluster.
+    """Return for each basin the densest basin of its cluster.
 
     With a `count`, there are that many clusters, or fewer if there are too few basins.
     """
-    # A pass's dip is its height above the shallower of the two groups that it is first to join.
     groups = _UnionFind(graph)
     persistence = graph.saddle_levels - [groups.join(*pair) for pair in graph.saddles.tolist()]
-    outer, islands = _splits(graph, persistence, k), len(graph.modes) - len(persistence)
+    outer, components = _splits(graph, persistence, k), len(graph.modes) - len(persistence)
     if count is None:
-        cut = _significant(
-            outer,
-            persistence * (persistence > _UNUSUAL * _typical_persistence(graph, persistence)),
-            graph.intrinsic,
-            k,
-            islands,
-        )
+        unusual = persistence > _UNUSUAL * _typical_persistence(graph, persistence)
+        cut = _significant(outer, persistence * unusual, graph.intrinsic, k, components)
     else:
-        # Every split, and the deepest dips that part smaller groups only if they are needed.
+        # Every split, and the most persistent saddles of smaller groups only if they are needed.
         large = np.isin(np.arange(len(persistence)), [split.saddle for split in _all(outer)])
-        cut = np.lexsort((persistence, large))[::-1][: max(count - islands, large.sum())].tolist()
+        ranked = np.lexsort((persistence, large))[::-1]
+        cut = ranked[: max(count - components, large.sum())].tolist()
     groups = _UnionFind(graph)
     for pair in np.delete(graph.saddles, cut, axis=0).tolist():
         groups.join(*pair)
-    if count is not None and islands + len(cut) > count:
-        _join_by_ward(
-            graph,
-            index,
-            groups,
-            graph.saddles[cut],
-            persistence[cut].clip(_LEAST_PERSISTENCE),
-            count,
-        )
+    if count is not None and components + len(cut) > count:
+        floored = persistence[cut].clip(_LEAST_PERSISTENCE)
+        _join_by_ward(graph, index, groups, graph.saddles[cut], floored, count)
     return groups.roots()
 
 
 def _splits(graph: BasinGraph, persistence: np.ndarray, k: int) -> list[_Split]:
-    """Return the deepest split of each part that passes connect."""
-    groups, deepest = _UnionFind(graph), dict[int, list[_Split]]()
+    """Return the most persistent split of each connected component."""
+    groups, strongest = _UnionFind(graph), dict[int, list[_Split]]()
     for saddle in np.argsort(persistence, kind="stable").tolist():
         pair = [groups.find(basin) for basin in graph.saddles[saddle].tolist()]
         sizes = [groups.sizes[group] for group in pair]
-        inner = deepest.pop(pair[0], []) + deepest.pop(pair[1], [])
+        inner = strongest.pop(pair[0], []) + strongest.pop(pair[1], [])
         groups.join(*pair)
-        deepest[groups.find(pair[0])] = (
+        strongest[groups.find(pair[0])] = (
             [_Split(saddle, sum(sizes), inner)] if min(sizes) >= k else inner
         )
-    return [split for splits in deepest.values() for split in splits]
+    return [split for splits in strongest.values() for split in splits]
 
 
 def _all(outer: list[_Split]) -> list[_Split]:
@@ -118,9 +121,9 @@ def _significant(
     persistence: np.ndarray,
     intrinsic: IntrinsicDimension,
     k: int,
-    islands: int,
+    components: int,
 ) -> list[int]:
-    """Return the passes to cut. Each group is tested as a sample by itself, and then its parts."""
+    """Return the saddles to cut. Each group is tested as a sample by itself, and then its parts."""
 
     def significance(split: _Split) -> float:
         return persistence[split.saddle] / _noise_persistence(intrinsic, split.rows, k)
@@ -132,23 +135,21 @@ def _significant(
             waiting.extend(split.inner)
         else:
             whole.append(split)
-    if not cut and islands == 1:
+    if not cut and components == 1:
         return cut
     rest = np.sort(np.append(np.delete(persistence, cut), 0))
     doubtful = sorted(_all(whole), key=lambda split: -persistence[split.saddle])
     for rank, split in enumerate(doubtful):
         if significance(split) < _LEAST_SHARE:
             break
-        if (
-            persistence[split.saddle]
-            > _STANDS_OUT * rest[rest.searchsorted(persistence[split.saddle]) - 1]
-        ):
+        own = persistence[split.saddle]
+        if own > _STANDS_OUT * rest[rest.searchsorted(own) - 1]:
             return cut + [each.saddle for each in doubtful[: rank + 1]]
     return cut
 
 
 def _typical_persistence(graph: BasinGraph, persistence: np.ndarray) -> float:
-    """Return the depth that every mode has, where basins hold only a few rows each.
+    """Return the persistence that every mode has, where basins hold only a few rows each.
 
     That is so in many dimensions, where a mean of rows lies nearer to them than any row does.
     """
@@ -156,12 +157,12 @@ def _typical_persistence(graph: BasinGraph, persistence: np.ndarray) -> float:
 
 
 def _noise_persistence(intrinsic: IntrinsicDimension, rows: int, k: int) -> float:
-    """Return a depth that the deepest dip in a sample of a single cluster seldom exceeds."""
-    # Of one height. The very nearest rows add little to a window's spread, and much to its error.
+    """Return a persistence that a sample of a single cluster seldom exceeds."""
+    # Of one level. The very nearest rows add little to a window's radius, and much to its error.
     error = intrinsic.irregularity / (intrinsic.dimension * math.sqrt(max(k - 3, 1)))
-    # On a line a pass must cross the thinnest spot. In a plane it can go round.
+    # On a line a path must cross the thinnest spot. In a plane it can go round.
     detour = min(max(intrinsic.wide_dimension, 1), 2)
-    # Each window is a chance of a dip, and the largest of many errors grows as this root.
+    # Each window is a chance of a valley, and the largest of many errors grows as this root.
     return _THRESHOLD * error * math.sqrt(math.log(rows / k) / detour)
 
 
@@ -173,9 +174,9 @@ def _join_by_ward(
     persistence: np.ndarray,
     count: int,
 ) -> None:
-    """Join groups down to `count`, by Ward's cost between their deepest modes.
+    """Join groups down to `count`, by Ward's cost between their densest modes.
 
-    First across passes, with that cost times the dip; then wherever it is least.
+    First across saddles, with that cost times the persistence; then wherever it is least.
     """
     roots, member_of = np.unique(groups.roots(), return_inverse=True)
     apart, pairs = index.over(graph.modes[roots]).separations(), member_of[saddles]

@@ -1,4 +1,7 @@
-"""Undo the rounding of a column, such as an age in years, whose steps would pass for gaps."""
+"""Dequantise a rounded column, such as an age in years, whose steps would pass for gaps.
+
+Each entry gains uniform noise of up to half a step either way, from a fixed seed.
+"""
 
 import numpy as np
 
@@ -6,7 +9,7 @@ import numpy as np
 _LEAST_VALUES = 5
 # Steps this close differ only by the rounding of floats.
 _SAME_STEP = 1.01
-# So many cells may be nearer to the next value, as imputed ones are, and as many further.
+# So many entries may be nearer to the next value, as imputed ones are, and as many further.
 _ODD_SHARE = 0.25
 
 
@@ -26,7 +29,7 @@ def dequantised(rows: np.ndarray, units: np.ndarray, finest: float) -> np.ndarra
 
 
 def _spacing(column: np.ndarray) -> tuple[float, bool]:
-    """Return the median distance from a cell to the next value, and whether that is a rounding."""
+    """Return the median distance from an entry to the next value, and whether it is rounded."""
     values, counts = np.unique(column, return_counts=True)
     if len(values) == 1:
         return 0.0, False

@@ -1,9 +1,14 @@
-"""Compare blocks of points with every reference row. This is the search that is always right."""
+"""Brute-force search: the distance from each point of a block to every reference row.
+
+Distances come from differences, ‖y - x‖², which keep their relative accuracy wherever the data
+lies. So the faster searches use this one to rank their shortlists, and fall back on it for any
+point that they cannot vouch for. `smallest` is the partial selection that they share.
+"""
 
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +22,11 @@ from jaxgrad.modes.kernels import Kernel
 from jaxgrad.modes.search.lanes import WIDTH
 from jaxgrad.runtime import backend
 
+_Results = TypeVar("_Results", bound=tuple[Array, ...])
+
 # Among this many rows, comparing all pairs finds the k-th sooner than sorting does.
 _FEW_ROWS = 192
-# Values that their minimum stands in for.
+# `smallest` compares groups of this many values by their minima.
 GROUP = 16
 # An order among equal values, which nothing here needs, makes a GPU sort whole rows.
 _ANY_ORDER: dict[str, Any] = {"is_stable": False} if jax.__version_info__ >= (0, 11) else {}
@@ -43,14 +50,14 @@ class BruteForceSearch:
     def recompute(
         self, kernel: Kernel, points: Position, chosen: Array, results: tuple[Array, Array]
     ) -> tuple[Array, Array]:
-        """Return `results` with the pull and radius of the `chosen` points replaced."""
+        """Return `results` with the shift and radius of the `chosen` points replaced."""
         size = block_size(self.rows.nbytes)
         return map_chosen(lambda block: self.among(kernel, block), points, chosen, size, results)
 
     def among(
         self, kernel: Kernel, block: Position, candidates: Array | None = None
     ) -> tuple[Array, Array]:
-        """Return each point's pull and radius, from its own `candidates` or from all rows."""
+        """Return each point's shift and radius, from its own `candidates` or from all rows."""
         chosen = slice(None) if candidates is None else candidates
         # XLA stores the offsets, so too many are worked out a run of rows at a time, and twice.
         shape = (len(block.value), len(self.rows) if candidates is None else self.keep)
@@ -87,7 +94,7 @@ class BruteForceSearch:
 
 
 class DeviceDistances(NamedTuple):
-    """A kernel's view of a block of squared distances, shaped (points, rows)."""
+    """A `NeighbourQuery` on a block of squared distances, shaped (points, rows)."""
 
     values: Array
     keep: int
@@ -155,8 +162,12 @@ def _fitting(bytes_each: int) -> int:
 
 
 def map_chosen(
-    function: Callable[[Position], Any], points: Position, chosen: Array, size: int, results: Any
-) -> Any:
+    function: Callable[[Position], _Results],
+    points: Position,
+    chosen: Array,
+    size: int,
+    results: _Results,
+) -> _Results:
     """Write `function(block)` into `results` for the `chosen` points, `size` of them at a time.
 
     The number of blocks is a value, not a shape, so points retire without a new compilation.
@@ -164,7 +175,7 @@ def map_chosen(
     size = min(size, len(chosen))
     (queue,) = jnp.nonzero(chosen, size=len(chosen), fill_value=len(chosen))
 
-    def do_block(index: Array, results: Any) -> Any:
+    def do_block(index: Array, results: _Results) -> _Results:
         places = lax.dynamic_slice_in_dim(queue, index * size, size)
         # Spare places repeat the block's first point, so that they need no further rows.
         sources = jnp.where(places < len(chosen), places, places[0])

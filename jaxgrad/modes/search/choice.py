@@ -1,4 +1,10 @@
-"""Choose the search that suits the data, the kernel and the device, and build it."""
+"""Choose the compiled driver's search from the data, the kernel and the device, and build it.
+
+few columns for the rows    `kd_tree` on a CPU; `warp_walk` on a Hopper GPU
+otherwise, knn              a shortlist from `pivots` (CPU), `tensor_screen` (Hopper) or
+                            plain `products`, ranked by `brute_force`
+otherwise, a bandwidth      `products`; `brute_force` for a float32 kernel that may jump
+"""
 
 from collections.abc import Callable
 from typing import Any, Protocol, TypeGuard
@@ -26,7 +32,7 @@ from jaxgrad.runtime.placement import host_or_device
 
 # Row counts are padded to a few sizes, which share their compiled programs. This is the least.
 _FEWEST_ROWS = 512
-# Padding costs a dense search time, so it has this many sizes between two powers of two.
+# Padding costs a brute-force search time, so it has this many sizes between two powers of two.
 _PADDED_SIZES = 8
 # With j columns over `COMPILED_TREE_COLUMNS`, a tree pays from 4ʲ times these rows.
 _TREE_ROWS = 1024
@@ -42,7 +48,7 @@ class NeighbourSearch(Protocol):
     def mean_shift(
         self, kernel: Kernel, points: Position, radius: Array, moving: Array
     ) -> tuple[Array, Array]:
-        """Return the vector from each point to the kernel's average, and its window's radius.
+        """Return the mean shift vector m(x) of each point, and its window's radius.
 
         Radii are squared; `radius` is the last step's, or negative. Points that are not `moving`
         cost nothing, and get a vector of zero.
@@ -57,7 +63,7 @@ def prepare(
     if tree_search is None or not _suits_tree(reference):
         if tree_search is kd_tree.TreeSearch and _suits_pivots(kernel, reference):
             return _pivot_search(np.asarray(reference), weights, kernel)
-        return _brute_force_search(reference, weights, kernel), None
+        return _all_pairs_search(reference, weights, kernel), None
     order = spatial_order(reference, reference)
     strips = 1 if isinstance(kernel, KnnKernel) else tuning.wide_strips
     built = kd_tree.build(*_padded(reference, weights, len(order)), order, strips)
@@ -93,16 +99,15 @@ def _tree_search(
     if backend.on_cpu():
         return kd_tree.TreeSearch
     # Pallas lowers only some operations, so a user's function stays with XLA.
-    if _may_fuse(reference, weights, kernel) and not isinstance(
-        kernel, CustomKernel | SphericalKernel
-    ):
+    is_lowered = not isinstance(kernel, CustomKernel | SphericalKernel)
+    if _may_fuse(reference, weights, kernel) and is_lowered:
         from jaxgrad.modes.search.warp_walk import WarpSearch
 
         return WarpSearch
     return None
 
 
-def _brute_force_search(
+def _all_pairs_search(
     reference: Table, weights: np.ndarray | None, kernel: Kernel
 ) -> NeighbourSearch:
     count, columns = reference.shape
@@ -132,9 +137,8 @@ def _pivot_search(
     rows, masses = _padded(
         reference[cells.order], masses, _padded_size(max(len(reference) + 1, keep), pivots.TILE)
     )
-    return ShortlistSearch(
-        BruteForceSearch(rows, masses, keep), pivots.pivot_screen(rows, cells)
-    ), cells.order
+    screen = pivots.pivot_screen(rows, cells)
+    return ShortlistSearch(BruteForceSearch(rows, masses, keep), screen), cells.order
 
 
 def _padded_size(rows: int, unit: int) -> int:

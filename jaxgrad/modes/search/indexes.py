@@ -1,9 +1,14 @@
-"""Name a place's nearest rows. A mean never needs them by name; other averages and basins do."""
+"""k-nearest-neighbour indexes on the host, which return the rows themselves.
+
+The compiled searches only sum over neighbours. The host driver and the clustering must name them,
+by SciPy's k-d tree, by matrix products or by brute force. Queries run in blocks on all cores, and
+once for equal points.
+"""
 
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -36,8 +41,8 @@ class NeighbourIndex(Protocol):
     def nearest(self, places: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
         """Return the distances from each place to its k nearest rows, rising, and those rows."""
 
-    def around(self, row: int, radius: float) -> Any:
-        """Return the rows within `radius` of one of them."""
+    def around(self, row: int, radius: float) -> list[int] | np.ndarray:
+        """Return the rows within `radius` of one of them, as indices or as a mask."""
 
     def separations(self) -> np.ndarray:
         """Return the distances between all pairs of rows, as a square matrix."""
@@ -62,7 +67,7 @@ class TreeIndex:
         ranks = np.arange(1, k + 1)
         return self.tree.query(self.chart.place(places), ranks, p=self.chart.power, workers=threads)
 
-    def around(self, row: int, radius: float) -> Any:
+    def around(self, row: int, radius: float) -> list[int] | np.ndarray:
         return self.tree.query_ball_point(self.tree.data[row], radius, self.chart.power)
 
     def separations(self) -> np.ndarray:
@@ -112,15 +117,18 @@ class PairIndex(NamedTuple):
         return self._replace(rows=rows)
 
     def nearest(self, places: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-        return self.each(lambda block, distances: least(distances, k), places)
+        lengths, found = self.each(lambda block, distances: least(distances, k), places)
+        return lengths, found
 
-    def around(self, row: int, radius: float) -> Any:
+    def around(self, row: int, radius: float) -> list[int] | np.ndarray:
         return self.geometry.distances(self.rows[[row]], self.rows)[0] <= radius
 
     def separations(self) -> np.ndarray:
         return self.geometry.distances(self.rows, self.rows)
 
-    def each(self, work: Any, places: np.ndarray) -> Any:
+    def each(
+        self, work: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, ...]], places: np.ndarray
+    ) -> tuple[np.ndarray, ...]:
         """Return the arrays `work(places, distances)`, given the distances to every row."""
         return in_blocks(
             lambda block: work(block, self.geometry.distances(block, self.rows)),
@@ -139,17 +147,17 @@ def block_points(rows: int, cost: int) -> int:
 
 
 def in_blocks(
-    work: Callable[[np.ndarray], tuple[Any, ...]],
+    work: Callable[[np.ndarray], tuple[np.ndarray, ...]],
     points: np.ndarray,
     size: int,
     devices: Sequence[jax.Device] = (),
     threads: int | None = None,
-) -> Any:
+) -> tuple[np.ndarray, ...]:
     """Return the arrays `work(points)`. The `devices` take turns at blocks of `size` points."""
     firsts, copies = distinct(points)
     blocks = (points[firsts[first : first + size]] for first in range(0, len(firsts), size))
 
-    def run(task: tuple[np.ndarray, jax.Device]) -> Any:
+    def run(task: tuple[np.ndarray, jax.Device]) -> tuple[np.ndarray, ...]:
         with jax.default_device(task[1]):
             return work(task[0])
 

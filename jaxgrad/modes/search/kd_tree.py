@@ -1,4 +1,15 @@
-"""A k-d tree with tiles of reference rows as its leaves, and 32 children to each node."""
+"""Range search in a k-d tree, with 32 children to a node so that one node fills the lanes.
+
+The rows are split at the median of their widest column, again and again, down to strips of 32. A
+leaf is one or more strips, and a node holds the bounding boxes of 32 consecutive children. No row
+in the box [low, high] is nearer to x than
+
+    b(x)² = Σⱼ max(lowⱼ - xⱼ, xⱼ - highⱼ, 0)²,
+
+so a depth-first traversal with radius r enters only the children with b(x) ≤ r. It folds a function
+over the rows that it meets, and lists none. A step makes such a traversal for the nearest distance,
+or a few for the k-th (see `selection`), and then one that sums the mean shift vector.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -51,7 +62,7 @@ def build(rows: Table, weights: Table | None, order: Table, strips: int) -> KdTr
     xp, columns = rows.__array_namespace__(), rows.shape[1]
     leaves = _by_lane(rows[order])
     low, high = _bounds(leaves.reshape(-1, strips, columns, WIDTH), axis=(1, 3))
-    boxes: list[Any] = []
+    boxes: list[Table] = []
     while not boxes or len(low) > 1:
         spare = ((0, -len(low) % WIDTH), (0, 0))
         low = _by_lane(xp.pad(low, spare, constant_values=FAR))
@@ -115,7 +126,7 @@ class Strip(NamedTuple):
 
 
 class TreeQuery(NamedTuple):
-    """A point in a tree. Distances are squared."""
+    """The traversals of one point, which are a `NeighbourQuery`. Distances are squared."""
 
     tree: KdTree
     lanes: Lanes
@@ -123,7 +134,7 @@ class TreeQuery(NamedTuple):
     last_radius: Array  # Negative before the first step.
 
     def mean_shift(self, kernel: Kernel) -> tuple[list[Array], Array]:
-        """Return the vector to the kernel's average of the reference, and the window's radius."""
+        """Return the mean shift vector, by column, and the window's radius."""
         window = kernel.window(self)
 
         def add(sums: list[Array], strip: Strip) -> list[Array]:
@@ -194,7 +205,7 @@ class TreeQuery(NamedTuple):
         return self._strips(node)[0].distances
 
     def _box_distances(self, level: int, node: Array) -> Array:
-        """Return the distance to each child's box. It rounds as a row's does, so never above."""
+        """Return b(x)² for each child. It rounds as a row's distance does, so is never above."""
         corners = self.lanes.load(self.tree.boxes[level], node)
         sides = zip(self.point, corners, corners[len(self.point) :], strict=False)
         gaps = [jnp.maximum(jnp.maximum(x.to(low), -x.to(high)), 0) for x, low, high in sides]

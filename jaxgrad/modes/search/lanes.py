@@ -1,6 +1,6 @@
-"""Thirty-two lanes working on one point: a CPU's vector registers, or a GPU's warp.
+"""Thirty-two SIMD lanes working on one point: a CPU's vector registers, or a GPU's warp.
 
-The tree walk is written once against `Lanes`. This file holds the protocol and the CPU's form.
+The k-d tree's traversal is written once against `Lanes`. The GPU's form is in `warp_walk`.
 """
 
 from typing import Any, Protocol

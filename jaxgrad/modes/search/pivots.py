@@ -1,12 +1,19 @@
-"""The shortlist on a CPU: products with the tiles that could hold a neighbour, and no others.
+"""Pivot-based pruning: the CPU's knn shortlist in many columns, from the tiles that can matter.
 
-Each row belongs to its nearest pivot, so the triangle inequality bounds the distance to a tile in
-any number of columns. That skips other clusters, though never the point's own.
+Each row belongs to the Voronoi cell of its nearest pivot p. The rows are sorted by cell and cut
+into tiles. If those of one cell in one tile lie within R of p, the triangle inequality gives
+
+    ‖x - y‖ ≥ max(‖x - p‖ - R, 0)    for each such row y,
+
+in any number of columns; ‖x - p‖² is first lowered by its `product_error`. A tile's bound is the
+least over its cells. A block of points multiplies the tiles with the least bounds, estimates from
+them a threshold that holds a shortlist, and then multiplies every tile whose bound is under that.
+This skips other clusters, though never the point's own.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +25,8 @@ from jaxgrad.modes.search.brute_force import BruteForceSearch
 from jaxgrad.modes.search.products import CentredRows, centred, product_error
 from jaxgrad.runtime.native import at, call_natively, put
 
+_State = TypeVar("_State")
+
 # Rows that are skipped or multiplied together. Fewer skip more, and multiply more slowly.
 TILE = 512
 # Places in a shortlist beyond those that it must fill. With more, a bound is found in fewer tries.
@@ -26,7 +35,7 @@ SPARE = 16
 _CELL_ROWS, _MOST_PIVOTS = 128, 1024
 # Rows that choose their pivots at once.
 _BATCH = 4096
-# A first step of about 2%, in the bits of a float32.
+# The bisection's first step: about 2%, in the bits of a float32.
 _STRIDE = 1 << 18
 _BITS = 32
 _INFINITY = np.float32(np.inf).view(np.int32)
@@ -45,6 +54,7 @@ def voronoi_cells(rows: np.ndarray) -> VoronoiCells:
     centre = np.median(rows[chosen], axis=0)
     pivots = rows[chosen] - centre
     halves = np.square(pivots).sum(axis=1) / 2
+    # A greedy nearest-neighbour tour orders the pivots, so that a tile's cells lie together.
     scores, tour = halves - pivots @ pivots.T, [0]
     for _ in chosen[1:]:
         scores[:, tour[-1]] = np.inf
@@ -106,7 +116,7 @@ def pivot_screen(rows: np.ndarray, grouped: VoronoiCells) -> PivotScreen:
     pivots = np.argsort(grouped.order)[grouped.pivots]
     firsts = np.flatnonzero((np.diff(pivots, prepend=-1) != 0) | (np.arange(count) % TILE == 0))
     pivot_distances = np.linalg.norm(rows[:count] - rows[pivots], axis=1)
-    # A little more, for the rounding of each reach.
+    # A little more, for the rounding of each distance.
     radii = (np.maximum.reduceat(pivot_distances, firsts) * (1 + 2.0**-12)).astype(np.float32)
     # As many pieces as so many rows can have, so that they share a program. The last repeats.
     pieces = np.arange(min(len(rows) // _CELL_ROWS, _MOST_PIVOTS) + len(rows) // TILE)
@@ -130,19 +140,21 @@ class _TileSet(NamedTuple):
     def of(cls, chosen: Array) -> "_TileSet":
         return cls(jnp.argsort(~chosen).astype(jnp.int32), chosen.sum(dtype=jnp.int32))
 
-    def fold(self, add: Callable[[Array, Any], Any], start: Any) -> Any:
+    def fold(self, add: Callable[[Array, _State], _State], start: _State) -> _State:
         return lax.fori_loop(
             jnp.int32(0), self.size, lambda turn, state: add(at(self.places, turn), state), start
         )
 
 
-def _each_point(function: Callable[..., Any], scores: Array, tiles: _TileSet, *rest: Array) -> Any:
+def _each_point(
+    function: Callable[..., _State], scores: Array, tiles: _TileSet, *rest: Array
+) -> _State:
     """Map `function(read, tiles, *rest)` over points. `read(tile)` returns the point's scores."""
 
-    def loop(scores: Array, tiles: _TileSet, *rest: Array) -> Any:
+    def loop(scores: Array, tiles: _TileSet, *rest: Array) -> _State:
         points, strips = scores.shape[1], scores.reshape(-1, TILE)
 
-        def one(point: Array, *rest: Array) -> Any:
+        def one(point: Array, *rest: Array) -> _State:
             return function(lambda tile: at(strips, tile * points + point), tiles, *rest)
 
         return lax.map(lambda each: one(*each), (jnp.arange(points, dtype=jnp.int32), *rest))
@@ -171,10 +183,10 @@ def _select(
 
     bound = _bisect(count, guess, wanted - 3, keep)
 
-    def list_tile(tile: Array, listed: Any) -> Any:
+    def list_tile(tile: Array, listed: tuple[Array, ...]) -> tuple[Array, ...]:
         words = _under(read(tile), bound)
 
-        def list_word(lane: Array, listed: Any) -> Any:
+        def list_word(lane: Array, listed: tuple[Array, ...]) -> tuple[Array, ...]:
             def list_row(state: tuple[Array, ...]) -> tuple[Array, ...]:
                 word, rows, taken = state
                 row = tile * TILE + lax.population_count((word & -word) - 1) * len(words) + lane
@@ -186,7 +198,8 @@ def _select(
         return lax.fori_loop(jnp.int32(0), jnp.int32(len(words)), list_word, listed)
 
     blank = jnp.full(keep, len(tiles.places) * TILE - 1, jnp.int32)
-    return tiles.fold(list_tile, (blank, jnp.int32(0)))[0], bound
+    empty: tuple[Array, ...] = blank, jnp.int32(0)
+    return tiles.fold(list_tile, empty)[0], bound
 
 
 def _under(scores: Array, bound: Array) -> Array:

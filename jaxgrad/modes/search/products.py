@@ -1,7 +1,16 @@
-"""Distances from matrix products, checked against their rounding error.
+"""Distances from matrix products, each checked against a bound on its rounding error.
 
-|x|² + |y|² - 2x·y runs at the speed of a matrix product, but loses the digits of a short distance
-between two long vectors. A point for which that could matter is done again from differences.
+    ‖x - y‖² = ‖x‖² + ‖y‖² - 2 xᵀy,    with x and y taken about the reference's median,
+
+runs at the speed of a matrix product, but cancels where two long vectors lie close. In d columns,
+with ε the machine epsilon, and since ‖y‖ ≤ ‖x‖ + ‖x - y‖, its error is at most
+
+    E = (d + 8) ε S,    S = (2‖x‖ + ‖x - y‖)² ≥ (‖x‖ + ‖y‖)².
+
+`ShortlistSearch` accepts a point if every row off its shortlist has a computed squared distance
+above dₖ² + E, with dₖ the exact k-th distance on it. `ProductSearch` accepts one if the typical
+error at its nearest row, ε S, is at most ε^0.6 h², for a bandwidth h. Any other point is done again
+by brute force.
 """
 
 import dataclasses
@@ -150,11 +159,11 @@ class ProductSearch:
 
 
 def product_error(lengths: Array, distances: Array, columns: int) -> Array:
-    """Return float32's worst error in such `distances`: a rounding for each term and then some."""
+    """Return E for float32, from ‖x‖² and ‖x - y‖². `tiny` allows for underflow."""
     single = jnp.finfo(jnp.float32)
     return (columns + 8) * (single.eps * _error_scale(lengths, distances) + single.tiny)
 
 
 def _error_scale(lengths: Array, distances: Array) -> Array:
-    """Return the most that (|x| + |y|)² can be, from |x|² and |x - y|²."""
+    """Return S, from ‖x‖² and ‖x - y‖²."""
     return jnp.square(2 * jnp.sqrt(lengths) + jnp.sqrt(distances))

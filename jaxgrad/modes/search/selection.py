@@ -1,7 +1,15 @@
-"""Find the exact k-th distance of one point by counting, with no sort and no list of neighbours.
+"""Selection by counting: the exact k-th distance of one point, with no sort and no neighbour list.
 
-A scan counts the rows within a trial distance, and each lane keeps the few farthest that it
-counted. If the count is a little over k, peeling those off one by one ends on the k-th distance.
+With N(t) the number of rows within the squared distance t, the answer is the least t with N(t) ≥ k.
+Each scan counts N at one trial, and narrows a bracket [low, high] around that root:
+
+    N(t) < k:   low rises to a bound on the nearest row beyond t.
+    N(t) ≥ k:   each lane has kept the three largest distances that it counted. They are removed
+                from the top down, which ends on the answer unless a lane runs out. Then high falls.
+
+In d columns N grows about as t^(d/2), so the next trial is t ((k + 5) / N(t))ᵖ, with p = 2 / d at
+first and doubled after each miss. A trial outside the bracket gives way to geometric bisection.
+The first comes from the last step's radius, so one scan is often enough.
 """
 
 from collections.abc import Callable
@@ -60,7 +68,7 @@ def kth_distance(
 ) -> tuple[Array, Array]:
     """Return the k-th squared distance, and the share of weight for each row that lies at it.
 
-    `scan(trial)` returns the tally, and a bound past `trial` under which no further row lies.
+    `scan(trial)` returns the count, and a bound past `trial` under which no further row lies.
     `known` is a guess: a squared distance, and about how many rows lie within it.
     """
     dtype = known[0].dtype
@@ -82,7 +90,7 @@ def kth_distance(
         trial = jnp.where(count < k, jnp.minimum(trial, _GROWTH * low), trial)
         middle = jnp.maximum(jnp.sqrt(low) * jnp.sqrt(high), low)
         trial = jnp.where((low < trial) & (trial < high), trial, jnp.minimum(middle, _GROWTH * low))
-        # Each miss doubles the power, so aiming soon leaves the bracket and gives way to halving.
+        # Each miss doubles the power, so extrapolation soon gives way to bisection.
         return bracket._replace(trial=jnp.where(trial < high, trial, low), power=2 * bracket.power)
 
     zero, power = jnp.zeros((), dtype), jnp.full((), 2 / columns, dtype)

@@ -1,8 +1,11 @@
 """The shortlist on a Hopper GPU: tensor-core products that never leave the chip, as one kernel.
 
-Each number is split into two float16 halves, and three half-precision products give float32's
-accuracy. The kernel writes only the least score of each group of rows. The k nearest rows must
-lie in the k groups with the least scores, so only a few more groups than that are read again.
+Each number is split into a high and a low float16 half, and three products give float32's accuracy:
+
+    xᵀy ≈ x_lowᵀ y_high + x_highᵀ y_low + x_highᵀ y_high.
+
+Rows rank by the score ‖y‖²/2 - xᵀy, and the kernel writes only the least of each group of rows. The
+k nearest lie in the k groups with the least scores, so only a few more than those are read again.
 """
 
 from typing import Any, NamedTuple

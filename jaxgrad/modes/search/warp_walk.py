@@ -1,7 +1,7 @@
-"""The tree walk on a Hopper GPU: one warp for each point, as one Pallas kernel.
+"""The k-d tree search on a Hopper GPU: one warp for each point, as one Pallas kernel.
 
 The kernel's body is scalar code. Each thread runs it on its own numbers, so a scalar here is one
-of the walk's lanes, and the few operations across lanes are the warp's own instructions.
+of the traversal's lanes, and the few operations across lanes are the warp's own instructions.
 """
 
 import dataclasses
