@@ -246,9 +246,11 @@ def _was_squared(
 
 
 def _cost(objective: Objective) -> int:
-    rows = objective.data and objective.data.arrays
-    leaves = jax.tree.leaves((objective.function, objective.args, rows))
-    return max(sum(map(np.size, leaves)), 1)
+    def numbers(tree: object) -> int:
+        return sum(map(np.size, jax.tree.leaves(tree)))
+
+    in_rows = 0 if objective.data is None else objective.rows * numbers(objective.data.row)
+    return max(numbers((objective.function, objective.args)) + in_rows, 1)
 
 
 def _evaluate(objective: Objective, points: np.ndarray) -> np.ndarray:
