@@ -19,7 +19,7 @@ from bench import tables
 from bench.baselines import logistic as baseline
 from bench.logistic_peers import EQUAL, fastest_peers, shortlist
 from bench.timing import Case, Contender
-from jaxgrad.logistic.objective import Objective, evaluate
+from jaxgrad.logistic.objective import PenalisedLoss, evaluate
 from jaxgrad.logistic.problem import prepare
 
 # Gradient ascent gets this many steps. If it is still short, its ratio is a lower bound.
@@ -35,7 +35,7 @@ def one_pass(X: Any, y: Any, coef: np.ndarray) -> Callable[[], Any]:
     with jax.enable_x64(True):
         problem = prepare(X, y.astype(np.int8), None, 2, intercept=True)
         x = problem.centred(coef[None], np.zeros(1))
-        objective = Objective(problem.design, np.zeros_like(x))
+        objective = PenalisedLoss(problem.design, np.zeros_like(x))
 
     def run() -> np.ndarray:
         with jax.enable_x64(True):

@@ -15,7 +15,7 @@ from jax import Array
 
 from jaxgrad.logistic.likelihood import Terms, log_probabilities, logits
 from jaxgrad.logistic.objective import Penalty, level
-from jaxgrad.logistic.sample import Sample
+from jaxgrad.logistic.solvers.sample import Sample
 from jaxgrad.optimize.stepper import Point
 
 # A row is left alone if the nudge would change a probability by this share. Under separation,

@@ -16,8 +16,8 @@ from jaxgrad.data.frames import spread_columns
 from jaxgrad.data.masks import refuse_masked
 from jaxgrad.data.tables import on_host_if_cpu, tidied
 from jaxgrad.logistic import inputs, labels, prediction, shares
-from jaxgrad.logistic.outcome import Ending, Outcome
-from jaxgrad.logistic.problem import Problem, check_memory, prepare
+from jaxgrad.logistic.problem import LogisticProblem, check_memory, prepare
+from jaxgrad.logistic.solvers.outcome import Ending, Outcome
 from jaxgrad.logistic.weighting import weigh
 from jaxgrad.reporting import warn_unconverged
 
@@ -49,7 +49,7 @@ _SHARED_OPTIONS = (
 class Training(NamedTuple):
     """Checked data to fit."""
 
-    problem: Problem
+    problem: LogisticProblem
     classes: np.ndarray
     coding: Any
 

@@ -12,9 +12,9 @@ from jaxgrad.data.checks import check_count, check_number
 from jaxgrad.data.masks import refuse_masked
 from jaxgrad.data.meshes import in_float64
 from jaxgrad.logistic import inputs
-from jaxgrad.logistic.auto import MAX_STEPS, Solver
 from jaxgrad.logistic.classifier import Classifier
-from jaxgrad.logistic.outcome import Ending
+from jaxgrad.logistic.solvers.auto import MAX_STEPS, AutoSolver
+from jaxgrad.logistic.solvers.outcome import Ending
 from jaxgrad.logistic.validation import fit_path, score_path
 from jaxgrad.reporting import progress_bar, warn_unconverged
 
@@ -85,7 +85,7 @@ class LogisticRegressionCV(Classifier):
                 raise ValueError("cv gave no folds. Pass a number, a splitter or a list of pairs.")
             best = int(np.mean(scores, axis=0).argmax())
             penalty = problem.penalty(alphas[best], l1_ratio)
-            solver = Solver(problem, tol)
+            solver = AutoSolver(problem, tol)
             outcome = solver.solve(penalty, solver.unless_far(path[best].x), max_steps)
         if missed:
             warn_unconverged(

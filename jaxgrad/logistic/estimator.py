@@ -11,18 +11,19 @@ from jaxgrad.data import processes
 from jaxgrad.data.checks import check_choice, check_count, check_number
 from jaxgrad.data.masks import refuse_masked
 from jaxgrad.data.meshes import in_float64
-from jaxgrad.logistic import batches, gd, inputs, sgd
-from jaxgrad.logistic.auto import MAX_STEPS, Solver
+from jaxgrad.logistic import batches, inputs
 from jaxgrad.logistic.classifier import Classifier, Training
 from jaxgrad.logistic.inference import Summary, summarise
-from jaxgrad.logistic.outcome import Outcome, Report, reporter
 from jaxgrad.logistic.plans import refuse_too_many
+from jaxgrad.logistic.solvers import gd, sgd
+from jaxgrad.logistic.solvers.auto import MAX_STEPS, AutoSolver
+from jaxgrad.logistic.solvers.outcome import OnProgress, Outcome, reporter
 from jaxgrad.reporting import warn
 
 _DEFAULT_STEPS = {"auto": MAX_STEPS, "gd": 1000, "sgd": 10}
 
 
-class Options(NamedTuple):
+class FitOptions(NamedTuple):
     solver: str
     alpha: float
     l1_ratio: float
@@ -189,7 +190,9 @@ class LogisticRegression(Classifier):
             warn(note)
         return table
 
-    def _fit(self, options: Options, matrix: Any, coding: Any, y: Any, sample_weight: Any) -> Self:
+    def _fit(
+        self, options: FitOptions, matrix: Any, coding: Any, y: Any, sample_weight: Any
+    ) -> Self:
         training = self._read(matrix, coding, y, sample_weight, solver=options.solver)
         unit = "epoch" if options.solver == "sgd" else "step"
         with reporter(self.progress, unit, training.problem.total_weight) as report:
@@ -199,7 +202,7 @@ class LogisticRegression(Classifier):
         self._store(training, outcome, quiet=quiet, _history=history, _alpha=options.alpha)
         return self
 
-    def _check_options(self, solver: str) -> Options:
+    def _check_options(self, solver: str) -> FitOptions:
         check_choice("solver", self.solver, _DEFAULT_STEPS)
         l1_ratio, tol, max_steps = self._check_shared_options()
         rate, batch_size = self.learning_rate, self.batch_size
@@ -214,7 +217,7 @@ class LogisticRegression(Classifier):
                 "solver='sgd' and partial_fit take their steps one after another, on one process. "
                 "Use solver='auto' on several, or fit apart under `with jaxgrad.one_process():`."
             )
-        return Options(
+        return FitOptions(
             solver,
             check_number("alpha", self.alpha),
             l1_ratio,
@@ -225,7 +228,9 @@ class LogisticRegression(Classifier):
             bool(self.alpha == 0 and self.fit_intercept),
         )
 
-    def _solve(self, training: Training, options: Options, report: Report) -> tuple[Outcome, Any]:
+    def _solve(
+        self, training: Training, options: FitOptions, report: OnProgress
+    ) -> tuple[Outcome, Any]:
         problem, x = training.problem, self._warm_start(training)
         if options.solver == "sgd":
             return self._sgd(training, options, x, {}, report)
@@ -239,15 +244,20 @@ class LogisticRegression(Classifier):
                 refuse_too_many(problem)
                 # A start far out along a separation would leave no trace of it.
                 x = x if getattr(self, "converged_", False) else None
-            solver = Solver(problem, options.tol)
+            solver = AutoSolver(problem, options.tol)
             outcome = solver.solve(penalty, solver.unless_far(x), options.max_steps, report)
         return outcome, sgd.history_of_fit(problem)
 
     def _sgd(
-        self, training: Training, options: Options, x: Any, history: Any, report: Report = None
+        self,
+        training: Training,
+        options: FitOptions,
+        x: Any,
+        history: Any,
+        report: OnProgress = None,
     ) -> tuple[Outcome, Any]:
         seed = int(check_random_state(self.random_state).randint(2**31))
-        schedule = sgd.Schedule(options.rate, options.batch_size, seed, options.max_steps)
+        schedule = sgd.SgdOptions(options.rate, options.batch_size, seed, options.max_steps)
         penalty = training.problem.penalty(options.alpha, options.l1_ratio)
         return sgd.descend(training.problem, penalty, x, history, schedule, options.tol, report)
 

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgrad.logistic.design import Design
 from jaxgrad.logistic.likelihood import Terms, product, row_hessians
-from jaxgrad.logistic.objective import Objective
+from jaxgrad.logistic.objective import PenalisedLoss
+from jaxgrad.logistic.passes import Design
 from jaxgrad.optimize.stepper import Evaluation
 
 Solve = Callable[[Array], Array]
@@ -70,7 +70,7 @@ class Flattening(NamedTuple):
 class Sampled:
     """An evaluator: `objective`, with the `Flattening` of a sample as its curvature."""
 
-    objective: Objective
+    objective: PenalisedLoss
     sample: Design
 
     @property

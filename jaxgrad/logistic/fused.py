@@ -1,7 +1,7 @@
 """The two-class loss and gradient as one Pallas kernel for Hopper GPUs: it reads `X` once.
 
 XLA's own code reads `X` for the margins and again for the gradient. Here a row stays in registers
-between the two. The XLA path in `design.py` is the reference, and serves every other case.
+between the two. The XLA path in `passes.py` is the reference, and serves every other case.
 """
 
 import dataclasses

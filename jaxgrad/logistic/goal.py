@@ -8,9 +8,9 @@ from jax import Array
 
 from jaxgrad.logistic.certificate import Certificate
 from jaxgrad.logistic.objective import Penalty
-from jaxgrad.logistic.outcome import Ending
-from jaxgrad.logistic.plans import Plan
-from jaxgrad.logistic.problem import Problem
+from jaxgrad.logistic.plans import Stage
+from jaxgrad.logistic.problem import LogisticProblem
+from jaxgrad.logistic.solvers.outcome import Ending
 from jaxgrad.optimize.status import Status
 from jaxgrad.optimize.stepper import Run, status_if
 
@@ -65,7 +65,7 @@ class Pause(NamedTuple):
 class Goal:
     """The tolerances of one problem. `tol` is a share of the objective."""
 
-    def __init__(self, problem: Problem, tol: float | None = None) -> None:
+    def __init__(self, problem: LogisticProblem, tol: float | None = None) -> None:
         outputs, width = problem.shape
         self.weight = problem.total_weight
         # Small weights shrink every nat.
@@ -91,23 +91,23 @@ class Goal:
         least = self.floor * np.minimum(diagonal, self.weight * self.sizes**2)
         return least * np.where(penalty.l2 > 0, _RIDGED_SHARE, 1)
 
-    def damping(self, plan: Plan, penalty: Penalty) -> float:
+    def damping(self, plan: Stage, penalty: Penalty) -> float:
         """Return the least curvature, beside its columns', that a step may take a direction for."""
         # Along a flatter one, steps would follow the rounding of float32 passes.
         return self.resolution if plan.precise and penalty.l2[0] else self.floor
 
-    def first_aim(self, plan: Plan, boost: float) -> Aim:
+    def first_aim(self, plan: Stage, boost: float) -> Aim:
         """Return where to pause first. The proof from a sample is looser by its `boost`."""
         return Aim(np.array([self.nats / boost, self.share / boost, plan.polish]))
 
-    def next_aim(self, plan: Plan, penalty: Penalty, pause: Pause) -> Aim:
+    def next_aim(self, plan: Stage, penalty: Penalty, pause: Pause) -> Aim:
         """Return where to pause again: about where the proof should hold."""
         tolerance, least = self.tolerance(pause.value), self._least_promise(penalty)
         wanted = pause.promise * np.clip(tolerance / max(pause.proof.gap, tolerance) / 2, *_FALLS)
         wanted = max(wanted, least) if pause.promise > least else wanted
         return Aim(np.array([wanted, _ROUNDING, plan.polish]))
 
-    def verdict(self, plan: Plan, penalty: Penalty, pause: Pause) -> Ending | None:
+    def verdict(self, plan: Stage, penalty: Penalty, pause: Pause) -> Ending | None:
         """Return how the attempt ends here, or None if it should go on."""
         status, value, promise, (gap, finite, left, hopeless) = pause
         tolerance, bounded = self.tolerance(value), finite or penalty.bounds_the_fit

@@ -5,11 +5,11 @@ import math
 
 import numpy as np
 
-from jaxgrad.logistic.auto import Solver
 from jaxgrad.logistic.likelihood import hessian_terms
-from jaxgrad.logistic.objective import Objective, evaluate
-from jaxgrad.logistic.outcome import Ending
-from jaxgrad.logistic.problem import Problem
+from jaxgrad.logistic.objective import PenalisedLoss, evaluate
+from jaxgrad.logistic.problem import LogisticProblem
+from jaxgrad.logistic.solvers.auto import AutoSolver
+from jaxgrad.logistic.solvers.outcome import Ending
 
 _Z_95 = 1.959963984540054
 # A coefficient is named if it has this share of a flat direction, or of one to infinity.
@@ -62,11 +62,11 @@ class Summary:
 
 
 def summarise(
-    problem: Problem, x: np.ndarray, columns: list[str], classes: np.ndarray
+    problem: LogisticProblem, x: np.ndarray, columns: list[str], classes: np.ndarray
 ) -> tuple[Summary, list[str]]:
     """Return the table for the coefficients `x`, and what the user must be warned of."""
     outputs, width = problem.shape
-    objective = Objective(problem.design.in_float64(), np.zeros(len(x)), hessian_terms)
+    objective = PenalisedLoss(problem.design.in_float64(), np.zeros(len(x)), hessian_terms)
     _, grad, loss, hessian = evaluate(objective, x)
     if not np.isfinite(hessian).all():
         raise FloatingPointError
@@ -83,7 +83,7 @@ def summarise(
     if first:
         names = [f"{label}: {name}" for label in classes[1:] for name in names]
 
-    solver, hessian = Solver(problem), hessian[np.ix_(kept, kept)]
+    solver, hessian = AutoSolver(problem), hessian[np.ix_(kept, kept)]
     scale = np.where(np.diagonal(hessian) > 0, np.diagonal(hessian), 1) ** -0.5
     values, vectors = np.linalg.eigh(hessian * np.outer(scale, scale))
     firm = values > _FIRM * solver.goal.floor

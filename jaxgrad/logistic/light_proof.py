@@ -9,8 +9,8 @@ import numpy as np
 from jaxgrad.logistic.certificate import Certificate, certify, hessian_times
 from jaxgrad.logistic.goal import Goal
 from jaxgrad.logistic.objective import Penalty, level
-from jaxgrad.logistic.sample import Sample
 from jaxgrad.logistic.scales import Scales
+from jaxgrad.logistic.solvers.sample import Sample
 from jaxgrad.optimize.stepper import Point
 
 # The share of the tolerance that the gradient left uncancelled may cost.

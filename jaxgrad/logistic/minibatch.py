@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgrad.logistic.design import Design
 from jaxgrad.logistic.likelihood import Terms, gradient_terms, log_probabilities, logits
 from jaxgrad.logistic.objective import Penalty
+from jaxgrad.logistic.passes import Design
 from jaxgrad.logistic.scales import Scales
 from jaxgrad.optimize.methods.gd import UpdateState
 from jaxgrad.optimize.region import Region
@@ -26,7 +26,7 @@ _RECENCY = 3
 _CURVATURE_STEPS, _MOST_SURPRISE = 32, 4
 
 
-class Walk(NamedTuple):
+class SgdState(NamedTuple):
     """All that is carried from one batch to the next."""
 
     x: Any
@@ -51,7 +51,7 @@ class Landmark(NamedTuple):
 class Averaging(NamedTuple):
     """The method. It goes on from `walk`, at a `rate` that is fixed or, if 0, its own."""
 
-    walk: Walk
+    walk: SgdState
     rate: Any
     trust: Any  # The share of its own rate that it dares.
 
@@ -70,7 +70,7 @@ class Averaging(NamedTuple):
         x -= jnp.where(self.rate > 0, self.rate, own) * direction
         share = jnp.where(self.rate > 0, 1, (_RECENCY + 1) / (averaged + _RECENCY + 1))
         average += share * (x - average)
-        return UpdateState(x, Walk(x, average, steps + 1, averaged + 1, usual))
+        return UpdateState(x, SgdState(x, average, steps + 1, averaged + 1, usual))
 
 
 class Unending(NamedTuple):

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxgrad.logistic.design import Design
 from jaxgrad.logistic.likelihood import Terms, diagonal_terms, gradient_terms, hessian_terms
-from jaxgrad.logistic.outcome import Report
+from jaxgrad.logistic.passes import Design
+from jaxgrad.logistic.solvers.outcome import OnProgress
 from jaxgrad.optimize.loops import run_compiled, run_on_host
 from jaxgrad.optimize.methods.descent import NOISE_ULPS
 from jaxgrad.optimize.stepper import Evaluation, Point, Run, Stepper
@@ -59,7 +59,7 @@ class Moments(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Objective:
+class PenalisedLoss:
     """The summed loss plus the L2 penalty. An evaluation's `aux` is the loss alone.
 
     Its `curvature` is that of the loss: None, `Moments` or the Hessian, as `terms` decides.
@@ -92,16 +92,16 @@ class Objective:
 
 
 # Outside a compiled loop, on rows that are one chunk.
-_at = outermost(Objective.at)
+_at = outermost(PenalisedLoss.at)
 
 
-def evaluate(objective: Objective, x: np.ndarray) -> Evaluation:
+def evaluate(objective: PenalisedLoss, x: np.ndarray) -> Evaluation:
     """Return one evaluation as NumPy arrays."""
     return objective.at(x) if objective.design.on_host else jax.device_get(_at(objective, x))
 
 
 def drive(
-    stepper: Stepper, origin: np.ndarray | Run, max_steps: int, report: Report = None
+    stepper: Stepper, origin: np.ndarray | Run, max_steps: int, report: OnProgress = None
 ) -> tuple[Run, np.ndarray]:
     """Run in the loop that the rows allow. Return the run, and the loss at each new point."""
     on_host = stepper.evaluate.design.on_host  # type: ignore[attr-defined]

@@ -11,8 +11,8 @@ import numpy as np
 
 from jaxgrad.data.tables import is_sparse
 from jaxgrad.logistic.objective import Penalty
-from jaxgrad.logistic.problem import Problem
-from jaxgrad.logistic.sample import is_whole, usual_size
+from jaxgrad.logistic.problem import LogisticProblem
+from jaxgrad.logistic.solvers.sample import is_whole, usual_size
 from jaxgrad.runtime import backend
 
 # The Hessian of this many coefficients takes 512 MB, and a factorisation several seconds.
@@ -41,7 +41,7 @@ _LAST_STEPS = 200
 _OUTPUT_SHARE = 0.25
 
 
-class Plan(NamedTuple):
+class Stage(NamedTuple):
     dense: bool  # The whole Hessian, or the columns' moments.
     rows: int  # Of the sample that it comes from.
     steps: float
@@ -51,7 +51,7 @@ class Plan(NamedTuple):
     afresh: bool = False  # Whether it starts from zero, and not where the last attempt ended.
 
 
-def refuse_too_many(problem: Problem) -> None:
+def refuse_too_many(problem: LogisticProblem) -> None:
     """Refuse more coefficients than an unpenalised fit can prove, or than the rows determine."""
     if (size := problem.shape[0] * problem.shape[1]) > MOST_DENSE:
         raise ValueError(
@@ -66,7 +66,7 @@ def refuse_too_many(problem: Problem) -> None:
         )
 
 
-def is_underdetermined(problem: Problem) -> bool:
+def is_underdetermined(problem: LogisticProblem) -> bool:
     """Whether there are more free coefficients than rows: separation, unless they are redundant."""
     # Weights count as rows, as a table of counts may be coded with redundant columns. Heavy weights
     # add no rank, though, so they get that benefit of the doubt only while the Hessian is cheap.
@@ -74,15 +74,15 @@ def is_underdetermined(problem: Problem) -> bool:
     return _free(problem) > counted and _free(problem) > _rows(problem)
 
 
-def _free(problem: Problem) -> int:
+def _free(problem: LogisticProblem) -> int:
     return (problem.classes - 1) * (problem.X.shape[1] + int(problem.design.constant))
 
 
-def _rows(problem: Problem) -> int:
+def _rows(problem: LogisticProblem) -> int:
     return problem.count if problem.weights is None else int(np.count_nonzero(problem.weights))
 
 
-def plans(problem: Problem, penalty: Penalty) -> Iterator[Plan]:
+def plans(problem: LogisticProblem, penalty: Penalty) -> Iterator[Stage]:
     """Yield ever costlier and surer attempts."""
     for plan in _by_cost(problem, penalty):
         yield plan
@@ -93,7 +93,7 @@ def plans(problem: Problem, penalty: Penalty) -> Iterator[Plan]:
         yield plan._replace(dense=False, polish=False, steps=_LAST_STEPS)
 
 
-def _by_cost(problem: Problem, penalty: Penalty) -> Iterator[Plan]:
+def _by_cost(problem: LogisticProblem, penalty: Penalty) -> Iterator[Stage]:
     X, count, (outputs, width) = problem.X, problem.count, problem.shape
     size, nbytes = outputs * width, _SPARSE_BYTES * X.nnz if is_sparse(X) else X.nbytes
     nbytes *= 1 + _OUTPUT_SHARE * (outputs - 1)
@@ -107,19 +107,19 @@ def _by_cost(problem: Problem, penalty: Penalty) -> Iterator[Plan]:
     rows = usual_size(problem, size)
     is_small = count <= _SMALL_SAMPLES * rows or not penalty.bounds_the_fit
     if is_small and flops(count) <= _SMALL_FLOPS:
-        yield Plan(True, count, np.inf, precise=True, renewed=True, polish=True)
+        yield Stage(True, count, np.inf, precise=True, renewed=True, polish=True)
         return
     setup = flops(rows) * _HESSIANS / (1 if is_whole(problem, rows) else 2) / one_pass
     worth = _DIAGONAL_PASSES if penalty.l2[0] else _LASSO_PASSES
     if size > MOST_DENSE or (penalty.bounds_the_fit and setup > worth):
         # Most columns of a sparse matrix are missing from any small sample.
         few = count if is_sparse(X) else usual_size(problem, width if outputs > 1 else 0)
-        yield Plan(False, few, max(setup / 2, _LEAST_STEPS), False, renewed=is_sparse(X))
+        yield Stage(False, few, max(setup / 2, _LEAST_STEPS), False, renewed=is_sparse(X))
     if size > MOST_DENSE:
-        yield Plan(False, count, np.inf, precise=True, renewed=True)
+        yield Stage(False, count, np.inf, precise=True, renewed=True)
         return
     precise = False
     while not is_whole(problem, rows):
-        yield Plan(True, rows, max(2 * flops(_GROWTH * rows) / one_pass, _LEAST_STEPS), precise)
+        yield Stage(True, rows, max(2 * flops(_GROWTH * rows) / one_pass, _LEAST_STEPS), precise)
         rows, precise = _GROWTH * rows, True
-    yield Plan(True, count, np.inf, precise=True, renewed=True)
+    yield Stage(True, count, np.inf, precise=True, renewed=True)

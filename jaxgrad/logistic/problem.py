@@ -9,8 +9,8 @@ from jaxgrad.data.picking import pick, scattered
 from jaxgrad.data.pieces import Pieces
 from jaxgrad.data.rows import lay_out, with_extras
 from jaxgrad.data.tables import is_sparse
-from jaxgrad.logistic.design import Design
 from jaxgrad.logistic.objective import Penalty
+from jaxgrad.logistic.passes import Design
 from jaxgrad.runtime import memory
 
 # The median of this many rows is well within a column's spread, which is all that centring needs.
@@ -27,7 +27,7 @@ _COEFFICIENT_COPIES = {"auto": 100, "gd": 100, "sgd": 60}
 
 
 @dataclasses.dataclass(frozen=True)
-class Problem:
+class LogisticProblem:
     """The rows to fit. `X`, `labels` and `weights` are as given, to draw samples from."""
 
     X: Any
@@ -53,7 +53,7 @@ class Problem:
         l1[:, -1], l2[:, -1] = 0, 1 - self.design.constant
         return Penalty(l2.ravel(), l1.ravel() if alpha * l1_ratio else None)
 
-    def reweighted(self, weights: np.ndarray) -> "Problem":
+    def reweighted(self, weights: np.ndarray) -> "LogisticProblem":
         """Return the same rows under other weights."""
         rows = with_extras(self.design.rows, self.X, (self.labels, weights))  # type: ignore[arg-type]
         design = self.design._replace(rows=rows)
@@ -84,7 +84,7 @@ def check_memory(columns: int, classes: int, solver: str, kept_fits: int = 0) ->
 
 def prepare(
     X: Any, labels: Any, weights: Any, classes: int, *, intercept: bool, centre: bool = True
-) -> Problem:
+) -> LogisticProblem:
     """Lay out the rows. They are centred, unless no intercept could make up for that."""
     count = X.shape[0]
     if hasattr(X, "toarray") and count * X.shape[1] <= _DENSE_CELLS:
@@ -107,7 +107,7 @@ def prepare(
     else:
         rows = lay_out(X, (labels, weights))
     design = Design(rows, center, np.float64(intercept))
-    return Problem(X, labels, weights, classes, float(total), design, probe)
+    return LogisticProblem(X, labels, weights, classes, float(total), design, probe)
 
 
 def _centre_sparse(X: Any, probe: np.ndarray) -> tuple[Any, np.ndarray]:

@@ -6,14 +6,14 @@ They are taken from the host: so few would not earn back the compilation of a lo
 import numpy as np
 
 from jaxgrad.logistic.dense_model import DenseModel, newton_step
-from jaxgrad.logistic.objective import Objective, evaluate
+from jaxgrad.logistic.objective import PenalisedLoss, evaluate
 
 # The shares of a step to try in turn. Only a long tail makes the first one fail, and then by far.
 _LENGTHS = 0.25 ** np.arange(12)
 
 
 def rough_fit(
-    objective: Objective, model: DenseModel, x: np.ndarray, steps: int, enough: float
+    objective: PenalisedLoss, model: DenseModel, x: np.ndarray, steps: int, enough: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Step until no more than `enough` is promised. Return the point, and the Hessian there."""
     here, penalty = evaluate(objective, x), model.penalty

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxgrad.logistic.design import Design
 from jaxgrad.logistic.likelihood import covariance_terms, variance_terms
 from jaxgrad.logistic.objective import Moments
-from jaxgrad.logistic.sample import Sample
+from jaxgrad.logistic.passes import Design
+from jaxgrad.logistic.solvers.sample import Sample
 
 # Wider data is only standardised: decorrelating costs the square of the width at every step.
 MOST_DECORRELATED = 512

@@ -6,14 +6,14 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxgrad.logistic.auto import Solver
 from jaxgrad.logistic.likelihood import Terms, gradient_terms
-from jaxgrad.logistic.outcome import Ending, Outcome
-from jaxgrad.logistic.problem import Problem
+from jaxgrad.logistic.problem import LogisticProblem
+from jaxgrad.logistic.solvers.auto import AutoSolver
+from jaxgrad.logistic.solvers.outcome import Ending, Outcome
 
 
 def fit_path(
-    problem: Problem,
+    problem: LogisticProblem,
     rows: np.ndarray,
     alphas: Iterable[float],
     l1_ratio: float,
@@ -21,7 +21,7 @@ def fit_path(
     max_steps: int,
 ) -> list[Outcome]:
     """Fit `rows` under each penalty in turn, each fit starting from the one before."""
-    solver = Solver(_restricted(problem, rows, "training"), tol)
+    solver = AutoSolver(_restricted(problem, rows, "training"), tol)
     outcomes: list[Outcome] = []
     for alpha in alphas:
         start = outcomes[-1].x if outcomes else None
@@ -31,7 +31,7 @@ def fit_path(
     return outcomes
 
 
-def score_path(problem: Problem, rows: np.ndarray, path: list[Outcome]) -> np.ndarray:
+def score_path(problem: LogisticProblem, rows: np.ndarray, path: list[Outcome]) -> np.ndarray:
     """Return the mean log-likelihood of `rows` under each fit, from one pass."""
     held_out = _restricted(problem, rows, "test")
     coefs = np.concatenate([outcome.x.reshape(problem.shape) for outcome in path])
@@ -39,7 +39,7 @@ def score_path(problem: Problem, rows: np.ndarray, path: list[Outcome]) -> np.nd
     return -np.asarray(losses) / held_out.total_weight
 
 
-def _restricted(problem: Problem, rows: np.ndarray, role: str) -> Problem:
+def _restricted(problem: LogisticProblem, rows: np.ndarray, role: str) -> LogisticProblem:
     counts = np.bincount(np.arange(problem.count)[rows], minlength=problem.count)
     weights = counts * (1.0 if problem.weights is None else problem.weights)
     totals = np.bincount(np.asarray(problem.labels), weights, problem.classes)

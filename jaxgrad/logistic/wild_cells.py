@@ -7,10 +7,10 @@ adds 1 to that margin, and from about 70 on, what it gains is lost in the roundi
 import numpy as np
 
 from jaxgrad.logistic.certificate import Certificate
-from jaxgrad.logistic.design import Design
 from jaxgrad.logistic.goal import Goal
 from jaxgrad.logistic.likelihood import diagonal_terms
-from jaxgrad.logistic.objective import Objective, Penalty, evaluate, level, noise
+from jaxgrad.logistic.objective import PenalisedLoss, Penalty, evaluate, level, noise
+from jaxgrad.logistic.passes import Design
 
 
 def pull(goal: Goal, proof: Certificate) -> bool:
@@ -20,7 +20,7 @@ def pull(goal: Goal, proof: Certificate) -> bool:
 
 def step_past(design: Design, penalty: Penalty, goal: Goal, x: np.ndarray) -> np.ndarray | None:
     """Move only the coefficients of such columns, while their curvature fades. None if none did."""
-    objective = Objective(design.in_float64(), penalty.l2, diagonal_terms)
+    objective = PenalisedLoss(design.in_float64(), penalty.l2, diagonal_terms)
     here, usual, passed = evaluate(objective, x), goal.weight * goal.sizes, None
     fading = np.True_
     with np.errstate(all="ignore"):

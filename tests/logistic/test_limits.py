@@ -10,7 +10,7 @@ import pytest
 from scipy import sparse
 
 import jaxgrad as jg
-from jaxgrad.logistic import gd
+from jaxgrad.logistic.solvers import gd
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 
@@ -43,7 +43,7 @@ def test_a_saturated_table_of_counts_fits_even_with_redundant_columns(copies):
 
 
 def test_textbook_ascent_on_wide_rows_attempts_no_proof(monkeypatch):
-    monkeypatch.delattr(gd, "Solver")
+    monkeypatch.delattr(gd, "AutoSolver")
     model = jg.LogisticRegression(alpha=0, solver="gd", learning_rate=0.1, max_iter=20)
     with pytest.warns(jg.ConvergenceWarning):
         assert model.fit(WIDE, y).score(WIDE, y) == 1

@@ -12,7 +12,7 @@ from scipy import sparse
 
 import jaxgrad as jg
 from bench import tables
-from jaxgrad.logistic.design import Design
+from jaxgrad.logistic.passes import Design
 from jaxgrad.runtime import backend
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")

@@ -17,12 +17,12 @@ from jaxgrad.data.padding import power_of_two
 from jaxgrad.data.rows import Part
 from jaxgrad.data.shuffling import shuffled_slabs
 from jaxgrad.data.tables import is_sparse
-from jaxgrad.logistic.minibatch import Averaging, Batches, Landmark, Unending, Walk
-from jaxgrad.logistic.objective import Objective, Penalty, evaluate
-from jaxgrad.logistic.outcome import Ending, Outcome, Report
-from jaxgrad.logistic.problem import Problem
-from jaxgrad.logistic.sample import Sample, draw, is_whole, usual_size
+from jaxgrad.logistic.minibatch import Averaging, Batches, Landmark, SgdState, Unending
+from jaxgrad.logistic.objective import PenalisedLoss, Penalty, evaluate
+from jaxgrad.logistic.problem import LogisticProblem
 from jaxgrad.logistic.scales import MOST_DECORRELATED, Scales, Spread, measure
+from jaxgrad.logistic.solvers.outcome import Ending, OnProgress, Outcome
+from jaxgrad.logistic.solvers.sample import Sample, draw, is_whole, usual_size
 from jaxgrad.optimize.loops import run_compiled, run_on_host
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Stepper
@@ -39,17 +39,17 @@ _MISSED_TAIL = 2
 _EPOCH_STEPS, _LEAST_BATCH, _MOST_BATCH = 512, 16, 4096
 
 
-class Schedule(NamedTuple):
+class SgdOptions(NamedTuple):
     rate: float | None
     batch_size: int | None
     seed: int
     epochs: int
 
 
-class Course(NamedTuple):
+class EpochSetup(NamedTuple):
     """What every epoch of a run shares."""
 
-    problem: Problem
+    problem: LogisticProblem
     penalty: Penalty
     seen: float  # The weight that the penalty is shared out over.
     rate: float | None
@@ -59,20 +59,20 @@ class Course(NamedTuple):
 
 
 def descend(
-    problem: Problem,
+    problem: LogisticProblem,
     penalty: Penalty,
     x: np.ndarray | None,
     history: dict[str, Any],
-    schedule: Schedule,
+    schedule: SgdOptions,
     tol: float | None,
-    report: Report,
+    report: OnProgress,
 ) -> tuple[Outcome, dict[str, Any]]:
     """Run the epochs from `x`, with a pass over all the rows after each.
 
     `history` is what earlier rows left, in plain values and the user's coordinates, or empty.
     """
     x = np.zeros_like(penalty.l2) if x is None else x
-    objective, region = Objective(problem.design, penalty.l2), Region(l1=penalty.l1)
+    objective, region = PenalisedLoss(problem.design, penalty.l2), Region(l1=penalty.l1)
     value, grad, loss, _ = evaluate(objective, x)
     if not (np.isfinite(value) and np.isfinite(grad).all()):
         return Outcome(x, np.array([loss]), Ending.NOT_FINITE), history
@@ -82,7 +82,7 @@ def descend(
     course = _course(problem, penalty, history, schedule)
     ahead = problem.centred(*history["ahead"]) if "ahead" in history else x
     steps, curvature = (np.float64(history.get(name, 0)) for name in ("steps", "curvature"))
-    walk = Walk(ahead, x, steps, steps, curvature)
+    walk = SgdState(ahead, x, steps, steps, curvature)
     landmark = Landmark(x, np.zeros_like(x), np.False_)
     losses, ending, trust, least = [loss], Ending.MAX_STEPS, 1.0, np.inf
     while len(losses) <= schedule.epochs and ending is Ending.MAX_STEPS:
@@ -113,7 +113,7 @@ def descend(
     return Outcome(x, np.array(losses), ending), history
 
 
-def history_of_fit(problem: Problem) -> dict[str, Any]:
+def history_of_fit(problem: LogisticProblem) -> dict[str, Any]:
     """Return the history that makes later steps take another solver's fit for an epoch's work."""
     steps = steps_per_epoch(problem.count, _default_batch(problem.count))
     return {"seen": problem.total_weight, "steps": float(steps)}
@@ -124,8 +124,8 @@ def _default_batch(count: int) -> int:
 
 
 def _course(
-    problem: Problem, penalty: Penalty, history: dict[str, Any], schedule: Schedule
-) -> Course:
+    problem: LogisticProblem, penalty: Penalty, history: dict[str, Any], schedule: SgdOptions
+) -> EpochSetup:
     size = min(schedule.batch_size or _default_batch(problem.count), problem.count)
     extras, seen = (problem.labels, problem.weights), problem.total_weight + history.get("seen", 0)
     # First, so that another thread shuffles while the columns are measured.
@@ -137,10 +137,10 @@ def _course(
         spread = measure(sample, None if schedule.rate else x)
         return earlier.merged(spread) if earlier else spread
 
-    return Course(problem, penalty, seen, schedule.rate, size, spread_at, slabs)
+    return EpochSetup(problem, penalty, seen, schedule.rate, size, spread_at, slabs)
 
 
-def _sample_with_tails(problem: Problem) -> Sample:
+def _sample_with_tails(problem: LogisticProblem) -> Sample:
     """Return the rows to measure the columns on: a sample, unless it misses a long tail."""
     rows = usual_size(problem, min(problem.shape[1], MOST_DECORRELATED))
     sample, whole = draw(problem, rows), draw(problem, problem.count)
@@ -150,7 +150,7 @@ def _sample_with_tails(problem: Problem) -> Sample:
     return whole if (understated & (sample.missed[:-1] == 0)).any() else sample
 
 
-def _epoch(course: Course, walk: Walk, landmark: Landmark, trust: float) -> Walk:
+def _epoch(course: EpochSetup, walk: SgdState, landmark: Landmark, trust: float) -> SgdState:
     """Return the walk after one more epoch."""
     problem, penalty, seen, rate, size, spread_at, slabs = course
     shared = jax.tree.map(lambda each: each / seen, penalty)

@@ -12,13 +12,21 @@ from jaxgrad.logistic.dense_model import DenseModel, newton_step
 from jaxgrad.logistic.goal import Aim, Goal, Pause
 from jaxgrad.logistic.light_model import LightModel
 from jaxgrad.logistic.likelihood import diagonal_terms, gradient_terms, hessian_terms
-from jaxgrad.logistic.objective import Moments, Objective, Penalty, drive, evaluate, level, noise
-from jaxgrad.logistic.outcome import Ending, Outcome, Report
-from jaxgrad.logistic.plans import Plan, plans
-from jaxgrad.logistic.problem import Problem
+from jaxgrad.logistic.objective import (
+    Moments,
+    PenalisedLoss,
+    Penalty,
+    drive,
+    evaluate,
+    level,
+    noise,
+)
+from jaxgrad.logistic.plans import Stage, plans
+from jaxgrad.logistic.problem import LogisticProblem
 from jaxgrad.logistic.rough_fit import rough_fit
-from jaxgrad.logistic.sample import Sample, draw, is_whole, usual_size
 from jaxgrad.logistic.scales import MOST_DECORRELATED, Scales, measure
+from jaxgrad.logistic.solvers.outcome import Ending, OnProgress, Outcome
+from jaxgrad.logistic.solvers.sample import Sample, draw, is_whole, usual_size
 from jaxgrad.optimize.methods.descent import Descent
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.status import RUNNING, Status
@@ -38,7 +46,7 @@ _CHEAP_PRODUCTS, _MOST_PRODUCTS = 8, 500
 class Attempt(NamedTuple):
     """A plan, set up at `anchor`. `hessian` is the sample's there, if the plan keeps one."""
 
-    plan: Plan
+    plan: Stage
     sample: Sample
     anchor: Any
     hessian: Any
@@ -46,10 +54,10 @@ class Attempt(NamedTuple):
     model: Any
 
 
-class Solver:
+class AutoSolver:
     """Fits one problem, under one penalty after another. `tol` is a share of the objective."""
 
-    def __init__(self, problem: Problem, tol: float | None = None) -> None:
+    def __init__(self, problem: LogisticProblem, tol: float | None = None) -> None:
         self.problem = problem
         self.outputs, width = problem.shape
         self.size = self.outputs * width
@@ -57,7 +65,7 @@ class Solver:
         self.samples: dict[int, Sample] = {}
 
     def solve(
-        self, penalty: Penalty, x: np.ndarray | None, max_steps: int, report: Report = None
+        self, penalty: Penalty, x: np.ndarray | None, max_steps: int, report: OnProgress = None
     ) -> Outcome:
         """Descend from `x`, or from a start of the solver's own."""
         best = Outcome(x, np.zeros(0), Ending.STALLED)
@@ -79,20 +87,20 @@ class Solver:
         if x is None:
             return None
         design = self._sample(usual_size(self.problem, self.size)).design
-        loss = evaluate(Objective(design, np.zeros_like(x)), x).value
+        loss = evaluate(PenalisedLoss(design, np.zeros_like(x)), x).value
         return x if loss < self.problem.total_weight * np.log(self.problem.classes) else None
 
     def _is_finite(self) -> bool:
         """Whether every cell is: at zero coefficients nothing else can spoil the loss."""
         zero = np.zeros(self.size)
-        return bool(np.isfinite(evaluate(Objective(self.problem.design, zero), zero).value))
+        return bool(np.isfinite(evaluate(PenalisedLoss(self.problem.design, zero), zero).value))
 
     def _sample(self, rows: int) -> Sample:
         if rows not in self.samples:
             self.samples[rows] = draw(self.problem, rows)
         return self.samples[rows]
 
-    def _set_up(self, plan: Plan, penalty: Penalty, start: np.ndarray | None) -> Attempt:
+    def _set_up(self, plan: Stage, penalty: Penalty, start: np.ndarray | None) -> Attempt:
         sample = self._sample(plan.rows)
         if start is None:
             x = np.zeros(self.problem.shape)
@@ -107,7 +115,7 @@ class Solver:
         return self._attempt(plan, penalty, x, guess=scales)
 
     def _attempt(
-        self, plan: Plan, penalty: Penalty, x: np.ndarray, hessian: Any = None, guess: Any = None
+        self, plan: Stage, penalty: Penalty, x: np.ndarray, hessian: Any = None, guess: Any = None
     ) -> Attempt:
         """Return the attempt from `x`, whose model begins with the curvature `guess`."""
         sample, design = self._sample(plan.rows), self.problem.design
@@ -117,12 +125,14 @@ class Solver:
         else:
             model = LightModel(guess, penalty, self.outputs)
         renewing = hessian_terms if plan.dense else diagonal_terms
-        objective: Any = Objective(design, penalty.l2, renewing if plan.renewed else gradient_terms)
+        objective: Any = PenalisedLoss(
+            design, penalty.l2, renewing if plan.renewed else gradient_terms
+        )
         if self._flattens(plan, penalty):
             objective = flattening.Sampled(objective, sample.design)
         return Attempt(plan, sample, x, hessian, objective, model)
 
-    def _flattens(self, plan: Plan, penalty: Penalty) -> bool:
+    def _flattens(self, plan: Stage, penalty: Penalty) -> bool:
         """Whether a light attempt has a sample small enough to consult at every step."""
         if plan.dense or penalty.l1 is not None or self.outputs not in flattening.OUTPUTS:
             return False
@@ -147,13 +157,13 @@ class Solver:
         boost = sample.boosts.max() * self.goal.unit
         ridge = np.tile(_MISSED_CURVATURE * sample.missed, self.outputs)
         penalty = penalty._replace(l2=penalty.l2 + ridge)
-        objective = Objective(sample.design, penalty.l2, hessian_terms)
+        objective = PenalisedLoss(sample.design, penalty.l2, hessian_terms)
         model = DenseModel(None, penalty, self.goal.floor, self.outputs)
         # The sample's own optimum misses by about half a sampled nat for each coefficient.
         x, hessian = rough_fit(objective, model, x, steps, boost * self.size / 4)
         return x, hessian, hessian + np.diag(ridge)
 
-    def _descend(self, attempt: Attempt, max_steps: int, report: Report) -> Outcome:
+    def _descend(self, attempt: Attempt, max_steps: int, report: OnProgress) -> Outcome:
         """Step until little is promised, then ask for proof, and go on if there is none yet."""
         plan, penalty, goal = attempt.plan, attempt.model.penalty, self.goal
         aim = goal.first_aim(plan, attempt.sample.boosts.max())
@@ -198,9 +208,9 @@ class Solver:
 
 
 def _moments(sample: Sample, x: Any) -> Moments:
-    return evaluate(Objective(sample.design, np.zeros_like(x), diagonal_terms), x).curvature
+    return evaluate(PenalisedLoss(sample.design, np.zeros_like(x), diagonal_terms), x).curvature
 
 
-def _stepper(objective: Objective, model: Any, aim: Aim) -> Stepper:
+def _stepper(objective: PenalisedLoss, model: Any, aim: Aim) -> Stepper:
     method = Descent(model, Region(l1=model.penalty.l1), noise(objective.design))
     return Stepper(objective, method, aim)

@@ -6,8 +6,8 @@ import numpy as np
 
 from jaxgrad.data.picking import pick, scattered
 from jaxgrad.data.rows import take
-from jaxgrad.logistic.design import Design
-from jaxgrad.logistic.problem import Problem
+from jaxgrad.logistic.passes import Design
+from jaxgrad.logistic.problem import LogisticProblem
 
 # As shares of an even split: a class that has under the first is drawn again, up to the second.
 _RARE_SHARE, _RAISED_SHARE = 0.2, 0.5
@@ -29,7 +29,7 @@ class Sample(NamedTuple):
     log_odds: Any = 0.0  # The intercepts that fit the classes' shares, where they come free.
 
 
-def draw(problem: Problem, size: int) -> Sample:
+def draw(problem: LogisticProblem, size: int) -> Sample:
     """Return about `size` rows, the same ones every time; or all, if there are not many more."""
     design = problem.design.in_float64()
     if is_whole(problem, size):
@@ -57,12 +57,12 @@ def draw(problem: Problem, size: int) -> Sample:
     return Sample(design, problem.count, boosts, missed, (logs - logs[0])[-problem.shape[0] :])
 
 
-def usual_size(problem: Problem, coefficients: int) -> int:
+def usual_size(problem: LogisticProblem, coefficients: int) -> int:
     """Return how many rows give a useful Hessian of this many coefficients."""
     cheap = min(problem.count // _MOST_BOOST, _MOST_CELLS // problem.shape[1])
     return max(_ROWS_EACH * coefficients, _LEAST_ROWS, cheap)
 
 
-def is_whole(problem: Problem, size: int) -> bool:
+def is_whole(problem: LogisticProblem, size: int) -> bool:
     """Whether a sample of this size would save too little to be worth drawing."""
     return 2 * size >= problem.count

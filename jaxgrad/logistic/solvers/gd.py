@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgrad.logistic.auto import Solver
-from jaxgrad.logistic.objective import Objective, Penalty, drive, noise
-from jaxgrad.logistic.outcome import Ending, Outcome, Report
+from jaxgrad.logistic.objective import PenalisedLoss, Penalty, drive, noise
 from jaxgrad.logistic.plans import is_underdetermined
-from jaxgrad.logistic.problem import Problem
+from jaxgrad.logistic.problem import LogisticProblem
+from jaxgrad.logistic.solvers.auto import AutoSolver
+from jaxgrad.logistic.solvers.outcome import Ending, OnProgress, Outcome
 from jaxgrad.optimize.methods.descent import Descent
 from jaxgrad.optimize.methods.gd import GradientDescent, SteepestDescent
 from jaxgrad.optimize.region import Region
@@ -27,7 +27,7 @@ _ENDINGS = {
 }
 
 
-class Flat(NamedTuple):
+class SmallGradient(NamedTuple):
     """Stop when no entry of the gradient is over `tol`."""
 
     tol: Any
@@ -43,13 +43,13 @@ class Flat(NamedTuple):
 
 
 def ascend(
-    problem: Problem,
+    problem: LogisticProblem,
     penalty: Penalty,
     x: np.ndarray | None,
     rate: float | None,
     tol: float | None,
     max_steps: int,
-    report: Report,
+    report: OnProgress,
 ) -> Outcome:
     """Step by `rate` times the mean gradient, or search for each step if there is no rate."""
     region, weight = Region(l1=penalty.l1), problem.total_weight
@@ -57,15 +57,19 @@ def ascend(
     if rate is not None:
         method = GradientDescent(np.float64(rate / weight), region)
     x = np.zeros_like(penalty.l2) if x is None else x
-    rule = Flat(np.float64((tol or 0) * weight), region)
+    rule = SmallGradient(np.float64((tol or 0) * weight), region)
     run, losses = drive(
-        Stepper(Objective(problem.design, penalty.l2), method, rule), x, max_steps, report
+        Stepper(PenalisedLoss(problem.design, penalty.l2), method, rule), x, max_steps, report
     )
     x, status = jax.device_get((run.point.x, run.status))
     ending = _ENDINGS[status.item()]
     # A small gradient proves nothing on raw columns, so by default the claim is left to the proof.
     undecided = tol is None and ending in (Ending.MAX_STEPS, Ending.STALLED)
     provable = penalty.bounds_the_fit or not is_underdetermined(problem)
-    if undecided and provable and Solver(problem).solve(penalty, x, 0).ending is Ending.CONVERGED:
+    if (
+        undecided
+        and provable
+        and AutoSolver(problem).solve(penalty, x, 0).ending is Ending.CONVERGED
+    ):
         ending = Ending.CONVERGED
     return Outcome(x, losses, ending)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxgrad.reporting import progress_bar
 
 # Told of the steps taken and the summed loss, for a progress bar.
-Report = Callable[[int, float], None] | None
+OnProgress = Callable[[int, float], None] | None
 
 
 class Ending(enum.Enum):
@@ -29,7 +29,7 @@ class Outcome(NamedTuple):
 
 
 @contextlib.contextmanager
-def reporter(shown: bool, unit: str, total_weight: float) -> Iterator[Report]:
+def reporter(shown: bool, unit: str, total_weight: float) -> Iterator[OnProgress]:
     """Yield a report that moves a progress bar, or None, which costs a solver nothing."""
     with progress_bar(shown, None, unit) as move:
         yield (

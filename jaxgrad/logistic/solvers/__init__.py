@@ -1,0 +1,1 @@
+"""The solvers "auto", "gd" and "sgd", and the parts that they share."""
