@@ -1,7 +1,7 @@
 """The linear algebra that methods, gradients and error bars share."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,8 @@ _UNROLLED_COLUMNS = 8
 _CHAINED_ENTRIES = 256
 # An eigenvalue or a singular value of a balanced matrix is zero under this many units of rounding.
 FLAT_ULPS = 8
+
+Vector = TypeVar("Vector", np.ndarray, Array)
 
 
 def dot(a: Array, b: Array) -> Array:
@@ -122,6 +124,52 @@ def times(a: Array, b: Array) -> Array:
     return jnp.dot(a, b, precision=backend.tuning().precision)
 
 
+class CgState(NamedTuple, Generic[Vector]):
+    """An iterate of preconditioned conjugate gradients for A x = b, in NumPy or in JAX."""
+
+    x: Vector
+    residual: Vector  # r = b - A x.
+    direction: Vector  # p.
+    square: Vector  # rᵀM⁻¹r, a scalar, for the preconditioner M.
+
+
+def cg_start(
+    target: Vector, precondition: Callable[[Vector], Vector] | None = None
+) -> CgState[Vector]:
+    """Return the iterate x = 0. `precondition` multiplies by M⁻¹, which by default is I."""
+    direction = precondition(target) if precondition else target
+    zeros = target.__array_namespace__().zeros_like(target)
+    return CgState(zeros, target, direction, _inner(target, direction))
+
+
+def cg_step(
+    state: CgState[Vector],
+    product: Callable[[Vector], Vector],
+    precondition: Callable[[Vector], Vector] | None = None,
+) -> tuple[CgState[Vector], Vector]:
+    """Return the next iterate, from one `product` with A, and the curvature pᵀAp that it met.
+
+        t = rᵀM⁻¹r / |pᵀAp|,    x' = x + t p,    r' = r - t Ap,
+        p' = M⁻¹r' + (r'ᵀM⁻¹r' / rᵀM⁻¹r) p.
+
+    The caller decides when to stop, and must once the curvature is not positive.
+    """
+    x, residual, direction, square = state
+    xp, image = x.__array_namespace__(), product(direction)
+    curvature = _inner(direction, image)
+    length = xp.where(abs(curvature) > 0, square / abs(curvature), 0)
+    residual = residual - length * image
+    scaled = precondition(residual) if precondition else residual
+    following = _inner(residual, scaled)
+    x, direction = x + length * direction, scaled + following / square * direction
+    return CgState(x, residual, direction, following), curvature
+
+
+def _inner(a: Vector, b: Vector) -> Vector:
+    # `dot` would send long NumPy vectors to the device, and compile a program for them.
+    return a @ b if isinstance(a, np.ndarray) else dot(a, b)
+
+
 def conjugate_gradient(
     product: Callable[[Array], Array], target: Array, reduction: Array | float, most: Array | int
 ) -> tuple[Array, Array]:
@@ -131,22 +179,14 @@ def conjugate_gradient(
     answer always has a positive product with `target`.
     """
     unit = jnp.maximum(largest(target), jnp.finfo(target.dtype).tiny)
-    target = target / unit
-    goal = reduction**2 * dot(target, target)
+    first = cg_start(target / unit)
+    goal = reduction**2 * first.square
 
-    def iterate(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        x, residual, direction, square, count = state
-        image = product(direction)
-        curvature = dot(direction, image)
-        length = jnp.where(jnp.abs(curvature) > 0, square / jnp.abs(curvature), 0)
-        residual = residual - length * image
-        following = dot(residual, residual)
-        count = jnp.where(curvature > 0, count + 1, most)
-        x += length * direction
-        return x, residual, residual + following / square * direction, following, count
+    def iterate(carry: tuple[CgState[Array], Array]) -> tuple[CgState[Array], Array]:
+        state, curvature = cg_step(carry[0], product)
+        return state, jnp.where(curvature > 0, carry[1] + 1, most)
 
-    state: Any = (jnp.zeros_like(target), target, target, dot(target, target), jnp.int32(0))
-    x, _, _, square, _ = jax.lax.while_loop(
-        lambda state: (state[3] > goal) & (state[4] < most), iterate, state
+    last, _ = jax.lax.while_loop(
+        lambda carry: (carry[0].square > goal) & (carry[1] < most), iterate, (first, jnp.int32(0))
     )
-    return x * unit, square <= goal
+    return last.x * unit, last.square <= goal
