@@ -17,21 +17,22 @@ from jaxgrad.data.masks import refuse_masked
 from jaxgrad.data.tables import on_host_if_cpu, tidied
 from jaxgrad.logistic import inputs, labels, prediction, shares
 from jaxgrad.logistic.problem import LogisticProblem, check_memory, prepare
-from jaxgrad.logistic.solvers.outcome import Ending, Outcome
+from jaxgrad.logistic.solvers.outcome import Outcome
 from jaxgrad.logistic.weighting import weigh
+from jaxgrad.optimize.status import Status
 from jaxgrad.reporting import warn_unconverged
 
 _ADVICE = {
-    Ending.MAX_STEPS: "It used up max_iter. Raise that; only the default solver needs few steps.",
-    Ending.STALLED: (
+    Status.MAX_STEPS: "It used up max_iter. Raise that; only the default solver needs few steps.",
+    Status.STALLED: (
         "Rounding hides any further gain, so columns are nearly collinear or hold extreme values. "
         "Raise alpha, or drop or rescale those columns."
     ),
-    Ending.SEPARATED: (
-        "There is separation: the columns predict some rows perfectly, so at alpha=0 there are no "
-        "finite coefficients. Use alpha > 0, or drop the columns that summary(X, y) names."
-    ),
 }
+_SEPARATION_ADVICE = (
+    "There is separation: the columns predict some rows perfectly, so at alpha=0 there are no "
+    "finite coefficients. Use alpha > 0, or drop the columns that summary(X, y) names."
+)
 # Processes that fit one model together must agree on these.
 _SHARED_OPTIONS = (
     "alpha",
@@ -190,13 +191,14 @@ class Classifier(ClassifierMixin, BaseEstimator):
         self, training: Training, outcome: Outcome, *, quiet: bool = False, **more: Any
     ) -> None:
         """Replace the fit in one step, once nothing more can go wrong."""
-        (problem, classes, coding), ending = training, outcome.ending
-        if ending is Ending.NOT_FINITE:
+        (problem, classes, coding), status = training, outcome.status
+        if status is Status.NOT_FINITE:
             inputs.refuse_not_finite(problem.X, coding)
-        if ending is Ending.DIVERGED:
+        if status is Status.DIVERGED and not outcome.separated:
             raise ValueError("learning_rate is so large that the fit overflowed. Lower it.")
-        if ending is not Ending.CONVERGED and not quiet:
-            warn_unconverged(f"The fit did not reach the optimum. {_ADVICE[ending]}")
+        if status is not Status.CONVERGED and not quiet:
+            advice = _SEPARATION_ADVICE if outcome.separated else _ADVICE[status]
+            warn_unconverged(f"The fit did not reach the optimum. {advice}")
         coef, intercept = problem.uncentred(outcome.x)
         fitted = {
             "coef_": coef,
@@ -205,7 +207,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             "coef_names_": np.array(inputs.coefficient_names(coding, coef.shape[1]), object),
             "n_features_in_": coef.shape[1] if coding is None else len(coding["labels"]),
             "n_iter_": len(outcome.losses) - 1,
-            "converged_": ending is Ending.CONVERGED,
+            "converged_": status is Status.CONVERGED,
             "log_likelihoods_": -outcome.losses / (problem.total_weight or 1),
             "_coding": coding,
             "_sizes": np.abs(problem.probe).mean(axis=0, dtype=np.float64),

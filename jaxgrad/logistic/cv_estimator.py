@@ -1,8 +1,11 @@
 """`LogisticRegressionCV`: chooses the penalty by cross-validation."""
 
+from collections.abc import Iterable
 from typing import Any, Self
 
+import jax
 import numpy as np
+from jax import Array
 from sklearn.model_selection import check_cv
 from sklearn.utils.metadata_routing import get_routing_for_object
 
@@ -13,9 +16,11 @@ from jaxgrad.data.masks import refuse_masked
 from jaxgrad.data.meshes import in_float64
 from jaxgrad.logistic import inputs
 from jaxgrad.logistic.classifier import Classifier
+from jaxgrad.logistic.likelihood import Terms, gradient_terms
+from jaxgrad.logistic.problem import LogisticProblem
 from jaxgrad.logistic.solvers.auto import MAX_STEPS, AutoSolver
-from jaxgrad.logistic.solvers.outcome import Ending
-from jaxgrad.logistic.validation import fit_path, score_path
+from jaxgrad.logistic.solvers.outcome import Outcome
+from jaxgrad.optimize.status import Status
 from jaxgrad.reporting import progress_bar, warn_unconverged
 
 
@@ -75,11 +80,11 @@ class LogisticRegressionCV(Classifier):
                     refuse_masked("cv", test)
                     if getattr(problem.X, "is_joint", False):
                         refuse_differences({"the folds of cv": (folds, train, test)})
-                    path = fit_path(problem, train, alphas, l1_ratio, tol, max_steps)
-                    if path[-1].ending is Ending.NOT_FINITE:
+                    path = _fit_path(problem, train, alphas, l1_ratio, tol, max_steps)
+                    if path[-1].status is Status.NOT_FINITE:
                         inputs.refuse_not_finite(problem.X, training.coding)
-                    scores.append(score_path(problem, test, path))
-                    missed += sum(outcome.ending is not Ending.CONVERGED for outcome in path)
+                    scores.append(_score_path(problem, test, path))
+                    missed += sum(outcome.status is not Status.CONVERGED for outcome in path)
                     report(len(scores))
             if not scores:
                 raise ValueError("cv gave no folds. Pass a number, a splitter or a list of pairs.")
@@ -109,6 +114,52 @@ class LogisticRegressionCV(Classifier):
         super().__setstate__(
             {"l1_ratio_": state["l1_ratio"]} | state if "coef_" in state else state
         )
+
+
+def _fit_path(
+    problem: LogisticProblem,
+    rows: np.ndarray,
+    alphas: Iterable[float],
+    l1_ratio: float,
+    tol: float | None,
+    max_steps: int,
+) -> list[Outcome]:
+    """Fit the regularisation path on `rows`: each penalty in turn, warm-started from the last."""
+    solver = AutoSolver(_restricted(problem, rows, "training"), tol)
+    outcomes: list[Outcome] = []
+    for alpha in alphas:
+        start = outcomes[-1].x if outcomes else None
+        outcomes.append(solver.solve(problem.penalty(alpha, l1_ratio), start, max_steps))
+        if outcomes[-1].status is Status.NOT_FINITE:
+            break
+    return outcomes
+
+
+def _score_path(problem: LogisticProblem, rows: np.ndarray, path: list[Outcome]) -> np.ndarray:
+    """Return the mean log-likelihood of `rows` under each fit, from one pass."""
+    held_out = _restricted(problem, rows, "test")
+    coefs = np.concatenate([outcome.x.reshape(problem.shape) for outcome in path])
+    losses = held_out.design.sweep(_path_terms, coefs, np.zeros(len(path))).total
+    return -np.asarray(losses) / held_out.total_weight
+
+
+def _restricted(problem: LogisticProblem, rows: np.ndarray, role: str) -> LogisticProblem:
+    """Return the problem with weight on `rows` alone, so that a fold copies no row."""
+    counts = np.bincount(np.arange(problem.count)[rows], minlength=problem.count)
+    weights = counts * (1.0 if problem.weights is None else problem.weights)
+    totals = np.bincount(np.asarray(problem.labels), weights, problem.classes)
+    if not (totals.all() if role == "training" else totals.any()):
+        lack = f"class number {totals.argmin()}, in sorted order" if totals.any() else "any class"
+        raise ValueError(
+            f"cv has a fold with no {role} row, or none with weight, of {lack}. "
+            "Drop or merge very rare classes, or use stratified folds."
+        )
+    return problem.reweighted(weights)
+
+
+def _path_terms(margins: Array, labels: Array, weights: Array, zeros: Array) -> Terms:
+    fits = margins.reshape(len(zeros), -1, margins.shape[1])
+    return Terms(jax.vmap(lambda fit: gradient_terms(fit, labels, weights).total)(fits))
 
 
 def _check_alphas(alphas: Any) -> np.ndarray:

@@ -14,9 +14,8 @@ from jaxgrad.data.meshes import in_float64
 from jaxgrad.logistic import batches, inputs
 from jaxgrad.logistic.classifier import Classifier, Training
 from jaxgrad.logistic.inference import Summary, summarise
-from jaxgrad.logistic.plans import refuse_too_many
 from jaxgrad.logistic.solvers import gd, sgd
-from jaxgrad.logistic.solvers.auto import MAX_STEPS, AutoSolver
+from jaxgrad.logistic.solvers.auto import MAX_STEPS, AutoSolver, refuse_too_many
 from jaxgrad.logistic.solvers.outcome import OnProgress, Outcome, reporter
 from jaxgrad.reporting import warn
 
@@ -65,7 +64,7 @@ class LogisticRegression(Classifier):
     """
 
     _alpha: float
-    _history: dict[str, Any]
+    _history: sgd.SgdHistory
 
     def __init__(
         self,
@@ -191,7 +190,12 @@ class LogisticRegression(Classifier):
         return table
 
     def _fit(
-        self, options: FitOptions, matrix: Any, coding: Any, y: Any, sample_weight: Any
+        self,
+        options: FitOptions,
+        matrix: np.ndarray | None,
+        coding: Any,
+        y: Any,
+        sample_weight: Any,
     ) -> Self:
         training = self._read(matrix, coding, y, sample_weight, solver=options.solver)
         unit = "epoch" if options.solver == "sgd" else "step"
@@ -230,13 +234,13 @@ class LogisticRegression(Classifier):
 
     def _solve(
         self, training: Training, options: FitOptions, report: OnProgress
-    ) -> tuple[Outcome, Any]:
+    ) -> tuple[Outcome, sgd.SgdHistory]:
         problem, x = training.problem, self._warm_start(training)
         if options.solver == "sgd":
             return self._sgd(training, options, x, {}, report)
         penalty = problem.penalty(options.alpha, options.l1_ratio)
         if options.solver == "gd":
-            outcome = gd.ascend(
+            outcome = gd.descend(
                 problem, penalty, x, options.rate, options.tol, options.max_steps, report
             )
         else:
@@ -252,14 +256,14 @@ class LogisticRegression(Classifier):
         self,
         training: Training,
         options: FitOptions,
-        x: Any,
-        history: Any,
+        x: np.ndarray | None,
+        history: sgd.SgdHistory,
         report: OnProgress = None,
-    ) -> tuple[Outcome, Any]:
+    ) -> tuple[Outcome, sgd.SgdHistory]:
         seed = int(check_random_state(self.random_state).randint(2**31))
-        schedule = sgd.SgdOptions(options.rate, options.batch_size, seed, options.max_steps)
+        own = sgd.SgdOptions(options.rate, options.batch_size, seed, options.max_steps, options.tol)
         penalty = training.problem.penalty(options.alpha, options.l1_ratio)
-        return sgd.descend(training.problem, penalty, x, history, schedule, options.tol, report)
+        return sgd.descend(training.problem, penalty, x, history, own, report)
 
     def _warm_start(self, training: Training) -> np.ndarray | None:
         if not (self.warm_start and self.__sklearn_is_fitted__()):

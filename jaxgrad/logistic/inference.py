@@ -1,4 +1,8 @@
-"""Standard errors, tests and intervals for an unpenalised fit, from the inverse Hessian."""
+"""Wald standard errors, tests and intervals for an unpenalised fit.
+
+The covariance of the coefficients is the inverse of the observed information, the Hessian of the
+summed loss. It is inverted by eigenvalues, so that collinear columns spoil only their own errors.
+"""
 
 import dataclasses
 import math
@@ -9,7 +13,6 @@ from jaxgrad.logistic.likelihood import hessian_terms
 from jaxgrad.logistic.objective import PenalisedLoss, evaluate
 from jaxgrad.logistic.problem import LogisticProblem
 from jaxgrad.logistic.solvers.auto import AutoSolver
-from jaxgrad.logistic.solvers.outcome import Ending
 
 _Z_95 = 1.959963984540054
 # A coefficient is named if it has this share of a flat direction, or of one to infinity.
@@ -86,7 +89,7 @@ def summarise(
     solver, hessian = AutoSolver(problem), hessian[np.ix_(kept, kept)]
     scale = np.where(np.diagonal(hessian) > 0, np.diagonal(hessian), 1) ** -0.5
     values, vectors = np.linalg.eigh(hessian * np.outer(scale, scale))
-    firm = values > _FIRM * solver.goal.floor
+    firm = values > _FIRM * solver.test.floor
     directions = to_user @ (scale[:, None] * vectors)
     root = directions[:, firm] / np.sqrt(values[firm])
     std_err = np.linalg.norm(root, axis=1)
@@ -94,7 +97,6 @@ def summarise(
     lengths = np.linalg.norm(directions, axis=1)
     loose = np.linalg.norm(directions[:, ~firm], axis=1) > _COLLINEAR_SHARE * lengths
 
-    rows = problem.count if problem.weights is None else int(np.count_nonzero(problem.weights))
     notes = []
     if loose.any():
         notes.append(
@@ -106,7 +108,7 @@ def summarise(
             "The coefficients are not at the optimum for X and y, so their errors would be wrong. "
             "Pass the rows and weights that were fitted, and fit with solver='auto'."
         )
-    if solver.solve(problem.penalty(0, 0), x, _SEPARATION_STEPS).ending is Ending.SEPARATED:
+    if solver.solve(problem.penalty(0, 0), x, _SEPARATION_STEPS).separated:
         # Newton's step stays long along the way to infinity, and is nothing elsewhere.
         step = np.abs(root @ whitened) / std_err.clip(min=1e-300)
         apart = step > _SEPARATING_SHARE * step.max()
@@ -115,7 +117,8 @@ def summarise(
             f"There is separation: {_listed(names, apart)} predict some rows perfectly, so they "
             "have no finite estimates. Drop or merge those columns, or fit with alpha > 0."
         )
-    return Summary(names, coef, np.where(loose, np.nan, std_err), -float(loss), rows), notes
+    std_err = np.where(loose, np.nan, std_err)
+    return Summary(names, coef, std_err, -float(loss), problem.weighted_rows), notes
 
 
 def _listed(names: list[str], chosen: np.ndarray) -> str:

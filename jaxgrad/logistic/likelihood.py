@@ -1,5 +1,9 @@
 """The likelihood of one row, and what a pass over the rows needs of it.
 
+A row x has the margins z = W x + b, the probabilities p = softmax(z), and for its label y the loss
+
+    ℓ = -log p[y],    ∂ℓ/∂z = p - onehot(y),    ∂²ℓ/∂z² = diag(p) - p pᵀ.
+
 Margins are shaped (outputs, rows). Two classes have one output, the log-odds of the second; more
 classes have one each.
 """
@@ -14,6 +18,9 @@ from jax.typing import ArrayLike
 
 from jaxgrad.runtime import backend
 from jaxgrad.runtime.programs import standard_jax
+
+# NumPy's on the host, and JAX's in a compiled loop.
+Floats = np.ndarray | Array
 
 
 class Terms(NamedTuple):
@@ -75,14 +82,14 @@ def diagonal_terms(margins: Array, labels: Array, weights: Array, _: None = None
 def variance_terms(margins: Array, labels: Array, weights: Array, _: None = None) -> Terms:
     """Return the terms of the columns' moments, with each row counted by its chance of error."""
     # At zero coefficients with two classes this is the weight itself.
-    doubts = -2 * weights * jnp.expm1(rows_log_likelihood(margins, labels))
-    return Terms(doubts.sum(), doubts[None], doubts[None])
+    errors = -2 * weights * jnp.expm1(rows_log_likelihood(margins, labels))
+    return Terms(errors.sum(), errors[None], errors[None])
 
 
 def covariance_terms(margins: Array, labels: Array, weights: Array, _: None = None) -> Terms:
     """Return the same, for every pair of columns."""
-    total, doubts, *_rest = variance_terms(margins, labels, weights)
-    return Terms(total, doubts, outer=doubts)
+    total, errors, *_rest = variance_terms(margins, labels, weights)
+    return Terms(total, errors, outer=errors)
 
 
 def product(subscripts: str, first: ArrayLike, second: ArrayLike) -> Array:

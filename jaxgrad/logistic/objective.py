@@ -1,4 +1,8 @@
-"""The penalised log-loss as an evaluator for the stepper.
+"""The penalised log-loss that every solver minimises, as an evaluator for the stepper:
+
+    F(w) = Σ s ℓ(z, y)  +  Σ (l2 w² / 2 + l1 |w|),
+
+over rows of weight s, and over coefficients. The L1 term is left to the stepper's `Region`.
 
 Coefficients are shaped (outputs, columns + 1), the intercept last, and the stepper sees them flat.
 The arithmetic here is the same on NumPy arrays, in the host loop, as in a compiled one.
@@ -10,44 +14,53 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import Array
 
-from jaxgrad.logistic.likelihood import Terms, diagonal_terms, gradient_terms, hessian_terms
+from jaxgrad.logistic.likelihood import Floats, Terms, diagonal_terms, gradient_terms, hessian_terms
 from jaxgrad.logistic.passes import Design
-from jaxgrad.logistic.solvers.outcome import OnProgress
-from jaxgrad.optimize.loops import run_compiled, run_on_host
+from jaxgrad.optimize.linalg import Vector
 from jaxgrad.optimize.methods.descent import NOISE_ULPS
-from jaxgrad.optimize.stepper import Evaluation, Point, Run, Stepper
+from jaxgrad.optimize.region import Region
+from jaxgrad.optimize.stepper import Evaluation, MethodState
 from jaxgrad.runtime.programs import outermost
 
 
 class Penalty(NamedTuple):
     """Each coefficient's weight in `l2 / 2 * w**2 + l1 * abs(w)`, flat. No L1 term is None."""
 
-    l2: Any
-    l1: Any = None
+    l2: np.ndarray
+    l1: np.ndarray | None = None
 
     @property
     def bounds_the_fit(self) -> bool:
         """Whether there is any, so that the optimum is finite whatever the rows."""
         return self.l1 is not None or bool(self.l2[0] > 0)
 
+    @property
+    def region(self) -> Region:
+        """The L1 term, as the stepper's methods take it."""
+        return Region(l1=self.l1)  # type: ignore[arg-type]
+
     def lasso(self, x: np.ndarray) -> float:
         """Return the L1 term at `x`, which no evaluation includes."""
         return 0.0 if self.l1 is None else float(self.l1 @ np.abs(x))
 
-    def lasso_slope(self, x: np.ndarray) -> Any:
+    def lasso_slope(self, x: np.ndarray) -> np.ndarray | int:
         """Return its gradient, taken as 0 at a corner."""
         return 0 if self.l1 is None else self.l1 * np.sign(x)
 
 
 class Moments(NamedTuple):
-    """The part of the loss's Hessian that costs no more than a gradient."""
+    """The part of the loss's Hessian that costs no more than a gradient.
 
-    edge: Any  # (outputs, columns + 1): by each coefficient and its output's intercept.
-    diagonal: Any  # The same shape.
+    With h the weight of a row x times its curvature, `edge` is Σ h x and `diagonal` is Σ h x².
+    """
+
+    edge: Floats  # (outputs, columns + 1): by each coefficient and its output's intercept.
+    diagonal: Floats  # The same shape.
     corner: Any  # (outputs, outputs): by the intercepts.
 
-    def means(self) -> Any:
+    def means(self) -> Floats:
         """Return the columns' means under each output's curvature, or 0 if no intercept is free."""
         weight = self.edge[:, -1:]
         return self.edge / (weight + (weight == 0)) * (weight > 0) * self.is_slope()
@@ -66,19 +79,20 @@ class PenalisedLoss:
     """
 
     design: Design
-    l2: Any
+    l2: Floats
     terms: Callable[..., Terms] = dataclasses.field(
         default=gradient_terms, metadata={"static": True}
     )
 
-    def __call__(self, state: Any, count: Any) -> Evaluation:
+    def __call__(self, state: MethodState, count: Array) -> Evaluation:
         return self.at(np.asarray(state.trial) if self.design.on_host else state.trial)
 
-    def at(self, x: Any) -> Evaluation:
+    def at(self, x: Floats) -> Evaluation:
         """Evaluate at `x`, with one pass over the rows."""
         coefs = x.reshape(-1, self.design.width)
         sums = self.design.sweep(self.terms, coefs)
-        loss, grad, curvature = sums.total, sums.first[: len(coefs)], None
+        loss, grad = sums.total, sums.first[: len(coefs)]
+        curvature: Moments | Floats | None = None
         if self.terms is diagonal_terms:
             loss, corner = sums.total
             curvature = Moments(sums.first[len(coefs) :], sums.square, corner)
@@ -95,22 +109,9 @@ class PenalisedLoss:
 _at = outermost(PenalisedLoss.at)
 
 
-def evaluate(objective: PenalisedLoss, x: np.ndarray) -> Evaluation:
+def evaluate(objective: PenalisedLoss, x: Floats) -> Evaluation:
     """Return one evaluation as NumPy arrays."""
     return objective.at(x) if objective.design.on_host else jax.device_get(_at(objective, x))
-
-
-def drive(
-    stepper: Stepper, origin: np.ndarray | Run, max_steps: int, report: OnProgress = None
-) -> tuple[Run, np.ndarray]:
-    """Run in the loop that the rows allow. Return the run, and the loss at each new point."""
-    on_host = stepper.evaluate.design.on_host  # type: ignore[attr-defined]
-
-    def tell(run: Run) -> None:
-        if report:
-            report(int(run.steps), float(_loss(run.point)))
-
-    return (run_on_host if on_host else run_compiled)(stepper, origin, max_steps, _loss, tell)
 
 
 def noise(design: Design) -> float:
@@ -118,8 +119,11 @@ def noise(design: Design) -> float:
     return NOISE_ULPS * float(np.finfo(design.center.dtype).eps)
 
 
-def level(vector: Any, outputs: int, l1: Any) -> Any:
-    """Remove what the outputs share. It changes no probability, and only an L1 penalty wants it."""
+def centre_over_classes(vector: Vector, outputs: int, l1: Floats | None) -> Vector:
+    """Subtract each coefficient's mean over the outputs, which changes no probability.
+
+    Those under an L1 penalty are left alone, as their optimum is not centred.
+    """
     if outputs == 1:
         return vector
     table = vector.reshape(outputs, -1)
@@ -127,11 +131,7 @@ def level(vector: Any, outputs: int, l1: Any) -> Any:
     return (table - (shared if l1 is None else shared * (l1[: len(shared)] == 0))).ravel()
 
 
-def _loss(point: Point) -> Any:
-    return point.evaluation.aux
-
-
-def _assemble(blocks: Any, outputs: int) -> Any:
+def _assemble(blocks: Floats, outputs: int) -> Floats:
     """Return the matrix whose upper triangle is made of these symmetric blocks."""
     which = np.zeros((outputs, outputs), int)
     which[np.triu_indices(outputs)] = np.arange(len(blocks))

@@ -1,7 +1,13 @@
-"""One pass over the design matrix: margins out, each row's terms back in, every block read once."""
+"""One pass over the design matrix, which reads every block of rows once.
+
+It computes the margins z = W (x - center) + b of each row x, applies a function to them, and sums
+what that returns: as it is, times x, times x² and times xxᵀ. The gradient, the Hessian, the duality
+gap and held-out scores differ only in that function.
+"""
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +21,7 @@ from jaxgrad.data.padding import padded
 from jaxgrad.data.rows import Part, Parts
 from jaxgrad.data.sparse import SparseChunk
 from jaxgrad.logistic.likelihood import (
+    Floats,
     Terms,
     covariance_terms,
     gradient_terms,
@@ -26,6 +33,8 @@ from jaxgrad.runtime.programs import outermost
 
 # (margins, labels, weights, parameters) -> Terms. It is a static argument: define it once.
 RowTerms = Callable[[Array, Array, Array, Any], Terms]
+# The labels of some rows, and their weights or None for all ones.
+Extras = tuple[Array, Array | None]
 
 # An outer product is bound by arithmetic, which is fast only on blocks of this many rows.
 _OUTER_TERMS, _OUTER_ROWS = (hessian_terms, covariance_terms), 1024
@@ -41,8 +50,8 @@ class Design(NamedTuple):
     """
 
     rows: Part | Parts
-    center: Any
-    constant: Any  # 1, or 0 for a model with no intercept.
+    center: np.ndarray
+    constant: float  # 1, or 0 for a model with no intercept.
 
     @property
     def on_host(self) -> bool:
@@ -54,7 +63,7 @@ class Design(NamedTuple):
         """The coefficients of one output: one for each column, and the intercept."""
         return len(self.center) + 1
 
-    def sweep(self, row_terms: RowTerms, coefs: Any, parameters: Any = None) -> Terms:
+    def sweep(self, row_terms: RowTerms, coefs: Floats, parameters: Any = None) -> Terms:
         """Sum `row_terms` in float64, at the margins of `coefs`: (outputs, columns + 1)."""
 
         def score(part: Part) -> Terms:
@@ -77,7 +86,7 @@ def _sweep_dense(
     by_column = chunk.order == "columns"
     n, d = ("dn", "en") if by_column else ("nd", "ne")
 
-    def score(cells: Array, extras: tuple[Array, Array | None], real: Array) -> Terms:
+    def score(cells: Array, extras: Extras, real: Array) -> Terms:
         X = cells.astype(dtype) - (center[:, None] if by_column else center)
         margins = product(f"ad,{n}->an", slopes, X) + intercepts
         terms = _weighted(row_terms, margins, extras, real, parameters)
@@ -112,7 +121,12 @@ def _sweep_dense(
 
 
 def _sweep_sparse(
-    chunk: SparseChunk, _: Any, constant: Any, row_terms: RowTerms, coefs: Any, parameters: Any
+    chunk: SparseChunk,
+    _: np.ndarray,
+    constant: float,
+    row_terms: RowTerms,
+    coefs: Floats,
+    parameters: Any,
 ) -> Terms:
     slopes, intercepts = np.ascontiguousarray(coefs[:, :-1].T), coefs[:, -1] * constant
 
@@ -148,26 +162,26 @@ def _sweep_sparse(
 
 @functools.partial(outermost, static=["row_terms"])
 def _sparse_terms(
-    row_terms: RowTerms, margins: Array, extras: Any, count: Array, parameters: Any
+    row_terms: RowTerms, margins: Array, extras: Extras, count: Array, parameters: Any
 ) -> Terms:
     return _weighted(row_terms, margins.T, extras, jnp.arange(len(margins)) < count, parameters)
 
 
 def _weighted(
-    row_terms: RowTerms, margins: Array, extras: Any, real: Array, parameters: Any
+    row_terms: RowTerms, margins: Array, extras: Extras, real: Array, parameters: Any
 ) -> Terms:
     labels, weights = extras
     weights = jnp.where(real, 1 if weights is None else weights, 0).astype(margins.dtype)
     return row_terms(margins, labels, weights, parameters)
 
 
-def _bordered(xp: Any, sums: Terms, constant: Any) -> Terms:
+def _bordered(xp: ModuleType, sums: Terms, constant: Array | float) -> Terms:
     """Join the sums over the columns with those over the constant."""
 
-    def append(columns: Any, last: Any) -> Any:
+    def append(columns: Floats, last: Floats) -> Floats:
         return xp.concatenate([columns, (last * constant)[..., None]], axis=-1)
 
-    def border(inner: Any, edge: Any, corner: Any) -> Any:
+    def border(inner: Floats, edge: Floats, corner: Floats) -> Floats:
         return xp.concatenate([append(inner, edge[:, 0]), append(edge * constant, corner)], axis=1)
 
     return Terms(

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxgrad.data.blocks import block_rows
 from jaxgrad.data.tables import is_sparse
+from jaxgrad.logistic.likelihood import Floats
 from jaxgrad.runtime.placement import host_or_device
 from jaxgrad.runtime.programs import jitted
 
@@ -29,7 +30,7 @@ def arithmetic(X: Any) -> Iterator[None]:
             yield
 
 
-def margins(X: Any, coef: np.ndarray, intercept: np.ndarray, sizes: np.ndarray) -> Any:
+def margins(X: Any, coef: np.ndarray, intercept: np.ndarray, sizes: np.ndarray) -> Floats:
     """Return (rows, outputs) in the type of `X`. `sizes` are its columns' usual magnitudes."""
     if is_sparse(X) or X.dtype == np.float64 or (np.abs(coef) @ sizes).max() < _MOST_FLOAT32_TERMS:
         return _product(X, coef.astype(X.dtype), intercept.astype(X.dtype))
@@ -41,7 +42,7 @@ def margins(X: Any, coef: np.ndarray, intercept: np.ndarray, sizes: np.ndarray) 
 
 
 @host_or_device()
-def _product(X: Any, coef: Any, intercept: Any) -> Any:
+def _product(X: Any, coef: Floats, intercept: Floats) -> Floats:
     return X @ coef.T + intercept
 
 
@@ -52,26 +53,26 @@ def _precise_margins(X: jax.Array, coef: jax.Array, intercept: jax.Array) -> jax
 
 
 @host_or_device()
-def all_finite(margins: Any) -> Any:
+def all_finite(margins: Floats) -> Floats:
     """Whether every margin is finite, as it is not for a row with NaN or infinity."""
     return margins.__array_namespace__().isfinite(margins).all()
 
 
 @host_or_device()
-def scores(margins: Any) -> Any:
+def scores(margins: Floats) -> Floats:
     """Return the margins as scikit-learn shapes them: for two classes, as a vector."""
     return margins[:, 0] if margins.shape[1] == 1 else margins
 
 
 @host_or_device("log")
-def probabilities(margins: Any, log: bool) -> Any:
+def probabilities(margins: Floats, log: bool) -> Floats:
     """Return each class's probability or its logarithm, shaped (rows, classes)."""
     xp = margins.__array_namespace__()
     if margins.shape[1] == 1:
         # Class by class, since NumPy is slow along an axis of two.
         against = xp.stack([margins[:, 0], -margins[:, 0]])
         if log:
-            return (xp.minimum(-against, 0) - xp.log1p(xp.exp(-abs(margins[:, 0])))).T
+            return (xp.minimum(-against, 0) - xp.log1p(xp.exp(-xp.abs(margins[:, 0])))).T
         return (1 / (1 + xp.exp(against))).T
     shifted = margins - margins.max(axis=1, keepdims=True)
     odds = xp.exp(shifted)
@@ -80,7 +81,7 @@ def probabilities(margins: Any, log: bool) -> Any:
 
 
 @host_or_device()
-def choices(margins: Any, threshold: float | None) -> Any:
+def choices(margins: Floats, threshold: float | None) -> np.ndarray | jax.Array:
     """Return each row's class number: the likeliest, or 1 from a probability of `threshold` up."""
     if margins.shape[1] > 1:
         return margins.argmax(axis=1).astype(np.int32)
@@ -89,7 +90,7 @@ def choices(margins: Any, threshold: float | None) -> Any:
     return (probabilities(margins, False)[:, 1] >= threshold).astype(np.int8)
 
 
-def labels_of(classes: np.ndarray, numbers: Any) -> Any:
+def labels_of(classes: np.ndarray, numbers: np.ndarray | jax.Array) -> np.ndarray | jax.Array:
     """Return the labels for class `numbers`, on their device if JAX can hold such labels."""
     if isinstance(numbers, jax.Array) and classes.dtype.kind in "biuf":
         held = classes.astype(jax.dtypes.canonicalize_dtype(classes.dtype))

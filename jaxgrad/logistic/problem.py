@@ -9,6 +9,7 @@ from jaxgrad.data.picking import pick, scattered
 from jaxgrad.data.pieces import Pieces
 from jaxgrad.data.rows import lay_out, with_extras
 from jaxgrad.data.tables import is_sparse
+from jaxgrad.logistic.likelihood import Floats
 from jaxgrad.logistic.objective import Penalty
 from jaxgrad.logistic.passes import Design
 from jaxgrad.runtime import memory
@@ -22,7 +23,7 @@ _FAR_SPREADS = 100
 _DENSE_CELLS = 1 << 20
 # A table of so few is laid out in one way whatever its type and weights, to share its programs.
 _TINY_CELLS = 1 << 15
-# Measured on wide, sparse data. Most are the pairs of L-BFGS, which the proof of "gd" sets up too.
+# Measured on wide, sparse data. Most are the pairs of L-BFGS, which "gd" sets up for its gap.
 _COEFFICIENT_COPIES = {"auto": 100, "gd": 100, "sgd": 60}
 
 
@@ -47,6 +48,16 @@ class LogisticProblem:
         """That of the coefficients: outputs, and columns with the intercept."""
         return 1 if self.classes == 2 else self.classes, self.X.shape[1] + 1
 
+    @property
+    def free_coefficients(self) -> int:
+        """How many the probabilities depend on."""
+        return (self.classes - 1) * (self.X.shape[1] + int(self.design.constant))
+
+    @property
+    def weighted_rows(self) -> int:
+        """How many rows have any weight."""
+        return self.count if self.weights is None else int(np.count_nonzero(self.weights))
+
     def penalty(self, alpha: float, l1_ratio: float) -> Penalty:
         """Return the elastic net. It spares the intercept, or holds an unwanted one at zero."""
         l1, l2 = np.full(self.shape, alpha * l1_ratio), np.full(self.shape, alpha * (1 - l1_ratio))
@@ -66,7 +77,7 @@ class LogisticProblem:
         shifted = (intercept + coef @ self.design.center) * self.design.constant
         return np.column_stack([coef, shifted]).ravel()
 
-    def uncentred(self, x: Any) -> tuple[np.ndarray, np.ndarray]:
+    def uncentred(self, x: Floats) -> tuple[np.ndarray, np.ndarray]:
         """Return the stepper's vector as the user's coefficients and intercepts."""
         coefs = np.array(x).reshape(self.shape)
         return coefs[:, :-1].copy(), coefs[:, -1] - coefs[:, :-1] @ self.design.center

@@ -1,57 +1,159 @@
-"""`solver="auto"`: descend under the cheapest curvature that works, until the gap is proved."""
+"""`solver="auto"`: quasi-Newton and Newton descents, cheapest first, to a small duality gap.
 
-from typing import Any, NamedTuple
+Every stage takes the steps w' = w - t B⁻¹g, with g the gradient over all the rows and t from a
+Wolfe line search. They differ in B:
+
+    preconditioned L-BFGS    the columns' moments, and the last few steps    preconditioners.py
+    dense BFGS               the Hessian of a sample, and every step since   newton.py
+    Newton's method          the Hessian of all the rows                     newton.py
+
+A descent pauses when its squared Newton decrement gᵀB⁻¹g is small, and `duality_gap.py` decides
+whether it has converged, should go on, or has stalled. A stage may spend about as long as the next
+takes to set up, so a wrong guess costs a small multiple of the right one.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jaxgrad.data.tables import is_sparse
-from jaxgrad.logistic import flattening, light_proof, wild_cells
-from jaxgrad.logistic.certificate import Certificate, certify
-from jaxgrad.logistic.dense_model import DenseModel, newton_step
-from jaxgrad.logistic.goal import Aim, Goal, Pause
-from jaxgrad.logistic.light_model import LightModel
-from jaxgrad.logistic.likelihood import diagonal_terms, gradient_terms, hessian_terms
+from jaxgrad.logistic.likelihood import Floats, diagonal_terms, gradient_terms, hessian_terms
 from jaxgrad.logistic.objective import (
     Moments,
     PenalisedLoss,
     Penalty,
-    drive,
+    centre_over_classes,
     evaluate,
-    level,
     noise,
 )
-from jaxgrad.logistic.plans import Stage, plans
 from jaxgrad.logistic.problem import LogisticProblem
-from jaxgrad.logistic.rough_fit import rough_fit
-from jaxgrad.logistic.scales import MOST_DECORRELATED, Scales, measure
-from jaxgrad.logistic.solvers.outcome import Ending, OnProgress, Outcome
+from jaxgrad.logistic.solvers.duality_gap import (
+    Candidate,
+    Gap,
+    GapTest,
+    gap_from_step,
+    matrix_free_gap,
+)
+from jaxgrad.logistic.solvers.newton import NewtonOrBfgs, fit_roughly, newton_step
+from jaxgrad.logistic.solvers.outcome import OnProgress, Outcome, drive
+from jaxgrad.logistic.solvers.preconditioners import (
+    CORRECTED_OUTPUTS,
+    MOST_DECORRELATED,
+    LossWithSubspace,
+    PreconditionedLbfgs,
+    Preconditioner,
+    measure_spread,
+)
 from jaxgrad.logistic.solvers.sample import Sample, draw, is_whole, usual_size
 from jaxgrad.optimize.methods.descent import Descent
-from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.status import RUNNING, Status
-from jaxgrad.optimize.stepper import Point, Stepper
+from jaxgrad.optimize.stepper import Point, Run, Stepper
+from jaxgrad.runtime import backend
 
 MAX_STEPS = 10_000
+# The float64 Hessian of this many coefficients takes 512 MB, and a factorisation several seconds.
+_MOST_DENSE = 8192
+
+# The cost model of `_stages_by_cost`. It chooses the stages, and has no say in the stop test.
+# A Hessian of all the rows that takes so few operations is worth having at every step.
+_SMALL_FLOPS = 1e8
+# But a start from a sample is quicker once the rows would fill this many. Without a penalty the
+# time is spent all the same, as every digit of such a fit is printed and compared.
+_SMALL_SAMPLES = 3
+# Any pass costs as much as reading this many bytes more.
+_PASS_OVERHEAD = 4e6
+# Each output after the first adds this share to the cost of a pass.
+_OUTPUT_SHARE = 0.25
+# A stored entry of a sparse matrix costs as much as this many dense bytes in a pass, or dense
+# entries in each factor of an outer product.
+_SPARSE_BYTES, _SPARSE_CELLS = 40, 7
+# L-BFGS is tried only if the Hessians cost more passes than this, with a ridge and with none.
+_RIDGE_PASSES, _LASSO_PASSES = 6, 200
+# Newton's method takes about this many Hessians, and a sample's rough fit half as many.
+_HESSIANS = 6
+# Each further sample has this many times the rows: few stages, none much larger than it need be.
+_GROWTH = 8
+# The fewest steps of any stage, and the most of the last: after a stall it seldom succeeds late.
+_LEAST_STEPS, _LAST_STEPS = 14, 200
 
 # The most steps of a sample's fit. It is only a start, so more would buy little.
 _SAMPLE_STEPS = 20
 # The curvature credited to a row that a sample may have missed.
 _MISSED_CURVATURE = 0.05
-# A proof may make as many products as its attempt may take steps, or on a small sample this many
-# times more; and never more than the second.
+# The matrix-free gap may make as many products as its stage may take steps, or on a small sample
+# this many times more; and never more than the second.
 _CHEAP_PRODUCTS, _MOST_PRODUCTS = 8, 500
 
 
-class Attempt(NamedTuple):
-    """A plan, set up at `anchor`. `hessian` is the sample's there, if the plan keeps one."""
+class Stage(NamedTuple):
+    """One descent to try. Newton's method is `dense` and `renewed`."""
 
-    plan: Stage
+    dense: bool  # Whether B is a whole matrix, or preconditioned L-BFGS.
+    rows: int  # Of the sample that gives the first B, and the duality gap.
+    steps: float  # The most that it may take.
+    in_float64: bool  # Whether passes are, whatever the type of the data.
+    renewed: bool = False  # Whether every pass measures the Hessian, or the moments, anew.
+    polish: bool = False  # Whether it goes past the tolerance while it converges quadratically.
+    from_zero: bool = False  # Or from where the last stage ended.
+
+
+def stages(problem: LogisticProblem, penalty: Penalty) -> Iterator[Stage]:
+    """Yield ever costlier and surer descents."""
+    for stage in _stages_by_cost(problem, penalty):
+        yield stage
+    # An extreme value makes the loss nearly nonsmooth and stalls the search, so restart from zero.
+    yield stage._replace(from_zero=True)
+    if stage.dense and penalty.l2[0]:
+        # Products with the rows resolve flatter directions than any matrix made of them.
+        yield stage._replace(dense=False, polish=False, steps=_LAST_STEPS)
+
+
+def _stages_by_cost(problem: LogisticProblem, penalty: Penalty) -> Iterator[Stage]:
+    X, count, (outputs, width) = problem.X, problem.count, problem.shape
+    size, nbytes = outputs * width, _SPARSE_BYTES * X.nnz if is_sparse(X) else X.nbytes
+    nbytes *= 1 + _OUTPUT_SHARE * (outputs - 1)
+    pass_flops = (nbytes + _PASS_OVERHEAD) * backend.tuning().flops_per_byte
+    filled = min(_SPARSE_CELLS * X.nnz / count + 1, width) if is_sparse(X) else width
+
+    def hessian_flops(rows: int) -> float:
+        rows = count if is_whole(problem, rows) else rows
+        return rows * outputs * (outputs + 1) * filled**2 + size**3
+
+    newton = Stage(dense=True, rows=count, steps=np.inf, in_float64=True, renewed=True)
+    rows = usual_size(problem, size)
+    is_small = count <= _SMALL_SAMPLES * rows or not penalty.bounds_the_fit
+    if is_small and hessian_flops(count) <= _SMALL_FLOPS:
+        yield newton._replace(polish=True)
+        return
+    setup = hessian_flops(rows) * _HESSIANS / (1 if is_whole(problem, rows) else 2) / pass_flops
+    worth = _RIDGE_PASSES if penalty.l2[0] else _LASSO_PASSES
+    if size > _MOST_DENSE or (penalty.bounds_the_fit and setup > worth):
+        # Most columns of a sparse matrix are missing from any small sample.
+        few = count if is_sparse(X) else usual_size(problem, width if outputs > 1 else 0)
+        steps = max(setup / 2, _LEAST_STEPS)
+        yield Stage(dense=False, rows=few, steps=steps, in_float64=False, renewed=is_sparse(X))
+    if size > _MOST_DENSE:
+        yield newton._replace(dense=False)
+        return
+    in_float64 = False
+    while not is_whole(problem, rows):
+        steps = max(2 * hessian_flops(_GROWTH * rows) / pass_flops, _LEAST_STEPS)
+        yield Stage(dense=True, rows=rows, steps=steps, in_float64=in_float64)
+        rows, in_float64 = _GROWTH * rows, True
+    yield newton
+
+
+class Attempt(NamedTuple):
+    """A stage, set up at `start`."""
+
+    stage: Stage
     sample: Sample
-    anchor: Any
-    hessian: Any
-    objective: Any
-    model: Any
+    start: np.ndarray
+    objective: PenalisedLoss | LossWithSubspace
+    model: NewtonOrBfgs | PreconditionedLbfgs
+    sample_hessian: np.ndarray | None  # At `start`, for dense BFGS.
 
 
 class AutoSolver:
@@ -61,24 +163,26 @@ class AutoSolver:
         self.problem = problem
         self.outputs, width = problem.shape
         self.size = self.outputs * width
-        self.goal = Goal(problem, tol)
+        self.test = GapTest(problem, tol)
         self.samples: dict[int, Sample] = {}
 
     def solve(
         self, penalty: Penalty, x: np.ndarray | None, max_steps: int, report: OnProgress = None
     ) -> Outcome:
         """Descend from `x`, or from a start of the solver's own."""
-        best = Outcome(x, np.zeros(0), Ending.STALLED)
-        for plan in plans(self.problem, penalty):
-            # An attempt records its start in the place of the last one's end.
-            earlier, start = best.losses[:-1], np.zeros(self.size) if plan.afresh else best.x
-            steps = int(min(plan.steps, max_steps - len(earlier)))
-            x, more, ending = self._descend(self._set_up(plan, penalty, start), steps, report)
-            short = ending in (Ending.MAX_STEPS, Ending.STALLED)
-            if not (plan.afresh and short and more[-1] > best.losses[-1]):
-                best = Outcome(x, np.append(earlier, more), ending)
-            overflowed = ending is Ending.NOT_FINITE and not plan.precise and self._is_finite()
-            if not (short or overflowed) or len(best.losses) > max_steps:
+        best = Outcome(np.zeros(self.size), np.zeros(0), Status.STALLED)
+        for stage in stages(self.problem, penalty):
+            # A stage records its start in the place of the last one's end.
+            earlier, start = best.losses[:-1], np.zeros(self.size) if stage.from_zero else x
+            steps = int(min(stage.steps, max_steps - len(earlier)))
+            found = self._descend(self._set_up(stage, penalty, start), steps, report)
+            unfinished = found.status in (Status.MAX_STEPS, Status.STALLED)
+            if not (stage.from_zero and unfinished and found.losses[-1] > best.losses[-1]):
+                x, best = found.x, found._replace(losses=np.append(earlier, found.losses))
+            overflowed = (
+                found.status is Status.NOT_FINITE and not stage.in_float64 and self._is_finite()
+            )
+            if not (unfinished or overflowed) or len(best.losses) > max_steps:
                 break
         return best
 
@@ -90,127 +194,173 @@ class AutoSolver:
         loss = evaluate(PenalisedLoss(design, np.zeros_like(x)), x).value
         return x if loss < self.problem.total_weight * np.log(self.problem.classes) else None
 
-    def _is_finite(self) -> bool:
-        """Whether every cell is: at zero coefficients nothing else can spoil the loss."""
-        zero = np.zeros(self.size)
-        return bool(np.isfinite(evaluate(PenalisedLoss(self.problem.design, zero), zero).value))
+    def _descend(self, attempt: Attempt, max_steps: int, report: OnProgress) -> Outcome:
+        """Step until the decrement is small, then test the gap, and go on if it is too wide."""
+        stage, penalty, test = attempt.stage, attempt.model.penalty, self.test
+        method = Descent(attempt.model, penalty.region, noise(attempt.objective.design))
+        rule = test.first_rule(attempt.sample.inverse_weights.max(), stage.polish)
+        origin: np.ndarray | Run = attempt.start
+        losses: list[float] = []
+        while True:
+            run, more = drive(Stepper(attempt.objective, method, rule), origin, max_steps, report)
+            losses.extend(more)
+            point, status, decrement_sq = jax.device_get((run.point, run.status, run.rule))
+            if status == Status.NOT_FINITE:
+                return Outcome(point.x, np.array(losses), Status.NOT_FINITE)
+            gap = self._gap(attempt, point, run.method.direction)
+            spare = max_steps - int(np.asarray(run.steps))
+            # Typical entries could not leave so large a residual, even if every row were wrong.
+            if stage.renewed and spare and (abs(gap.residual) > test.weight * test.typical).any():
+                x = self._step_past_extreme_values(penalty, point.x)
+                if x is not None:
+                    origin, max_steps = x, spare - 1
+                    continue
+            candidate = Candidate(status, point.evaluation.value, decrement_sq, gap)
+            is_newton = stage.dense and stage.renewed
+            final = test.final_status(
+                penalty, candidate, in_float64=stage.in_float64, is_newton=is_newton
+            )
+            if final is not None:
+                return Outcome(point.x, np.array(losses), final, separated=final is Status.DIVERGED)
+            rule = test.next_rule(penalty, candidate, stage.polish)
+            origin = run._replace(status=np.int32(RUNNING))  # type: ignore[arg-type]
+
+    def _gap(self, attempt: Attempt, point: Point, direction: Floats) -> Gap:
+        """Bound the gap at `point`, by whatever curvature the stage has at hand."""
+        stage, sample, start, _, model, hessian = attempt
+        curvature, penalty = point.evaluation.curvature, model.penalty
+        if isinstance(model, PreconditionedLbfgs):
+            moments = curvature if stage.renewed else _moments(sample, point.x)
+            decorrelation = model.preconditioner.decorrelation if model.preconditioner else None
+            preconditioner = self._preconditioner(moments, penalty, decorrelation)
+            each = min(sample.inverse_weights.max(), _CHEAP_PRODUCTS)
+            most = int(min(stage.steps * each, _MOST_PRODUCTS))
+            return matrix_free_gap(sample, point, preconditioner, penalty, self.test, most)
+        if hessian is None:
+            least = self.test.least_curvature(np.diagonal(curvature), penalty)
+            return gap_from_step(sample, point.x, point, direction, penalty, least)
+        step, _ = newton_step(model, hessian, point.x, point.evaluation.grad)
+        least = self.test.least_curvature(np.diagonal(hessian), penalty)
+        return gap_from_step(sample, start, point, step, penalty, least)
+
+    def _set_up(self, stage: Stage, penalty: Penalty, start: np.ndarray | None) -> Attempt:
+        """Return the attempt from `start`, or else from the classes' shares or a sample's fit."""
+        sample, design = self._sample(stage.rows), self.problem.design
+        design = design.in_float64() if stage.in_float64 else design
+        if start is None:
+            x = np.zeros(self.problem.shape)
+            x[:, -1] = sample.log_odds * design.constant
+        x = centre_over_classes(x.ravel() if start is None else start, self.outputs, penalty.l1)
+        renewing = hessian_terms if stage.dense else diagonal_terms
+        loss = PenalisedLoss(design, penalty.l2, renewing if stage.renewed else gradient_terms)
+        if stage.dense:
+            hessian = guess = None
+            if not stage.renewed:
+                steps = _SAMPLE_STEPS if start is None else 0
+                x, hessian, guess = self._fit_sample(sample, penalty, x, steps)
+            # Along a direction flatter than `floor`, steps would follow the rounding of float32.
+            is_sharp = stage.in_float64 and penalty.l2[0]
+            damping = self.test.resolution if is_sharp else self.test.floor
+            model = NewtonOrBfgs(guess, penalty, damping, self.outputs)
+            return Attempt(stage, sample, x, loss, model, hessian)
+        fixed = None
+        if not stage.renewed:
+            moments = _moments(sample, x)
+            fixed = self._preconditioner(moments, penalty, self._decorrelation(sample, penalty))
+        # The subspace correction reads the sample at every step, so that must be small.
+        is_small = not (is_whole(self.problem, stage.rows) or sample.design.on_host)
+        corrects = is_small and penalty.l1 is None and self.outputs in CORRECTED_OUTPUTS
+        objective = LossWithSubspace(loss, sample.design) if corrects else loss
+        lbfgs = PreconditionedLbfgs(fixed, penalty, self.outputs)
+        return Attempt(stage, sample, x, objective, lbfgs, None)
 
     def _sample(self, rows: int) -> Sample:
         if rows not in self.samples:
             self.samples[rows] = draw(self.problem, rows)
         return self.samples[rows]
 
-    def _set_up(self, plan: Stage, penalty: Penalty, start: np.ndarray | None) -> Attempt:
-        sample = self._sample(plan.rows)
-        if start is None:
-            x = np.zeros(self.problem.shape)
-            x[:, -1] = sample.log_odds * self.problem.design.constant
-        x = level(x.ravel() if start is None else start, self.outputs, penalty.l1)
-        if plan.renewed:
-            return self._attempt(plan, penalty, x)
-        if plan.dense:
-            steps = _SAMPLE_STEPS if start is None else 0
-            return self._attempt(plan, penalty, *self._fit_sample(sample, penalty, x, steps))
-        scales = self._scales(_moments(sample, x), penalty, self._decorrelation(sample, penalty))
-        return self._attempt(plan, penalty, x, guess=scales)
+    def _fit_sample(
+        self, sample: Sample, penalty: Penalty, x: np.ndarray, steps: int
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return a rough fit, the sample's Hessian there, and a guess at that of all the rows."""
+        sampled_nat = sample.inverse_weights.max() * self.test.unit
+        ridge = np.tile(_MISSED_CURVATURE * sample.missed, self.outputs)
+        penalty = penalty._replace(l2=penalty.l2 + ridge)
+        objective = PenalisedLoss(sample.design, penalty.l2, hessian_terms)
+        model = NewtonOrBfgs(None, penalty, self.test.floor, self.outputs)
+        # The sample's own optimum misses by about half a sampled nat for each coefficient.
+        x, hessian = fit_roughly(objective, model, x, steps, sampled_nat * self.size / 4)
+        return x, hessian, hessian + np.diag(ridge)
 
-    def _attempt(
-        self, plan: Stage, penalty: Penalty, x: np.ndarray, hessian: Any = None, guess: Any = None
-    ) -> Attempt:
-        """Return the attempt from `x`, whose model begins with the curvature `guess`."""
-        sample, design = self._sample(plan.rows), self.problem.design
-        design = design.in_float64() if plan.precise else design
-        if plan.dense:
-            model: Any = DenseModel(guess, penalty, self.goal.damping(plan, penalty), self.outputs)
-        else:
-            model = LightModel(guess, penalty, self.outputs)
-        renewing = hessian_terms if plan.dense else diagonal_terms
-        objective: Any = PenalisedLoss(
-            design, penalty.l2, renewing if plan.renewed else gradient_terms
-        )
-        if self._flattens(plan, penalty):
-            objective = flattening.Sampled(objective, sample.design)
-        return Attempt(plan, sample, x, hessian, objective, model)
-
-    def _flattens(self, plan: Stage, penalty: Penalty) -> bool:
-        """Whether a light attempt has a sample small enough to consult at every step."""
-        if plan.dense or penalty.l1 is not None or self.outputs not in flattening.OUTPUTS:
-            return False
-        return not (is_whole(self.problem, plan.rows) or self._sample(plan.rows).design.on_host)
-
-    def _scales(self, moments: Moments, penalty: Penalty, decorrelation: Any) -> Scales:
-        problem, scales = self.problem, Scales(moments, decorrelation)
+    def _preconditioner(
+        self, moments: Moments, penalty: Penalty, decorrelation: Floats | None
+    ) -> Preconditioner:
+        problem, plain = self.problem, Preconditioner(moments, decorrelation)
         wide = problem.count < problem.shape[1] and not is_sparse(problem.X)
-        return scales.for_few_rows(problem.count) if wide and penalty.l1 is None else scales
+        return plain.for_few_rows(problem.count) if wide and penalty.l1 is None else plain
 
     def _decorrelation(self, sample: Sample, penalty: Penalty) -> np.ndarray | None:
         # The correlation of the columns is all of a two-class Hessian's cost, but little of more's.
         if self.outputs == 1 or self.problem.shape[1] > min(MOST_DECORRELATED, self.problem.count):
             return None
-        spread = measure(sample)
+        spread = measure_spread(sample)
         return spread.decorrelation(sample.design, penalty.l2 * self.outputs / spread.weight)
 
-    def _fit_sample(
-        self, sample: Sample, penalty: Penalty, x: np.ndarray, steps: int
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return a rough fit, the sample's Hessian there, and a guess at that of all the rows."""
-        boost = sample.boosts.max() * self.goal.unit
-        ridge = np.tile(_MISSED_CURVATURE * sample.missed, self.outputs)
-        penalty = penalty._replace(l2=penalty.l2 + ridge)
-        objective = PenalisedLoss(sample.design, penalty.l2, hessian_terms)
-        model = DenseModel(None, penalty, self.goal.floor, self.outputs)
-        # The sample's own optimum misses by about half a sampled nat for each coefficient.
-        x, hessian = rough_fit(objective, model, x, steps, boost * self.size / 4)
-        return x, hessian, hessian + np.diag(ridge)
+    def _is_finite(self) -> bool:
+        """Whether every entry is: at zero coefficients nothing else can spoil the loss."""
+        zero = np.zeros(self.size)
+        return bool(np.isfinite(evaluate(PenalisedLoss(self.problem.design, zero), zero).value))
 
-    def _descend(self, attempt: Attempt, max_steps: int, report: OnProgress) -> Outcome:
-        """Step until little is promised, then ask for proof, and go on if there is none yet."""
-        plan, penalty, goal = attempt.plan, attempt.model.penalty, self.goal
-        aim = goal.first_aim(plan, attempt.sample.boosts.max())
-        origin: Any = attempt.anchor
-        losses: list[float] = []
-        while True:
-            stepper = _stepper(attempt.objective, attempt.model, aim)
-            run, more = drive(stepper, origin, max_steps, report)
-            losses.extend(more)
-            point, status, promise = jax.device_get((run.point, run.status, run.rule))
-            if status == Status.NOT_FINITE:
-                return Outcome(point.x, np.array(losses), Ending.NOT_FINITE)
-            proof = self._certify(attempt, point, run.method.direction)
-            spare = max_steps - int(np.asarray(run.steps))
-            if plan.renewed and spare and wild_cells.pull(goal, proof):
-                x = wild_cells.step_past(self.problem.design, penalty, goal, point.x)
-                if x is not None:
-                    origin, max_steps = x, spare - 1
-                    continue
-            pause = Pause(status, point.evaluation.value, promise, proof)
-            if ending := goal.verdict(plan, penalty, pause):
-                return Outcome(point.x, np.array(losses), ending)
-            aim = goal.next_aim(plan, penalty, pause)
-            origin = run._replace(status=np.int32(RUNNING))  # type: ignore[arg-type]
+    def _step_past_extreme_values(self, penalty: Penalty, x: np.ndarray) -> np.ndarray | None:
+        """Take long diagonal Newton steps on columns with a value such as 1e37. None if none helps.
 
-    def _certify(self, attempt: Attempt, point: Point, direction: Any) -> Certificate:
-        plan, sample, anchor, hessian, _, model = attempt
-        curvature = point.evaluation.curvature
-        if not plan.dense:
-            moments = curvature if plan.renewed else _moments(sample, point.x)
-            scales = self._scales(
-                moments, model.penalty, model.scales and model.scales.decorrelation
-            )
-            most = min(plan.steps * min(sample.boosts.max(), _CHEAP_PRODUCTS), _MOST_PRODUCTS)
-            return light_proof.prove(sample, point, scales, model.penalty, self.goal, int(most))
-        if hessian is None:
-            anchor, step, hessian = point.x, direction, curvature
-        else:
-            step, _ = newton_step(model, hessian, point.x, point.evaluation.grad)
-        least = self.goal.least_curvature(np.diagonal(hessian), model.penalty)
-        return certify(sample, anchor, point, step, model.penalty, least)
+        Such a row makes up all of its column's curvature until its margin is in the hundreds.
+        Newton's step adds 1 to that margin, and from about 70 on, what it gains is lost in the
+        rounding of the rest. So these steps need only keep the loss level and halve the curvature.
+        """
+        objective = PenalisedLoss(self.problem.design.in_float64(), penalty.l2, diagonal_terms)
+        typical_slope = self.test.weight * self.test.typical
+        typical_curvature = typical_slope * self.test.typical
+        here, passed, fading = evaluate(objective, x), None, np.True_
+        with np.errstate(all="ignore"):
+            while (extreme := fading & (here.curvature.diagonal.ravel() > typical_curvature)).any():
+                diagonal = here.curvature.diagonal.ravel()
+                slope = here.grad + penalty.lasso_slope(x)
+                # The slope falls as e to the minus margin, so this many steps leave it typical.
+                steps = np.maximum(np.log(np.abs(slope) / typical_slope) / extreme.sum(), 1)
+                step = np.where(extreme, -steps * slope / diagonal, 0)
+                x = x + centre_over_classes(step, self.outputs, penalty.l1)
+                ceiling, here = here.value * (1 + noise(objective.design)), evaluate(objective, x)
+                if not here.value <= ceiling:
+                    break
+                fading = extreme & (here.curvature.diagonal.ravel() < diagonal / 2)
+                passed = x if passed is not None or fading.any() else None
+        return passed
 
 
-def _moments(sample: Sample, x: Any) -> Moments:
+def _moments(sample: Sample, x: Floats) -> Moments:
     return evaluate(PenalisedLoss(sample.design, np.zeros_like(x), diagonal_terms), x).curvature
 
 
-def _stepper(objective: PenalisedLoss, model: Any, aim: Aim) -> Stepper:
-    method = Descent(model, Region(l1=model.penalty.l1), noise(objective.design))
-    return Stepper(objective, method, aim)
+def refuse_too_many(problem: LogisticProblem) -> None:
+    """Refuse more coefficients than an unpenalised fit can test, or than the rows determine."""
+    if (size := problem.shape[0] * problem.shape[1]) > _MOST_DENSE:
+        raise ValueError(
+            f"alpha is 0, but the model has {size:,} coefficients, and without a penalty the limit "
+            f"is {_MOST_DENSE:,}. Use alpha > 0, or fewer columns."
+        )
+    if is_underdetermined(problem):
+        raise ValueError(
+            f"alpha is 0, but the model has more coefficients ({problem.free_coefficients:,}) than "
+            f"rows ({problem.weighted_rows:,}), so the rows cannot determine them. Use alpha > 0, "
+            "or fewer columns."
+        )
+
+
+def is_underdetermined(problem: LogisticProblem) -> bool:
+    """Whether there are more free coefficients than rows: separation, unless they are redundant."""
+    # Weights count as rows, as a table of counts may be coded with redundant columns. Heavy weights
+    # add no rank, though, so they get that benefit of the doubt only while the Hessian is cheap.
+    free = problem.free_coefficients
+    counted = problem.total_weight if free**3 <= _SMALL_FLOPS else 0
+    return free > counted and free > problem.weighted_rows

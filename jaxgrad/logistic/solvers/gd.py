@@ -1,36 +1,35 @@
-"""`solver="gd"`: textbook gradient ascent, on the columns as given."""
+"""`solver="gd"`: textbook gradient descent on the objective F, on the columns as given.
 
-from typing import Any, NamedTuple
+With a rate η, and rows of total weight n, it is the proximal gradient method:
+
+    w' = soft_threshold(w - (η / n) g, (η / n) l1),
+
+where g is the gradient of all but the L1 term. With no rate, a Wolfe line search along -g starts
+from the Barzilai-Borwein step sᵀs / sᵀy, for the last step s and the change y of g over it.
+"""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgrad.logistic.objective import PenalisedLoss, Penalty, drive, noise
-from jaxgrad.logistic.plans import is_underdetermined
+from jaxgrad.logistic.objective import PenalisedLoss, Penalty, noise
 from jaxgrad.logistic.problem import LogisticProblem
-from jaxgrad.logistic.solvers.auto import AutoSolver
-from jaxgrad.logistic.solvers.outcome import Ending, OnProgress, Outcome
+from jaxgrad.logistic.solvers.auto import AutoSolver, is_underdetermined
+from jaxgrad.logistic.solvers.outcome import OnProgress, Outcome, drive
 from jaxgrad.optimize.methods.descent import Descent
 from jaxgrad.optimize.methods.gd import GradientDescent, SteepestDescent
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.status import Status
-from jaxgrad.optimize.stepper import Run, Stepper, status_if
-
-_ENDINGS = {
-    Status.CONVERGED: Ending.CONVERGED,
-    Status.MAX_STEPS: Ending.MAX_STEPS,
-    Status.STALLED: Ending.STALLED,
-    Status.DIVERGED: Ending.DIVERGED,
-    Status.NOT_FINITE: Ending.NOT_FINITE,
-}
+from jaxgrad.optimize.stepper import Method, Run, Stepper, status_if
 
 
 class SmallGradient(NamedTuple):
     """Stop when no entry of the gradient is over `tol`."""
 
-    tol: Any
+    tol: float
     region: Region
 
     def init(self, x0: Array) -> None:
@@ -42,7 +41,7 @@ class SmallGradient(NamedTuple):
         return run._replace(status=status_if(flat, Status.CONVERGED, run.status))
 
 
-def ascend(
+def descend(
     problem: LogisticProblem,
     penalty: Penalty,
     x: np.ndarray | None,
@@ -52,8 +51,8 @@ def ascend(
     report: OnProgress,
 ) -> Outcome:
     """Step by `rate` times the mean gradient, or search for each step if there is no rate."""
-    region, weight = Region(l1=penalty.l1), problem.total_weight
-    method: Any = Descent(SteepestDescent(), region, noise(problem.design))
+    region, weight = penalty.region, problem.total_weight
+    method: Method = Descent(SteepestDescent(), region, noise(problem.design))
     if rate is not None:
         method = GradientDescent(np.float64(rate / weight), region)
     x = np.zeros_like(penalty.l2) if x is None else x
@@ -61,15 +60,15 @@ def ascend(
     run, losses = drive(
         Stepper(PenalisedLoss(problem.design, penalty.l2), method, rule), x, max_steps, report
     )
-    x, status = jax.device_get((run.point.x, run.status))
-    ending = _ENDINGS[status.item()]
-    # A small gradient proves nothing on raw columns, so by default the claim is left to the proof.
-    undecided = tol is None and ending in (Ending.MAX_STEPS, Ending.STALLED)
-    provable = penalty.bounds_the_fit or not is_underdetermined(problem)
+    x, number = jax.device_get((run.point.x, run.status))
+    status = Status(number.item())
+    # A small gradient proves nothing on raw columns, so by default the duality gap decides.
+    undecided = tol is None and status in (Status.MAX_STEPS, Status.STALLED)
+    testable = penalty.bounds_the_fit or not is_underdetermined(problem)
     if (
         undecided
-        and provable
-        and AutoSolver(problem).solve(penalty, x, 0).ending is Ending.CONVERGED
+        and testable
+        and AutoSolver(problem).solve(penalty, x, 0).status is Status.CONVERGED
     ):
-        ending = Ending.CONVERGED
-    return Outcome(x, losses, ending)
+        status = Status.CONVERGED
+    return Outcome(x, losses, status)

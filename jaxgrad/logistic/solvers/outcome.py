@@ -1,31 +1,42 @@
-"""What a solver hands back to the estimator, and tells it on the way."""
+"""How a solver runs the stepper, what it tells the estimator on the way, and what it hands back."""
 
 import contextlib
-import enum
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jax import Array
 
+from jaxgrad.optimize.loops import run_compiled, run_on_host
+from jaxgrad.optimize.status import Status
+from jaxgrad.optimize.stepper import Point, Run, Stepper
 from jaxgrad.reporting import progress_bar
 
 # Told of the steps taken and the summed loss, for a progress bar.
 OnProgress = Callable[[int, float], None] | None
 
 
-class Ending(enum.Enum):
-    CONVERGED = enum.auto()
-    MAX_STEPS = enum.auto()
-    STALLED = enum.auto()
-    SEPARATED = enum.auto()
-    DIVERGED = enum.auto()
-    NOT_FINITE = enum.auto()
-
-
 class Outcome(NamedTuple):
-    x: Any
+    """The end of a fit."""
+
+    x: np.ndarray
     losses: np.ndarray  # Summed, at the start and after each step or epoch.
-    ending: Ending
+    status: Status
+    # The status is `DIVERGED` because the classes are separable, and not from an overflow.
+    separated: bool = False
+
+
+def drive(
+    stepper: Stepper, origin: np.ndarray | Run, max_steps: int, report: OnProgress = None
+) -> tuple[Run, np.ndarray]:
+    """Run in the loop that the rows allow. Return the run, and the loss at each new point."""
+    on_host = stepper.evaluate.design.on_host  # type: ignore[attr-defined]
+
+    def tell(run: Run) -> None:
+        if report:
+            report(int(run.steps), float(_loss(run.point)))
+
+    return (run_on_host if on_host else run_compiled)(stepper, origin, max_steps, _loss, tell)
 
 
 @contextlib.contextmanager
@@ -37,3 +48,7 @@ def reporter(shown: bool, unit: str, total_weight: float) -> Iterator[OnProgress
             if shown
             else None
         )
+
+
+def _loss(point: Point) -> Array:
+    return point.evaluation.aux

@@ -1,6 +1,11 @@
-"""A sample of the rows that stands for them all, and that no rare class is missing from."""
+"""A weighted sample of the rows, whose sums estimate those over them all.
 
-from typing import Any, NamedTuple
+It is drawn without regard to the rows' values, except that a rare class is oversampled. Each row's
+weight is multiplied by its inverse sampling weight: one over the share of its class that was drawn,
+which for the common classes is taken to be the share of all rows.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,22 +16,22 @@ from jaxgrad.logistic.problem import LogisticProblem
 
 # As shares of an even split: a class that has under the first is drawn again, up to the second.
 _RARE_SHARE, _RAISED_SHARE = 0.2, 0.5
-# A larger sample saves passes. One row in `_MOST_BOOST` costs well under a pass to fit.
-_ROWS_EACH, _LEAST_ROWS, _MOST_BOOST = 20, 2000, 128
+# A larger sample saves passes. One row in `_SPARSEST` costs well under a pass to fit.
+_ROWS_EACH, _LEAST_ROWS, _SPARSEST = 20, 2000, 128
 # Beyond this a sample saves no more passes, and only takes memory.
 _MOST_CELLS = 1 << 23
 
 
 class Sample(NamedTuple):
-    """Rows in float64, whose weights are multiplied by the `boosts` of their classes."""
+    """Rows in float64, whose weights are multiplied by the `inverse_weights` of their classes."""
 
     design: Design
     stands_for: int  # How many rows.
-    boosts: Any
+    inverse_weights: np.ndarray  # For each class.
     # For each column that is mostly one value, such as a dummy, the weight of a sampled row: the
     # sample may well have missed that much of its other values. 0 for the rest and the intercept.
     missed: np.ndarray
-    log_odds: Any = 0.0  # The intercepts that fit the classes' shares, where they come free.
+    log_odds: np.ndarray | float = 0.0  # The intercepts that fit the classes' shares, or 0.
 
 
 def draw(problem: LogisticProblem, size: int) -> Sample:
@@ -36,30 +41,33 @@ def draw(problem: LogisticProblem, size: int) -> Sample:
         return Sample(design, problem.count, np.ones(problem.classes), np.zeros(problem.shape[1]))
     indices = scattered(problem.count, size)
     labels = np.asarray(pick(problem.labels, indices))
-    boosts = np.full(problem.classes, problem.count / size)
+    inverse_weights = np.full(problem.classes, problem.count / size)
     even = size / problem.classes
-    for label in np.flatnonzero(np.bincount(labels, minlength=len(boosts)) < _RARE_SHARE * even):
+    drawn = np.bincount(labels, minlength=problem.classes)
+    for label in np.flatnonzero(drawn < _RARE_SHARE * even):
         members = np.flatnonzero(np.asarray(problem.labels) == label)
         chosen = members[scattered(len(members), min(len(members), int(_RAISED_SHARE * even) + 1))]
         others = labels != label
         indices = np.append(indices[others], chosen)
         labels = np.append(labels[others], np.full(len(chosen), label, labels.dtype))
-        boosts[label] = max(len(members), 1) / max(len(chosen), 1)
+        inverse_weights[label] = max(len(members), 1) / max(len(chosen), 1)
     order = np.argsort(indices, kind="stable")
     indices, labels = indices[order], labels[order]
-    weights = boosts[labels]
+    weights = inverse_weights[labels]
     if problem.weights is not None:
         weights *= np.asarray(pick(problem.weights, indices))
-    logs = np.log(np.bincount(labels, weights, len(boosts)) + problem.total_weight / problem.count)
+    totals = np.bincount(labels, weights, problem.classes)
+    logs = np.log(totals + problem.total_weight / problem.count)
     design = design._replace(rows=take(problem.X, (labels, weights), indices))
     rare = np.append((problem.probe == problem.probe[0]).all(axis=0), False)
     missed = problem.total_weight / size * rare
-    return Sample(design, problem.count, boosts, missed, (logs - logs[0])[-problem.shape[0] :])
+    log_odds = (logs - logs[0])[-problem.shape[0] :]
+    return Sample(design, problem.count, inverse_weights, missed, log_odds)
 
 
 def usual_size(problem: LogisticProblem, coefficients: int) -> int:
     """Return how many rows give a useful Hessian of this many coefficients."""
-    cheap = min(problem.count // _MOST_BOOST, _MOST_CELLS // problem.shape[1])
+    cheap = min(problem.count // _SPARSEST, _MOST_CELLS // problem.shape[1])
     return max(_ROWS_EACH * coefficients, _LEAST_ROWS, cheap)
 
 
