@@ -52,7 +52,7 @@ def finish(problem: Problem, start: Array, run: Run) -> Result:
 
     matrix = None
     if problem.plan.covariance:
-        free = region.free(x, region.steepest(x, grad))
+        free = region.free(x, region.projected_gradient(x, grad))
         matrix = implicit.covariance(objective, x, free & ~failed)
     x, value, grad = as_seen(problem, x, value, grad)
     if fixed.objective.unit is not None:

@@ -63,7 +63,7 @@ def differentiable(
 def _derivative(primals: Any, tangents: Any) -> tuple[Point, Point]:
     (objective, region), _, _, scale, known, is_root = primals
     point = differentiable(*primals)
-    x, grad = point.x, region.steepest(point.x, point.evaluation.grad)
+    x, grad = point.x, region.projected_gradient(point.x, point.evaluation.grad)
     free = region.free(x, grad)
 
     leaves = jax.tree.leaves(primals[0])
@@ -74,7 +74,7 @@ def _derivative(primals: Any, tangents: Any) -> tuple[Point, Point]:
     def at(x: Array, moving: dict[int, Array]) -> tuple[Evaluation, Array, Array]:
         objective, region = with_leaves(primals[0], moving)
         evaluation = objective.evaluate(x)
-        return evaluation, region.steepest(x, evaluation.grad), _edges(region, x)
+        return evaluation, region.projected_gradient(x, evaluation.grad), _edges(region, x)
 
     # A pinned coordinate goes where its bound goes, and the free ones answer to both.
     _, (direct, pushed, carried) = jax.jvp(functools.partial(at, x), (moving,), (rates,))

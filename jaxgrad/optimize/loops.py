@@ -19,9 +19,9 @@ from jax import Array
 from jaxgrad.data import processes
 from jaxgrad.optimize import packing
 from jaxgrad.optimize.stepper import (
-    Parts,
     Point,
     Run,
+    StepperLike,
     absorb,
     is_running,
     start,
@@ -46,7 +46,7 @@ _absorb = outermost(absorb)
 
 
 def run_compiled(
-    stepper: Parts,
+    stepper: StepperLike,
     origin: Array | np.ndarray | Run,
     max_steps: int,
     record: Record | None = None,
@@ -86,7 +86,7 @@ def join_rows(pieces: list[Any]) -> Any:
 
 
 def run_on_host(
-    stepper: Parts,
+    stepper: StepperLike,
     origin: Array | np.ndarray | Run,
     max_steps: int,
     record: Record | None = None,
@@ -115,7 +115,7 @@ def run_on_host(
 
 
 def run_traced(
-    stepper: Parts, run: Run, max_steps: Array | int, record: Record | None, rows: Any
+    stepper: StepperLike, run: Run, max_steps: Array | int, record: Record | None, rows: Any
 ) -> tuple[Run, Any]:
     """Run to the end in one loop, inside a caller's trace.
 
@@ -125,7 +125,7 @@ def run_traced(
 
 
 def _chunk(
-    stepper: Parts, run: Run, limits: Array, record: Record | None
+    stepper: StepperLike, run: Run, limits: Array, record: Record | None
 ) -> tuple[Run, Any, Array]:
     max_steps, turns = limits
     row_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(blank_rows(record, run, 1)))
@@ -146,7 +146,7 @@ _foreign_chunk = outermost(_chunk, ["record"], is_foreign=True)
 
 
 def _loop(
-    stepper: Parts,
+    stepper: StepperLike,
     run: Run,
     goes_on: Callable[[Run], Array],
     record: Record | None,

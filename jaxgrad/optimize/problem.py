@@ -18,7 +18,7 @@ from jaxgrad.optimize.methods.optax import OptaxMethod
 from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.result import Result
-from jaxgrad.optimize.stepper import Evaluation, Method
+from jaxgrad.optimize.stepper import Evaluation, Method, MethodState
 
 
 @jax.tree_util.register_static
@@ -36,7 +36,7 @@ class Plan:
 class Schedule(NamedTuple):
     """How long to run, and what to show of it."""
 
-    max_steps: Any
+    max_steps: Any  # An int, or a traced one.
     # Whether the user gave the length, and whether running all of it is the expected end.
     is_given: bool
     is_planned: bool
@@ -56,7 +56,7 @@ class Problem(NamedTuple):
     optax: OptaxMethod | None
     seed: Array | None
 
-    def evaluate(self, state: Any, count: Array) -> Evaluation:
+    def evaluate(self, state: MethodState, count: Array) -> Evaluation:
         if self.plan.batch_size:
             assert self.seed is not None
             return self.objective.evaluate_batch(

@@ -32,32 +32,32 @@ class Region(NamedTuple):
             return (x <= self.bounds[0]) | (x >= self.bounds[1])
         return jnp.zeros_like(x, bool)
 
-    def steepest(self, x: Array, grad: Array) -> Array:
+    def projected_gradient(self, x: Array, grad: Array) -> Array:
         """Return the gradient that a step can act on, which is zero at a solution."""
         if self.l1 is None:
             return -self.usable(-grad, x, grad)
         at_zero = grad - jnp.clip(grad, -self.l1, self.l1)
         return jnp.where(x == 0, at_zero, grad + self.l1 * jnp.sign(x))
 
-    def free(self, x: Array, steepest: Array) -> Array:
+    def free(self, x: Array, projected: Array) -> Array:
         """Return which coordinates are not pinned to an edge."""
-        return ~self.on_edge(x) | (steepest != 0)
+        return ~self.on_edge(x) | (projected != 0)
 
-    def usable(self, direction: Array, x: Array, steepest: Array) -> Array:
+    def usable(self, direction: Array, x: Array, projected: Array) -> Array:
         """Return `direction` without the entries that an edge at `x` blocks."""
         if self.l1 is not None:
-            blocked = self.on_edge(x) & (jnp.sign(direction) != -jnp.sign(steepest))
+            blocked = self.on_edge(x) & (jnp.sign(direction) != -jnp.sign(projected))
         elif self.bounds is not None:
             blocked = jnp.where(direction < 0, x <= self.bounds[0], x >= self.bounds[1])
         else:
             return direction
         return jnp.where(blocked, 0, direction)
 
-    def confine(self, target: Array, x: Array, steepest: Array) -> Array:
+    def confine(self, target: Array, x: Array, projected: Array) -> Array:
         """Return the nearest place to `target` that a step from `x` may reach."""
         if self.l1 is None:
             return self.clip(target)
-        return jnp.where((target * orthant(x, steepest) > 0) | (self.l1 == 0), target, 0)
+        return jnp.where((target * orthant(x, projected) > 0) | (self.l1 == 0), target, 0)
 
     def proximal(self, target: Array, rate: Array) -> Array:
         """Return where a gradient step to `target` at this rate ends."""
@@ -70,6 +70,6 @@ class Region(NamedTuple):
         return x if self.bounds is None else jnp.clip(x, *self.bounds)
 
 
-def orthant(x: Array, steepest: Array) -> Array:
+def orthant(x: Array, projected: Array) -> Array:
     """Return the sign that each coordinate keeps, or takes on leaving zero, under an L1 penalty."""
-    return jnp.where(x == 0, -jnp.sign(steepest), jnp.sign(x))
+    return jnp.where(x == 0, -jnp.sign(projected), jnp.sign(x))

@@ -105,7 +105,7 @@ def _solve_each(starts: Any, problem: Problem, max_steps: Any, schedule: Schedul
 
 @functools.partial(jitted, static=("record", "length"))
 def _solve_traced(
-    problem: Problem, x0: Array, run: Run, max_steps: Array, record: Any, length: int
+    problem: Problem, x0: Array, run: Run, max_steps: Array, record: Record | None, length: int
 ) -> tuple[Result, Run, Any]:
     fixed, run = jax.lax.stop_gradient((problem, run))
     run, rows = run_in_trace(fixed, run, max_steps, record, length)

@@ -106,7 +106,7 @@ class Stepper(NamedTuple):
     rule: StopRule
 
 
-class Parts(Protocol):
+class StepperLike(Protocol):
     """A `Stepper`, or any pytree that can be read like one."""
 
     @property
@@ -119,7 +119,7 @@ class Parts(Protocol):
     def rule(self) -> StopRule: ...
 
 
-def start(stepper: Parts, x0: Array) -> Run:
+def start(stepper: StepperLike, x0: Array) -> Run:
     """Return a run that has yet to evaluate `x0`."""
     # Through a new function, as JAX keeps each trace for as long as the function it was given.
     shapes = jax.eval_shape(lambda: _evaluate(stepper, stepper.method.init(x0), jnp.int32(0)))
@@ -134,7 +134,7 @@ def start_like(method: Method, rule: StopRule, x0: Array, evaluation: Evaluation
     return Run(point, method.init(x0), rule.init(x0), zero, zero, jnp.int32(RUNNING))
 
 
-def turn(stepper: Parts, run: Run) -> Run:
+def turn(stepper: StepperLike, run: Run) -> Run:
     """Make one evaluation, and act on it."""
     evaluation = _evaluate(stepper, run.method, run.evaluations)
     return absorb(stepper.method, stepper.rule, run, evaluation)
@@ -183,5 +183,5 @@ def select(condition: Array, chosen: Any, otherwise: Any) -> Any:
 
 # Jitted only so that `start` and `turn` share one trace of the objective.
 @functools.partial(jitted, inline=True)
-def _evaluate(stepper: Parts, state: Any, count: Array) -> Evaluation:
+def _evaluate(stepper: StepperLike, state: Any, count: Array) -> Evaluation:
     return stepper.evaluate(state, count)

@@ -36,7 +36,7 @@ class SmallGradient(NamedTuple):
         return None
 
     def check(self, before: Run, run: Run) -> Run:
-        grad = self.region.steepest(run.point.x, run.point.evaluation.grad)
+        grad = self.region.projected_gradient(run.point.x, run.point.evaluation.grad)
         flat = jnp.abs(grad).max() < self.tol
         return run._replace(status=status_if(flat, Status.CONVERGED, run.status))
 

@@ -101,7 +101,7 @@ def fit_roughly(
 
 @outermost
 def _newton_step(model: NewtonOrBfgs, x: Array, grad: Array) -> Array:
-    pseudo_grad = model.penalty.region.steepest(x, grad)
+    pseudo_grad = model.penalty.region.projected_gradient(x, grad)
     step = model.step(model.init(x), x, pseudo_grad)  # type: ignore[arg-type]
     return jnp.append(step, -pseudo_grad @ step)
 

@@ -173,7 +173,7 @@ def history_of_fit(problem: LogisticProblem) -> SgdHistory:
 
 
 def _largest_slope(penalty: Penalty, x: Floats, grad: Floats) -> float:
-    return np.abs(penalty.region.steepest(x, grad)).max()  # type: ignore[arg-type]
+    return np.abs(penalty.region.projected_gradient(x, grad)).max()  # type: ignore[arg-type]
 
 
 def _default_batch(count: int) -> int:
@@ -311,7 +311,7 @@ def _precondition(
     penalty: Penalty, scaling: tuple[Preconditioner, Array], x: Array, loss_grad: Array
 ) -> tuple[Array, Array]:
     preconditioner, ridge = scaling
-    grad = penalty.region.steepest(x, loss_grad + penalty.l2 * x)
+    grad = penalty.region.projected_gradient(x, loss_grad + penalty.l2 * x)
     return grad, preconditioner.solve(ridge, grad)
 
 

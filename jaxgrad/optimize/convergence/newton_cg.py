@@ -68,7 +68,7 @@ def begin(
     region: Region, point: Point, scale: Array, most: Array, is_final: Array
 ) -> NewtonCgState:
     """Return the state before the first of at `most` probes."""
-    grad = region.steepest(point.x, point.evaluation.grad)
+    grad = region.projected_gradient(point.x, point.evaluation.grad)
     unit = largest(scale * grad)
     down, step = -scale * grad / unit, jnp.zeros_like(scale)
     zero = jnp.zeros_like(unit)
@@ -82,13 +82,13 @@ def begin(
 def place(region: Region, point: Point, state: NewtonCgState) -> Array:
     """Return the next probe, which lies one tolerance from `point`."""
     offset = tolerance(point.x) * state.scale * (state.direction / largest(state.direction))
-    grad = region.steepest(point.x, point.evaluation.grad)
+    grad = region.projected_gradient(point.x, point.evaluation.grad)
     return region.confine(point.x + jnp.where(jnp.isfinite(offset), offset, 0), point.x, grad)
 
 
 def advance(region: Region, point: Point, state: NewtonCgState, probe: Point) -> NewtonCgState:
     """Take in one probe."""
-    scale, grad = state.scale, region.steepest(point.x, point.evaluation.grad)
+    scale, grad = state.scale, region.projected_gradient(point.x, point.evaluation.grad)
     change = jnp.where(region.free(point.x, grad), probe.evaluation.grad - point.evaluation.grad, 0)
     # The offset that rounding and edges left, which may not be the one that was asked for.
     offset = jnp.where(scale > 0, (probe.x - point.x) / scale, 0)

@@ -37,7 +37,7 @@ def root_status(problem: Problem, run: Run, scale: Array, slack: float) -> Array
         exists &= 2 * dot(curvature[1], curvature[1]) >= value
     rounded = zero.all() | (exists & (sizes <= rounding(sensitivity)).all())
     # What is left must also be removable by one move for all the equations.
-    steepness = dot(jnp.abs(problem.region.steepest(x, grad)), scale)
+    steepness = dot(jnp.abs(problem.region.projected_gradient(x, grad)), scale)
     near = (sizes <= slack * sensitivity).all() & (value <= slack * steepness)
     is_root = rounded | (exists & near)
     if problem.tolerances.target is not None:
@@ -55,8 +55,8 @@ def has_underflowed(problem: Problem, point: Point, scale: Array) -> Array:
     """Whether the run ended only because the residuals are too small to be squared."""
     x, info = point.x, jnp.finfo(point.x.dtype)
     size, slopes = problem.objective.gauge(x)
-    slopes, least = jnp.abs(problem.region.steepest(x, slopes)), info.tiny / info.eps
-    is_flat = largest(problem.region.steepest(x, point.evaluation.grad)) == 0
+    slopes, least = jnp.abs(problem.region.projected_gradient(x, slopes)), info.tiny / info.eps
+    is_flat = largest(problem.region.projected_gradient(x, point.evaluation.grad)) == 0
     lost = (is_flat & (size * largest(slopes) < least)) | (size * size < info.tiny)
     unit = problem.objective.unit
     if unit is not None and not problem.plan.seeks_root:
@@ -76,7 +76,7 @@ def _leads_to_zero(problem: Problem, x: Array, left: Array, blur: Array, scale: 
         return dot(weights, problem.objective.residuals(problem.region.clip(x))[0])
 
     start, grad = height(x)
-    down = -scale * problem.region.steepest(x, grad)
+    down = -scale * problem.region.projected_gradient(x, grad)
     down = scale * (down / largest(down))
     step = -start / dot(grad, down) * down
     step = jnp.where(jnp.isfinite(step), step, 0)

@@ -105,7 +105,7 @@ class Stopping(NamedTuple):
 
     def check(self, before: Run, run: Run) -> Run:
         x, value = run.point.x, run.point.evaluation.value
-        grad = self.region.steepest(x, run.point.evaluation.grad)
+        grad = self.region.projected_gradient(x, run.point.evaluation.grad)
         stopping = run.rule._replace(
             first_value=jnp.where(before.evaluations == 0, value, run.rule.first_value),
         )
@@ -150,7 +150,9 @@ class Stopping(NamedTuple):
     def is_level(self, point: Point) -> Array:
         """Whether `point` meets `tol`."""
         tol = 0 if self.tolerances.tol is None else self.tolerances.tol
-        return (largest(self.region.steepest(point.x, point.evaluation.grad)) <= tol) & (tol > 0)
+        return (largest(self.region.projected_gradient(point.x, point.evaluation.grad)) <= tol) & (
+            tol > 0
+        )
 
     def _is_met(self, before: Run, run: Run) -> Array:
         _, step_tol, target = self.tolerances
@@ -160,7 +162,7 @@ class Stopping(NamedTuple):
             is_short = largest(x - before.point.x) <= step_tol
             if hasattr(state, "is_slowing"):
                 # A schedule makes short steps anywhere, so the next one is judged too.
-                is_flat = largest(self.region.steepest(x, run.point.evaluation.grad)) == 0
+                is_flat = largest(self.region.projected_gradient(x, run.point.evaluation.grad)) == 0
                 is_short &= (largest(state.trial - x) <= step_tol) & (state.is_slowing | is_flat)
             met |= state.accepted & (before.evaluations > 0) & is_short
         if target is not None:

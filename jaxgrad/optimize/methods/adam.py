@@ -8,11 +8,14 @@ entry by entry. v and the displacement u, a sum of past moves, forget at the rat
 β = 1 / (100 + k / 20). The second term of η is jaxgrad's own: it lets a distant optimum be reached.
 """
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
+
+if TYPE_CHECKING:
+    import optax
 
 # The default rate of minibatch runs starts here and falls as a power of the steps taken, so it
 # needs no horizon. A higher or a longer start leaves more noise.
@@ -41,7 +44,7 @@ class _AdamState(NamedTuple):
     travel: Array  # The sum of the moves, with older ones fading.
 
 
-def decaying_adam(rate: Array | None) -> Any:
+def decaying_adam(rate: Array | None) -> "optax.GradientTransformation":
     """Return the default optimiser for minibatches: Adam, at a rate that decays from `rate`.
 
     The decaying rates have a small sum, which is as far as Adam can go. So unless `rate` is given,

@@ -83,7 +83,7 @@ class Descent(NamedTuple):
         accepted = stepped | first
 
         point = select(accepted, trial, here)
-        grad = self.region.steepest(point.x, point.evaluation.grad)
+        grad = self.region.projected_gradient(point.x, point.evaluation.grad)
         free = self.region.free(point.x, grad)
         step = jnp.where(stepped, trial.x - here.x, 0)
         # A coordinate that stayed on an edge is no part of the curvature that the step saw.
@@ -99,7 +99,7 @@ class Descent(NamedTuple):
     def restart(self, state: DescentState, here: Point, step: Array, scale: Array) -> DescentState:
         """LineSearch along `step`, with a model that knows only the `scale` of each coordinate."""
         direction, search = self._aim(here, step)
-        grad = self.region.steepest(here.x, here.evaluation.grad)
+        grad = self.region.projected_gradient(here.x, here.evaluation.grad)
         return state._replace(
             trial=self.region.confine(here.x + direction, here.x, grad),
             direction=direction,
@@ -116,11 +116,11 @@ class Descent(NamedTuple):
         if self.region.bounds is None:
             return evaluation
         grad = evaluation.grad
-        held = jnp.isinf(grad) & (self.region.steepest(x, grad) == 0)
+        held = jnp.isinf(grad) & (self.region.projected_gradient(x, grad) == 0)
         return evaluation._replace(grad=jnp.where(held, 0, grad))
 
     def _aim(self, point: Point, direction: Array) -> tuple[Array, line_search.LineSearch]:
-        grad = self.region.steepest(point.x, point.evaluation.grad)
+        grad = self.region.projected_gradient(point.x, point.evaluation.grad)
         wanted = self.region.free(point.x, grad) & jnp.isfinite(direction)
         direction = self.region.usable(jnp.where(wanted, direction, 0), point.x, grad)
         value = self.region.penalised(point.x, point.evaluation.value)
@@ -132,7 +132,7 @@ class Descent(NamedTuple):
         region = self.region
         value0 = region.penalised(here.x, here.evaluation.value)
         value = region.penalised(trial.x, trial.evaluation.value)
-        grad0 = region.steepest(here.x, here.evaluation.grad)
+        grad0 = region.projected_gradient(here.x, here.evaluation.grad)
         # The penalty's share of the gradient is the same over the whole step.
         grad = trial.evaluation.grad + (0 if region.l1 is None else grad0 - here.evaluation.grad)
         # A path that an edge has bent is judged along its chord.

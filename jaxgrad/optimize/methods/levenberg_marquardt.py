@@ -105,7 +105,9 @@ class LevenbergMarquardt(NamedTuple):
 
     def _step(self, point: Point, diagonal: Array) -> Array:
         triangle, target = point.evaluation.curvature
-        free = self.region.free(point.x, self.region.steepest(point.x, point.evaluation.grad))
+        free = self.region.free(
+            point.x, self.region.projected_gradient(point.x, point.evaluation.grad)
+        )
         columns = jnp.hstack([jnp.where(free[:, None], triangle.T, 0), jnp.diag(diagonal)])
         triangle, target = triangulate(columns, jnp.concatenate([target, jnp.zeros_like(target)]))
         return back_substitute(triangle, -target)
