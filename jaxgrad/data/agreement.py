@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxgrad.data import processes
 from jaxgrad.data.pieces import as_pieces
-from jaxgrad.data.tables import is_sparse
+from jaxgrad.data.validation import is_sparse
 from jaxgrad.runtime import backend
 
 

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from jaxgrad.data import frames
-from jaxgrad.data.checks import check_finite
 from jaxgrad.data.columns import MISSING, Text, has_names, is_frame, open_frame
 from jaxgrad.data.levels import advise
-from jaxgrad.data.tables import as_matrix, is_sparse
 from jaxgrad.data.totals import Ending
+from jaxgrad.data.validation import as_matrix, check_finite, is_sparse
 
 # A column with this many levels is checked before the end, lest an identifier fill the memory.
 _MANY_LEVELS = 1 << 19

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxgrad.data.arrow import plain_series, plain_table
-from jaxgrad.data.tables import as_table, unwrapped
+from jaxgrad.data.validation import as_table, unwrapped
 
 MISSING = ""  # How an empty or blank cell of text is spelled.
 

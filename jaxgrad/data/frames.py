@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 import numpy as np
 
-from jaxgrad.data.checks import check_finite, describe_rows
 from jaxgrad.data.columns import (
     Column,
     Text,
@@ -32,6 +31,7 @@ from jaxgrad.data.levels import (
 )
 from jaxgrad.data.one_hot import Order, build_dense, build_sparse
 from jaxgrad.data.totals import Ending, refuse_totals
+from jaxgrad.data.validation import check_finite, describe_rows
 from jaxgrad.reporting import warn
 
 if TYPE_CHECKING:

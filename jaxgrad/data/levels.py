@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxgrad.data.checks import describe_rows
 from jaxgrad.data.columns import MISSING, Column, Text, as_text, narrow
+from jaxgrad.data.validation import describe_rows
 from jaxgrad.reporting import warn
 
 Levels = dict[str, int]  # Each level and its place among them.

@@ -12,7 +12,7 @@ from jaxgrad.data.padding import padded, power_of_two
 from jaxgrad.data.picking import pick
 from jaxgrad.data.rows import Part
 from jaxgrad.data.sparse import SparseChunk
-from jaxgrad.data.tables import is_sparse
+from jaxgrad.data.validation import is_sparse
 from jaxgrad.runtime import backend
 from jaxgrad.runtime.programs import jitted
 from jaxgrad.runtime.threads import ahead

@@ -11,10 +11,8 @@ from jaxgrad.data import frames, processes
 from jaxgrad.data.census import Census, merged
 from jaxgrad.data.columns import is_frame, spell_ends
 from jaxgrad.data.pieces import Piece, Pieces
-from jaxgrad.data.spool import collected
-from jaxgrad.data.stream import Stream
-from jaxgrad.data.tables import is_sparse, tidied
-from jaxgrad.data.vectors import row_weights
+from jaxgrad.data.stream import Stream, collected
+from jaxgrad.data.validation import is_sparse, row_weights, tidied
 from jaxgrad.logistic import inputs, labels
 from jaxgrad.runtime import backend
 

@@ -11,10 +11,8 @@ from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.validation import check_is_fitted
 
 from jaxgrad.data import processes
-from jaxgrad.data.checks import check_count, check_number
 from jaxgrad.data.frames import spread_columns
-from jaxgrad.data.masks import refuse_masked
-from jaxgrad.data.tables import on_host_if_cpu, tidied
+from jaxgrad.data.validation import check_count, check_number, on_host_if_cpu, refuse_masked, tidied
 from jaxgrad.logistic import inputs, labels, prediction, shares
 from jaxgrad.logistic.problem import LogisticProblem, check_memory, prepare
 from jaxgrad.logistic.solvers.outcome import Outcome

@@ -11,9 +11,8 @@ from sklearn.utils.metadata_routing import get_routing_for_object
 
 from jaxgrad.data.agreement import refuse_differences
 from jaxgrad.data.arrow import plain_series
-from jaxgrad.data.checks import check_count, check_number
-from jaxgrad.data.masks import refuse_masked
 from jaxgrad.data.meshes import in_float64
+from jaxgrad.data.validation import check_count, check_number, refuse_masked
 from jaxgrad.logistic import inputs
 from jaxgrad.logistic.classifier import Classifier
 from jaxgrad.logistic.likelihood import Terms, gradient_terms

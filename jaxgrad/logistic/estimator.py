@@ -8,9 +8,8 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from jaxgrad.data import processes
-from jaxgrad.data.checks import check_choice, check_count, check_number
-from jaxgrad.data.masks import refuse_masked
 from jaxgrad.data.meshes import in_float64
+from jaxgrad.data.validation import check_choice, check_count, check_number, refuse_masked
 from jaxgrad.logistic import batches, inputs
 from jaxgrad.logistic.classifier import Classifier, Training
 from jaxgrad.logistic.inference import Summary, summarise

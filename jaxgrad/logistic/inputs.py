@@ -5,11 +5,9 @@ from typing import Any, NoReturn
 
 from jaxgrad.data import frames, processes
 from jaxgrad.data.census import Census, merged
-from jaxgrad.data.checks import check_finite
 from jaxgrad.data.columns import is_frame
 from jaxgrad.data.pieces import Pieces, as_pieces
-from jaxgrad.data.tables import as_matrix
-from jaxgrad.data.vectors import row_weights
+from jaxgrad.data.validation import as_matrix, check_finite, row_weights
 
 
 def learn_matrix(X: Any, sample_weight: Any = None, *, baseline: bool) -> tuple[Any, Any]:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxgrad.data.columns import is_category
 from jaxgrad.data.levels import find_twins
 from jaxgrad.data.picking import pick, scattered
-from jaxgrad.data.vectors import are_numbers, as_vector, refuse_missing
+from jaxgrad.data.validation import are_numbers, as_vector, refuse_missing
 from jaxgrad.reporting import warn
 
 # Classes are first looked for in this many rows: sorting every label would cost more than a pass.

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxgrad.data.blocks import block_rows
-from jaxgrad.data.tables import is_sparse
+from jaxgrad.data.validation import is_sparse
 from jaxgrad.logistic.likelihood import Floats
 from jaxgrad.runtime.placement import host_or_device
 from jaxgrad.runtime.programs import jitted

@@ -8,7 +8,7 @@ import numpy as np
 from jaxgrad.data.picking import pick, scattered
 from jaxgrad.data.pieces import Pieces
 from jaxgrad.data.rows import lay_out, with_extras
-from jaxgrad.data.tables import is_sparse
+from jaxgrad.data.validation import is_sparse
 from jaxgrad.logistic.likelihood import Floats
 from jaxgrad.logistic.objective import Penalty
 from jaxgrad.logistic.passes import Design

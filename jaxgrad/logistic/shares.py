@@ -13,7 +13,7 @@ from jaxgrad.data import processes
 from jaxgrad.data.agreement import have_same_rows, refuse_differences
 from jaxgrad.data.meshes import is_spread, on_host, shards_of
 from jaxgrad.data.pieces import Pieces, as_pieces
-from jaxgrad.data.vectors import row_weights
+from jaxgrad.data.validation import row_weights
 from jaxgrad.logistic import labels
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgrad.data.vectors import are_numbers, row_weights
+from jaxgrad.data.validation import are_numbers, row_weights
 
 
 def weigh(

@@ -7,7 +7,6 @@ import jax
 import numpy as np
 
 from jaxgrad.data.arrow import plain_series
-from jaxgrad.data.checks import check_finite
 from jaxgrad.data.columns import (
     MISSING,
     Column,
@@ -20,7 +19,7 @@ from jaxgrad.data.columns import (
     speaking_of,
 )
 from jaxgrad.data.levels import advise, find_misspelled, parse_numbers
-from jaxgrad.data.tables import as_table
+from jaxgrad.data.validation import as_table, check_finite
 from jaxgrad.metrics.containers import Taken, float_type, frame_like, like, precision_of
 from jaxgrad.metrics.space import Data, check_shape
 

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad.data.arrow import plain_series
-from jaxgrad.data.checks import check_finite
 from jaxgrad.data.columns import is_frame, is_pandas, native
-from jaxgrad.data.tables import as_table, column_names
+from jaxgrad.data.validation import as_table, check_finite, column_names
 from jaxgrad.metrics.space import Data
 
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)

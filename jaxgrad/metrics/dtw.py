@@ -28,9 +28,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgrad.data.checks import check_count, describe_rows
 from jaxgrad.data.padding import power_of_two, round_up
-from jaxgrad.data.tables import as_table
+from jaxgrad.data.validation import as_table, check_count, describe_rows
 from jaxgrad.metrics.containers import float_type, precision_of, read_numbers
 from jaxgrad.metrics.space import MOST_BYTES, Data, Geometry, check_size
 from jaxgrad.runtime import backend

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from jaxgrad.data.tables import Table
+from jaxgrad.data.validation import Table
 
 # No one table that a shift builds may be larger. It is fixed, so a call that works is portable.
 MOST_BYTES = 4 << 30

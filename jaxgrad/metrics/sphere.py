@@ -16,8 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgrad.data.checks import describe_rows
-from jaxgrad.data.tables import Table
+from jaxgrad.data.validation import Table, describe_rows
 from jaxgrad.metrics.containers import read_numbers
 from jaxgrad.metrics.space import Data
 

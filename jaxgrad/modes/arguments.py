@@ -5,10 +5,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxgrad.data.checks import check_choice, check_count, check_number
-from jaxgrad.data.masks import refuse_masked
-from jaxgrad.data.tables import column_names
-from jaxgrad.data.vectors import row_weights
+from jaxgrad.data.validation import (
+    check_choice,
+    check_count,
+    check_number,
+    column_names,
+    refuse_masked,
+    row_weights,
+)
 from jaxgrad.modes.kernels import Profile
 from jaxgrad.runtime.capture import capture
 

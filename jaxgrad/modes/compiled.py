@@ -17,7 +17,7 @@ from jax import Array
 
 from jaxgrad.data.padding import padded, power_of_two, round_up
 from jaxgrad.data.picking import pick
-from jaxgrad.data.tables import Table
+from jaxgrad.data.validation import Table
 from jaxgrad.metrics.euclidean import Position
 from jaxgrad.metrics.sphere import Sphere, along_sphere
 from jaxgrad.modes import loop

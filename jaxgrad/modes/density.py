@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
-from jaxgrad.data.tables import Table
+from jaxgrad.data.validation import Table
 from jaxgrad.metrics.euclidean import scale_exponent
 from jaxgrad.metrics.space import check_magnitude
 from jaxgrad.modes import kernels

@@ -10,8 +10,8 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClusterMixin, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxgrad.data.checks import check_count
 from jaxgrad.data.columns import is_pandas, native
+from jaxgrad.data.validation import check_count
 from jaxgrad.metrics.choice import MetricLike, open_space
 from jaxgrad.metrics.dtw import DTW
 from jaxgrad.metrics.space import Data, check_shape

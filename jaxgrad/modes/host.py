@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxgrad.data.tables import Table
+from jaxgrad.data.validation import Table
 from jaxgrad.metrics.space import Geometry
 from jaxgrad.modes import loop
 from jaxgrad.modes.arguments import Options

@@ -25,7 +25,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxgrad.data.meshes import without_mesh
-from jaxgrad.data.tables import Table
+from jaxgrad.data.validation import Table
 from jaxgrad.metrics.choice import MetricLike, open_space
 from jaxgrad.metrics.euclidean import Euclidean
 from jaxgrad.metrics.space import Data, PairwiseSpace, Space, check_shape

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad.data.agreement import refuse_differences
-from jaxgrad.data.checks import check_count, check_number
 from jaxgrad.data.minibatches import steps_per_epoch
+from jaxgrad.data.validation import check_count, check_number
 from jaxgrad.optimize.convergence.stopping import Tolerances
 from jaxgrad.optimize.methods.adam import decaying_adam
 from jaxgrad.optimize.methods.optax import optax_method

@@ -16,7 +16,7 @@ from jaxgrad.data.columns import (
     speaking_of,
 )
 from jaxgrad.data.picking import scattered
-from jaxgrad.data.tables import column_names
+from jaxgrad.data.validation import column_names
 from jaxgrad.optimize.result import Result, Trace
 
 # More marks than this hide one another, and only make the picture slow.

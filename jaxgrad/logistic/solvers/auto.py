@@ -18,7 +18,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxgrad.data.tables import is_sparse
+from jaxgrad.data.validation import is_sparse
 from jaxgrad.logistic.likelihood import Floats, diagonal_terms, gradient_terms, hessian_terms
 from jaxgrad.logistic.objective import (
     Moments,

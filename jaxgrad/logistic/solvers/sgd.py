@@ -28,7 +28,7 @@ from jaxgrad.data.minibatches import steps_per_epoch
 from jaxgrad.data.padding import power_of_two
 from jaxgrad.data.rows import Part
 from jaxgrad.data.shuffling import shuffled_slabs
-from jaxgrad.data.tables import is_sparse
+from jaxgrad.data.validation import is_sparse
 from jaxgrad.logistic.likelihood import Floats, Terms, gradient_terms, log_probabilities, logits
 from jaxgrad.logistic.objective import PenalisedLoss, Penalty, evaluate
 from jaxgrad.logistic.passes import Design

@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from jaxgrad.data.blocks import accumulate
 from jaxgrad.data.padding import power_of_two
-from jaxgrad.data.tables import Table
+from jaxgrad.data.validation import Table
 from jaxgrad.metrics.euclidean import Position, mean_offset
 from jaxgrad.modes.kernels import Kernel
 from jaxgrad.modes.search.lanes import WIDTH

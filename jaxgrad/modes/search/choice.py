@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxgrad.data.padding import padded, power_of_two, round_up
-from jaxgrad.data.tables import Table
+from jaxgrad.data.validation import Table
 from jaxgrad.metrics.euclidean import FAR, Position
 from jaxgrad.metrics.space import COMPILED_TREE_COLUMNS
 from jaxgrad.modes.kernels import (

@@ -22,7 +22,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgrad.data.padding import round_up
-from jaxgrad.data.tables import Table
+from jaxgrad.data.validation import Table
 from jaxgrad.metrics.euclidean import FAR, Position, mean_offset, squared_length
 from jaxgrad.modes.kernels import Kernel
 from jaxgrad.modes.search.lanes import WIDTH, Lanes, SimdLanes

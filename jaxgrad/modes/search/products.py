@@ -21,7 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgrad.data.tables import Table
+from jaxgrad.data.validation import Table
 from jaxgrad.metrics.euclidean import FAR, Position, mean_offset
 from jaxgrad.modes.kernels import Kernel
 from jaxgrad.modes.search.brute_force import (
