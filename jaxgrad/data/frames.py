@@ -1,236 +1,340 @@
-"""Code a data frame as a matrix: numbers as they are, text and categories one-hot."""
+"""Read the columns of a data frame, whichever library made it, as numbers or as text."""
 
-from __future__ import annotations
-
-import functools
-from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
+import datetime
+import numbers
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from decimal import Decimal
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from jaxgrad.data.columns import (
-    Column,
-    Text,
-    fits_float32,
-    has_names,
-    is_missing,
-    is_pandas,
-    open_frame,
-    read_columns,
-    read_values,
-)
-from jaxgrad.data.levels import (
-    Levels,
-    advise,
-    find_fault,
-    is_padded,
-    learn_levels,
-    match_levels,
-    name_level,
-    parse_numbers,
-)
-from jaxgrad.data.one_hot import Order, build_dense, build_sparse
-from jaxgrad.data.totals import Ending, refuse_totals
-from jaxgrad.data.validation import check_finite, describe_rows
-from jaxgrad.reporting import warn
+from jaxgrad.data.arrow import plain_series, plain_table, takeable
+from jaxgrad.data.text import MISSING, Count, parse_numbers
+from jaxgrad.data.validation import as_table, unwrapped
 
-if TYPE_CHECKING:
-    from scipy.sparse import csr_array
+# An open frame: that of pandas, or any other as narwhals wraps it. Neither is imported until met.
+Frame: TypeAlias = Any
 
-# A matrix is sparse when it is wider than both of these: below them, dense maths is faster.
-_DENSE_WIDTH = 64
-_DENSE_WIDTH_PER_COLUMN = 10
-_LISTED_NAMES = 5
+# Up to this many rows, plain Python reads a column sooner than the frame's library can start to.
+_FEW_ROWS = 64
+# Nearly always, every value of a column first appears among this many rows.
+_HEAD_ROWS = 4096
 
 
-class Coding(TypedDict):
-    """How a frame becomes a matrix. Fitted models pickle it, so it holds plain values only."""
+class Text(NamedTuple):
+    """A column of text or categories, in which row `i` holds `values[codes[i]]`."""
 
-    labels: list[str]
-    levels: dict[str, Levels]  # Of the text and category columns, by label.
-    baseline: bool  # Each column's first level gets no column of the matrix.
-    unnamed: NotRequired[bool]  # Present if no label was text, so that columns go by position.
+    values: list[str]  # Distinct, each in some row, and with any stray spaces.
+    codes: np.ndarray
+    category: bool = False  # Declared as categories by the user.
+    declared: Iterable[object] | None = None  # All the categories, if they have their own order.
+    boolean: bool = False  # The values spell booleans.
 
+    def order(self) -> list[str] | None:
+        """Return the declared categories, as the values spell them."""
+        return None if self.declared is None else [spell(each) for each in self.declared]
 
-def learn_and_encode(
-    X: Any, *, baseline: bool, weigh: Callable[[int], Any]
-) -> tuple[np.ndarray | csr_array, Coding]:
-    """Return the matrix of a frame to fit, and the coding that `encode` needs for later ones.
+    def firsts(self) -> np.ndarray:
+        """Return the first row that holds each value."""
+        firsts = np.full(len(self.values), len(self.codes))
+        for codes in self.codes[:_HEAD_ROWS], self.codes:
+            np.minimum.at(firsts, codes, np.arange(len(codes)))
+            if firsts.max() < len(self.codes):
+                break
+        return firsts
 
-    A frame that already stores a float matrix gives that matrix, which may hold NaN.
-    `weigh(count)` gives the rows' weights, if any: a level that has none cannot be a baseline.
-    """
-    frame, labels = open_frame(X)
-    stored = _stored_matrix(frame)
-    columns = columns_to_fit(frame, labels) if stored is None else list(stored.T)
-    named = list(zip(labels, columns, strict=True))
-    has_text = any(isinstance(column, Text) for column in columns)
-    weights = weigh(len(frame)) if baseline and has_text else None
-    texts = {label: (column, weights) for label, column in named if isinstance(column, Text)}
-    endings = ((label, Ending.of(each)) for label, each in named if not isinstance(each, Text))
-    coding = learn_coding(
-        labels, texts, endings, len(frame), baseline=baseline, named=has_names(frame)
-    )
-    return _assemble(columns, coding, "C") if stored is None else stored, coding
-
-
-def learn_coding(
-    labels: list[str],
-    texts: Mapping[str, tuple[Text, np.ndarray | None]],
-    endings: Iterable[tuple[str, Ending]],
-    rows: int,
-    *,
-    baseline: bool,
-    named: bool,
-) -> Coding:
-    """Return the coding of text columns with their rows' weights, beside numbers that end so."""
-    refuse_faults({label: column for label, (column, _) in texts.items()})
-    refuse_totals(endings, rows)
-    levels = {label: learn_levels(*weighed) for label, weighed in texts.items()}
-    coding = Coding(labels=labels, levels=levels, baseline=baseline)
-    if not named:
-        coding["unnamed"] = True
-    return coding
+    def counts(self, weights: np.ndarray | None = None) -> dict[str, Count]:
+        """Return the rows that hold each value."""
+        rows = np.bincount(self.codes)
+        totals = rows if weights is None else np.bincount(self.codes, weights)
+        counts = zip(rows.tolist(), self.firsts().tolist(), totals.tolist(), strict=True)
+        return dict(zip(self.values, counts, strict=True))
 
 
-def columns_to_fit(frame: Any, labels: list[str]) -> list[Column]:
-    """Return the columns of an open frame, with numbers that spaces made into text restored."""
-    return [
-        parse_numbers(column) if isinstance(column, Text) and is_padded(column) else column
-        for column in read_columns(frame, labels)
-    ]
+Column = np.ndarray | Text
 
 
-def refuse_faults(texts: dict[str, Text]) -> None:
-    """Refuse the text columns that should not be taken as levels."""
-    if faults := [fault for item in texts.items() if (fault := find_fault(*item))]:
-        raise ValueError("\n".join(faults))
+def is_pandas(frame: object) -> bool:
+    """Tell whether `frame` has the interface of pandas."""
+    return hasattr(type(frame), "iloc")
 
 
-def coded_type(numbers: Iterable[np.ndarray]) -> np.dtype:
-    """Return the type of the matrix of a frame with these numeric columns."""
-    exact = all(v.dtype != np.float64 and fits_float32(v) for v in numbers)
+def by_position(frame: Frame) -> Any:
+    """Return what indexes an open frame, or an array, by the numbers of its rows and columns."""
+    return frame.iloc if is_pandas(frame) else frame
+
+
+def native(X: Any) -> Any:
+    """Return a frame as its own library's plain object, and all else as it is."""
+    return plain_table(unwrapped(X))
+
+
+def is_category(column: Any) -> bool:
+    """Tell whether a column of pandas, polars or Arrow is declared to hold categories."""
+    kind = column.dtype if hasattr(column, "dtype") else getattr(column, "type", "")
+    return str(kind).lower().startswith(("categor", "enum", "dictionary"))
+
+
+def open_frame(X: Any) -> tuple[Frame, list[str]]:
+    """Return a frame that `read_columns` can read, and its column labels as text."""
+    import narwhals.stable.v2 as nw
+
+    X = native(X)
+    try:
+        # pandas is read directly: narwhals hides its object, sparse and category storage.
+        frame = X if is_pandas(X) else nw.from_native(X, pass_through=True)
+    except nw.exceptions.DuplicateError as error:
+        raise ValueError(f"X has repeated column names. Rename or drop them. {error}") from None
+    if isinstance(frame, nw.LazyFrame):
+        raise TypeError("X is a lazy frame, whose rows are not yet known. Pass X.collect().")
+    if not is_pandas(frame) and not isinstance(frame, nw.DataFrame):
+        raise TypeError(f"X is of type {type(X).__name__}. Pass a pandas or polars data frame.")
+    if 0 in frame.shape:
+        as_table("X", np.empty(frame.shape))  # Refuses it as it would an array.
+    labels = [str(label) for label in np.asarray(frame.columns, object)]
+    if len(set(labels)) < len(labels):
+        repeated = [label for label, count in Counter(labels).items() if count > 1]
+        raise ValueError(f"X has repeated column names: {repeated}. Rename or drop them.")
+    return frame, labels
+
+
+def has_names(frame: Frame) -> bool:
+    """Tell whether an open frame names its columns. As in scikit-learn, only text is a name."""
+    return any(isinstance(label, str) for label in frame.columns)
+
+
+def read_columns(frame: Frame, labels: list[str]) -> Iterator[Column]:
+    """Yield each column as an array of numbers, with NaN for the missing ones, or as `Text`."""
+    if is_pandas(frame):
+        return map(_read_pandas, labels, (series for _, series in frame.items()))
+    return map(_read_narwhals, labels, frame.iter_columns())
+
+
+def read_values(frame: Frame, labels: list[str]) -> Iterator[Column]:
+    """Do as `read_columns`, far sooner for a few rows, but without telling categories from text."""
+    import narwhals.stable.v2 as nw
+
+    if len(frame) > _FEW_ROWS:
+        yield from read_columns(frame, labels)
+        return
+    table: Iterable[Sequence[Any]]
+    if is_pandas(frame):
+        table = _as_lists(frame)
+        singles = [dtype == np.float32 for dtype in frame.dtypes]
+    else:
+        table = zip(*frame.rows(), strict=True)
+        singles = [dtype == nw.Float32 for dtype in frame.schema.dtypes()]
+    for j, (label, entries, single) in enumerate(zip(labels, table, singles, strict=True)):
+        kinds = set(map(type, entries))
+        if kinds == {str}:
+            yield _text(*factorise(entries))
+        elif kinds == {float}:
+            yield np.array(entries, np.float32 if single else np.float64)
+        elif kinds in ({int}, {bool}) and (whole := np.array(entries)).dtype != object:
+            yield whole
+        else:
+            yield from read_columns(by_position(frame)[:, [j]], [label])
+
+
+def as_text(column: Column) -> Text:
+    """Return a column with any numbers or booleans as the text that spells them."""
+    if isinstance(column, Text):
+        return column
+    if column.dtype == bool and column.any() and not column.all():
+        return Text(["False", "True"], column.astype(np.uint8), boolean=True)
+    distinct, codes = np.unique(column, return_inverse=True)
+    return _text(distinct.tolist(), codes, boolean=column.dtype == bool)
+
+
+def as_numbers(column: Column) -> np.ndarray | None:
+    """Return a column as numbers, with NaN for the missing, or None if it holds any other text."""
+    if not isinstance(column, Text):
+        return column
+    if column.boolean:
+        values = np.array([value == "True" if value else np.nan for value in column.values], float)
+    elif (parsed := parse_numbers(column.values)) is None:
+        return None
+    else:
+        values = parsed
+    return _narrow(values)[column.codes]
+
+
+def matrix_type(columns: Iterable[np.ndarray]) -> np.dtype:
+    """Return the float type for a matrix with these numeric columns."""
+    exact = all(each.dtype != np.float64 and _fits_float32(each) for each in columns)
     return np.dtype(np.float32 if exact else np.float64)
 
 
-def is_wide(width: int, columns: int) -> bool:
-    """Whether a frame of so many columns makes a sparse matrix, if it is coded to this width."""
-    return width > max(_DENSE_WIDTH, _DENSE_WIDTH_PER_COLUMN * columns)
+def _fits_float32(values: np.ndarray) -> bool:
+    """Tell whether float32 holds every digit of `values`."""
+    if np.can_cast(values.dtype, np.float32):
+        return True
+    with np.errstate(over="ignore"):
+        return bool((values.astype(np.float32) == values).all())
 
 
-def encode(X: Any, coding: Coding) -> np.ndarray | csr_array:
-    """Return the matrix of a frame with the columns that `coding` was learned from."""
-    frame, labels = open_frame(X)
-    if labels != coding["labels"]:
-        _check_labels(labels, has_names(frame), coding)
-    if not coding["levels"] and (stored := _stored_matrix(frame)) is not None:
-        return stored
-    # Columns are quickest to write whole, and a prediction reads them only once.
-    return _assemble(list(read_values(frame, labels)), coding, "F")
-
-
-def coded_names(coding: Coding) -> list[str]:
-    """Return the names of the matrix's columns, such as `Age` and `Gender[Male]`."""
-    names = []
-    for label in coding["labels"]:
-        if label in coding["levels"]:
-            kept = list(coding["levels"][label])[coding["baseline"] :]
-            names += [f"{label}[{name_level(level)}]" for level in kept]
+def empty_rows(frame: Frame, labels: list[str]) -> np.ndarray:
+    """Return the numbers of the rows that are missing in every column."""
+    # One column nearly always rules out every row, and numbers are the quickest to read.
+    if is_pandas(frame):
+        numeric = [dtype.kind in "iuf" for dtype in frame.dtypes]
+    else:
+        numeric = [dtype.is_numeric() for dtype in frame.schema.dtypes()]
+    empty = np.ones(len(frame), bool)
+    for j in sorted(range(len(labels)), key=lambda j: not numeric[j]):
+        read = _read_pandas if is_pandas(frame) else _read_narwhals
+        column = read(labels[j], by_position(frame)[:, j])
+        if isinstance(column, Text):
+            empty &= np.array([value == MISSING for value in column.values])[column.codes]
         else:
-            names.append(label)
-    return names
+            empty &= np.isnan(column)
+        if not empty.any():
+            break
+    return np.flatnonzero(empty)
 
 
-def spread_columns(coding: Coding) -> list[str]:
-    """Return the labels of the columns that do not make exactly one column of the matrix."""
-    levels = coding["levels"]
-    return [label for label in levels if len(levels[label]) - coding["baseline"] != 1]
+def take_rows(values: Any, rows: np.ndarray) -> Any:
+    """Return these rows of a frame, a column, an array or a list, with the types that they had."""
+    values = takeable(native(values))
+    if isinstance(values, list | tuple):
+        return [values[row] for row in rows.tolist()]
+    if type(values).__module__.startswith("pyarrow"):
+        return values.take(rows)
+    return by_position(values)[rows]
 
 
-def _check_labels(labels: list[str], named: bool, coding: Coding) -> None:
-    """Judge labels that are not those of the fit, in the words that scikit-learn expects.
+def _narrow(values: np.ndarray) -> np.ndarray:
+    """Return `values` as float32 if that loses no digit, else as they are."""
+    return values.astype(np.float32) if _fits_float32(values) else values
 
-    Where either side has no names the columns go by position, unless they are plainly the fit's
-    own in another order.
-    """
-    fitted, was_named = coding["labels"], "unnamed" not in coding
-    if not (named and was_named) and len(labels) == len(fitted) and set(labels) != set(fitted):
-        if named:
-            warn("X has feature names, but the model was fitted without feature names.")
-        elif was_named:
-            warn(
-                "X does not have valid feature names, but the model was fitted with feature names."
-            )
-        return
-    if not (named and was_named) and len(labels) != len(fitted):
-        raise ValueError(
-            f"X has {len(labels)} features, but the model is expecting {len(fitted)} features as "
-            "input. Pass the columns that it was fitted on."
+
+def _as_lists(frame: Frame) -> list[list[Any]]:
+    """Return the columns of a pandas frame as lists."""
+    try:
+        return frame.to_numpy(object).T.tolist()
+    except NotImplementedError:  # A layout of Arrow's that lacks a kernel.
+        return [series.tolist() for _, series in frame.items()]
+
+
+def _read_pandas(label: str, series: Any) -> Column:
+    dtype = series.dtype
+    if dtype.kind in "biuf" and not (dtype.kind == "b" and series.hasnans):
+        return np.asarray(series.to_numpy())
+    if dtype.name == "category":
+        codes, used = series.factorize()
+        return _text(used.tolist(), codes, category=True, declared=dtype.categories)
+    try:
+        codes, distinct = plain_series(series).factorize()
+    except (TypeError, NotImplementedError):
+        raise _unusable(label, series.dropna().iloc[0]) from None
+    if is_category(series):
+        return _text(distinct.tolist(), codes, category=True)
+    return _classify(label, distinct.tolist(), codes)
+
+
+def _read_narwhals(label: str, series: Any) -> Column:
+    import narwhals.stable.v2 as nw
+
+    dtype = series.dtype
+    whole = dtype.is_integer() and dtype not in (nw.Int128, nw.UInt128)
+    if whole or dtype.is_float() or (dtype == nw.Boolean and not series.null_count()):
+        return series.to_numpy()
+    category = dtype in (nw.Categorical, nw.Enum)
+    # Arrow's categories need not be text, and its cast would spell them in its own way.
+    strings = dtype == nw.String or (category and series.implementation.is_polars())
+    if strings and len(series) > _FEW_ROWS:
+        text = series.cast(nw.String) if category else series
+        text = text.fill_null(MISSING) if text.null_count() else text
+        distinct = text.unique(maintain_order=True).to_list()
+        codes = text.replace_strict(
+            distinct, list(range(len(distinct))), return_dtype=nw.Int32
+        ).to_numpy()
+    else:
+        entries = series.to_list()
+        try:
+            distinct, codes = factorise(entries)
+        except TypeError:
+            raise _unusable(label, next(entry for entry in entries if entry is not None)) from None
+    if not category:
+        return _classify(label, distinct, codes)
+    declared = dtype.categories if isinstance(dtype, nw.Enum) else None
+    return _text(distinct, codes, category=True, declared=declared)
+
+
+def factorise(entries: Sequence[Any]) -> tuple[list[Any], np.ndarray]:
+    """Return the distinct entries in order of appearance, and which of them each is."""
+    index: dict[Any, int] = {}
+    codes = np.array([index.setdefault(entry, len(index)) for entry in entries])
+    return list(index), codes
+
+
+def _classify(label: str, distinct: list[Any], codes: np.ndarray) -> Column:
+    """Tell from its distinct values whether a column is numbers or text. Code -1 is missing."""
+    examples = {type(value): value for value in distinct if value is not None}.values()
+    for value in examples:
+        if not isinstance(value, str | numbers.Real | Decimal | np.bool_):
+            raise _unusable(label, value)
+    if not examples or any(isinstance(value, str) for value in examples):
+        return _text(distinct, codes)
+    if all(isinstance(value, bool | np.bool_) for value in examples):
+        column = _text(distinct, codes, boolean=True)
+        return column if MISSING in column.values else np.array(distinct, bool)[codes]
+    return _narrow(np.array([*distinct, None], np.float64)[codes])
+
+
+def _text(distinct: list[Any], codes: np.ndarray, **kind: Any) -> Text:
+    """Spell the values, and merge those that are spelled alike. Code -1 is missing."""
+    spelled = [spell(value) for value in distinct] + [MISSING] * int(codes.min() < 0)
+    values, merged = factorise(spelled)
+    return Text(values, merged[codes], **kind)
+
+
+def spell(value: object) -> str:
+    """Return the text that stands for an entry, whichever library held it."""
+    if isinstance(value, str):
+        return MISSING if value.isspace() else str(value)
+    if value is None or value != value:
+        return MISSING
+    # One missing entry makes pandas read a column of whole numbers as floats.
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _unusable(label: str, value: object) -> TypeError:
+    times = datetime.date | datetime.time | datetime.timedelta | np.datetime64 | np.timedelta64
+    if isinstance(value, times):
+        return TypeError(
+            f"X has dates or durations in column {label!r}. Convert them to numbers, such as days "
+            "since a start, or to categories, such as the month."
         )
-    lines = ["The feature names should match those that were passed during fit."]
-    for heading, names in (
-        ("unseen at fit time", sorted(set(labels) - set(fitted))),
-        ("seen at fit time, yet now missing", sorted(set(fitted) - set(labels))),
-    ):
-        if names:
-            lines += [f"Feature names {heading}:", *(f"- {n}" for n in names[:_LISTED_NAMES])]
-            lines += ["- ..."] * (len(names) > _LISTED_NAMES)
-    if len(lines) == 1:
-        found, wanted = next((a, b) for a, b in zip(labels, fitted, strict=True) if a != b)
-        lines.append("Feature names must be in the same order as they were in fit.")
-        lines.append(f"X has {found!r} where {wanted!r} was.")
-    cure = "X[list(model.feature_names_in_)]" if named and was_named else "them in that order"
-    raise ValueError("\n".join([*lines, f"Pass {cure}."]))
+    return TypeError(
+        f"X has values that are neither real numbers nor text in column {label!r}, such as "
+        f"{value!r}. Convert the column to numbers or categories, or drop it."
+    )
 
 
-def _stored_matrix(frame: Any) -> np.ndarray | None:
-    """Return the float array that a pandas frame is a view of, if there is one."""
-    if not is_pandas(frame) or set(frame.dtypes) not in ({np.dtype("f4")}, {np.dtype("f8")}):
-        return None
-    row = frame.iloc[:1]
-    # Two conversions share memory only if the frame is one block, which neither had to copy.
-    return frame.to_numpy() if np.may_share_memory(row.to_numpy(), row.to_numpy()) else None
+def is_frame(X: object) -> bool:
+    """Tell whether `X` is a data frame."""
+    # Asked of the type, because a lazy frame works out its columns when they are read.
+    return hasattr(type(unwrapped(X)), "columns")
 
 
-def _assemble(columns: list[Column], coding: Coding, order: Order) -> np.ndarray | csr_array:
-    numbers: dict[int, np.ndarray] = {}
-    places: dict[int, np.ndarray] = {}
-    width, baseline = 0, coding["baseline"]
-    for label, column in zip(coding["labels"], columns, strict=True):
-        if (levels := coding["levels"].get(label)) is None:
-            numbers[width] = _as_numbers(label, column)
-            width += 1
-            continue
-        found = match_levels(label, column, levels, baseline=baseline)
-        if len(levels) > baseline:
-            places[width] = found - baseline
-            width += len(levels) - baseline
-    if not width:
-        raise ValueError("X has a single level in every column. Add a column that varies.")
-    wide = is_wide(width, len(columns))
-    rows = len(next(iter((numbers | places).values())))
-    build = build_sparse if wide else functools.partial(build_dense, order=order)
-    matrix = build(numbers, places, (rows, width), coded_type(numbers.values()).type)
-    with np.errstate(all="ignore"):
-        suspect = not np.isfinite(np.sum(matrix.data if wide else matrix))
-    if suspect:
-        _refuse_empty_rows(columns)
-        names = [label for label in coding["labels"] if label not in coding["levels"]]
-        check_finite("X", np.column_stack(list(numbers.values())), names)
-    return matrix
+def spell_ends(X: Any) -> str:
+    """Return the first and the last row of a frame as text."""
+    frame, _ = open_frame(X)
+    if not is_pandas(frame):
+        return repr(frame[[0, len(frame) - 1]].rows())
+    # Slices, as pandas cannot pick rows from all of Arrow's layouts.
+    return repr((_as_lists(frame.iloc[:1]), _as_lists(frame.iloc[-1:])))
 
 
-def _refuse_empty_rows(columns: list[Column]) -> None:
-    empty = np.flatnonzero(np.logical_and.reduce([is_missing(column) for column in columns]))
-    if len(empty) and len(columns) > 1:
-        raise ValueError(
-            f"X is empty in every column ({describe_rows(len(empty), empty[0])}), as when a file "
-            "has blank lines. Drop such rows from X and y."
-        )
-
-
-def _as_numbers(label: str, column: Column) -> np.ndarray:
-    parsed = parse_numbers(column) if isinstance(column, Text) else column
-    if isinstance(parsed, Text):
-        raise TypeError(f"X had numbers in fit but has text in column {label!r}{advise(parsed)}")
-    return parsed
+@contextmanager
+def speaking_of(name: str) -> Iterator[None]:
+    """Put `name` in the errors of the frame reader, which calls every frame X."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if not str(error).startswith("X "):
+            raise
+        raise type(error)(name + str(error)[1:]) from None

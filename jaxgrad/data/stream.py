@@ -10,7 +10,7 @@ from typing import IO, Any
 import jax
 import numpy as np
 
-from jaxgrad.data.columns import is_frame, native
+from jaxgrad.data.frames import is_frame, native
 from jaxgrad.data.meshes import on_host
 from jaxgrad.data.pieces import Pieces
 from jaxgrad.data.validation import as_matrix

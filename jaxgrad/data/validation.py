@@ -4,10 +4,12 @@ Each error names the argument, the cause and the cure. A table that is already a
 not copied. Masked entries are refused, as NumPy's conversions would expose the values under them.
 """
 
+import contextlib
+import contextvars
 import itertools
 import math
 import numbers
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -25,8 +27,10 @@ _SEARCH_ROWS = 65_536
 # Of a sparse matrix, this many bad columns are named.
 _MOST_NAMED = 20
 
+_dropped_rows = contextvars.ContextVar[Sequence[int] | np.ndarray]("dropped_rows", default=())
 
-def check_number(name: str, value: Any, *, positive: bool = False) -> float:
+
+def check_number(name: str, value: object, *, positive: bool = False) -> float:
     """Return `value` as a finite float that is zero or more, or above zero if `positive`."""
     wanted = "a number above 0" if positive else "a number, 0 or more"
     number = _scalar(value)
@@ -37,7 +41,7 @@ def check_number(name: str, value: Any, *, positive: bool = False) -> float:
     return float(number)
 
 
-def check_count(name: str, value: Any, *, least: int = 1) -> int:
+def check_count(name: str, value: object, *, least: int = 1) -> int:
     """Return `value` as an int of at least `least`. A whole float, such as 1e4, counts."""
     message = f"{name} is {value!r}. Pass a whole number, {least} or more."
     number = _scalar(value)
@@ -48,7 +52,7 @@ def check_count(name: str, value: Any, *, least: int = 1) -> int:
     return int(number)  # type: ignore[call-overload]
 
 
-def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
+def check_choice(name: str, value: object, choices: Collection[str]) -> str:
     """Return `value`, which must be one of `choices`."""
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} is {value!r}. Pass one of {', '.join(map(repr, choices))}.")
@@ -56,7 +60,7 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
 
 
 def check_finite(
-    name: str, table: Any, columns: Sequence[Any] | None = None, first_row: int = 0
+    name: str, table: Any, columns: Sequence[object] | None = None, first_row: int = 0
 ) -> None:
     """Refuse NaN and infinity in a 2-D `table`, naming each bad column and its first bad row."""
     if is_sparse(table):
@@ -94,8 +98,20 @@ def _all_finite(table: jax.Array) -> jax.Array:
 
 
 def describe_rows(count: int, first: int) -> str:
-    """Say where a fault lies, for an error message."""
+    """Say where a fault lies, for a message."""
+    dropped = _dropped_rows.get()
+    first += int(np.searchsorted(dropped - np.arange(len(dropped)), first, "right"))
     return f"row {first}" if count == 1 else f"{count:,} rows, the first is row {first}"
+
+
+@contextlib.contextmanager
+def counting_dropped(rows: np.ndarray) -> Iterator[None]:
+    """Have messages number rows as the user does, although these ascending `rows` are gone."""
+    token = _dropped_rows.set(rows)
+    try:
+        yield
+    finally:
+        _dropped_rows.reset(token)
 
 
 def _scalar(value: Any) -> Any:
@@ -185,7 +201,7 @@ def _parse(name: str, entries: np.ndarray, columns: list[Any] | None) -> np.ndar
     return table
 
 
-def is_sparse(table: Any) -> bool:
+def is_sparse(table: object) -> bool:
     """Whether `table` is a SciPy sparse matrix or array, or is made of them. Imports nothing."""
     return hasattr(table, "tocsr") or getattr(table, "holds_sparse", False)
 
@@ -202,7 +218,7 @@ def as_matrix(X: Any) -> Any:
 
 
 def tidied(matrix: Any) -> Any:
-    """Return a CSR `matrix` without duplicate entries, and any other as it is. It is not changed."""
+    """Return a CSR `matrix` with its duplicate entries summed in a copy, or any other as is."""
     if getattr(matrix, "has_canonical_format", True):
         return matrix
     matrix = matrix.copy()
@@ -210,7 +226,7 @@ def tidied(matrix: Any) -> Any:
     return matrix
 
 
-def as_vector(name: str, values: Any, count: int) -> Any:
+def as_vector(name: str, values: Any, count: int) -> np.ndarray | jax.Array:
     """Return `values` as a NumPy or JAX vector with an entry for each of `count` rows."""
     values = plain_series(unwrapped(values))
     if isinstance(values, np.ndarray) and np.ma.is_masked(values):
@@ -234,20 +250,23 @@ def as_vector(name: str, values: Any, count: int) -> Any:
     return vector
 
 
+def missing_rows(values: np.ndarray) -> np.ndarray:
+    """Return the numbers of the rows that hold NaN, infinity, None or blank text."""
+    if values.dtype.kind == "f":
+        return np.flatnonzero(~np.isfinite(values))
+    if values.dtype.kind in "OU":
+        return np.flatnonzero([_is_missing(value) for value in values.tolist()])
+    return np.zeros(0, int)
+
+
 def refuse_missing(name: str, values: np.ndarray) -> None:
     """Refuse NaN, infinity, None and blank text."""
-    if values.dtype.kind == "f":
-        rows = np.flatnonzero(~np.isfinite(values))
-    elif values.dtype.kind in "OU":
-        rows = np.flatnonzero([_is_missing(value) for value in values.tolist()])
-    else:
-        return
-    if len(rows):
+    if len(rows := missing_rows(values)):
         where = describe_rows(len(rows), rows[0])
         raise ValueError(f"{name} has NaN, inf or a blank ({where}). Drop those rows.") from None
 
 
-def _is_missing(value: Any) -> bool:
+def _is_missing(value: object) -> bool:
     if isinstance(value, str):
         return not value.strip()
     if isinstance(value, float | np.floating):

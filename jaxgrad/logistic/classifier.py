@@ -11,12 +11,12 @@ from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.validation import check_is_fitted
 
 from jaxgrad.data import processes
-from jaxgrad.data.frames import spread_columns
+from jaxgrad.data.encoding import Encoding
+from jaxgrad.data.one_hot import spread_columns
 from jaxgrad.data.validation import check_count, check_number, on_host_if_cpu, refuse_masked, tidied
-from jaxgrad.logistic import inputs, labels, prediction, shares
+from jaxgrad.logistic import inputs, labels, prediction
 from jaxgrad.logistic.problem import LogisticProblem, check_memory, prepare
 from jaxgrad.logistic.solvers.outcome import Outcome
-from jaxgrad.logistic.weighting import weigh
 from jaxgrad.optimize.status import Status
 from jaxgrad.reporting import warn_unconverged
 
@@ -50,7 +50,7 @@ class Training(NamedTuple):
 
     problem: LogisticProblem
     classes: np.ndarray
-    coding: Any
+    encoding: Encoding | None
 
 
 class Classifier(ClassifierMixin, BaseEstimator):
@@ -61,7 +61,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
     class_weight: Any
     max_iter: int | None
     tol: float | None
-    _coding: Any
+    _coding: Encoding | None
 
     @property
     def coef_(self) -> np.ndarray:
@@ -70,9 +70,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute 'coef_'")
         # scikit-learn's selectors take coefficient j for column j of X. They check no length and
         # offer no hook, so only the reader's name can keep them from picking the wrong columns.
-        coding = self.__dict__.get("_coding")
-        if coding and sys._getframe(1).f_code.co_name == "_get_feature_importances":
-            _refuse_selection(coding)
+        encoding = self.__dict__.get("_coding")
+        if encoding and sys._getframe(1).f_code.co_name == "_get_feature_importances":
+            _refuse_selection(encoding)
         return self.__dict__["coef_"]
 
     @coef_.setter
@@ -110,9 +110,10 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the accuracy."""
+        check_is_fitted(self)
         refuse_masked("y", y)
         refuse_masked("sample_weight", sample_weight)
-        return super().score(X, y, sample_weight)
+        return super().score(X, labels.spelled_as(y, self.classes_), sample_weight)
 
     def __sklearn_is_fitted__(self) -> bool:
         return "coef_" in self.__dict__
@@ -150,23 +151,27 @@ class Classifier(ClassifierMixin, BaseEstimator):
     def _read(
         self,
         matrix: Any,
-        coding: Any,
+        encoding: Encoding | None,
         y: Any,
         sample_weight: Any,
         known: Any = None,
         *,
+        like: np.ndarray | None = None,
         solver: str = "auto",
         kept_fits: int = 0,
     ) -> Training:
-        """Check the labels and weights, and lay out the rows. `known` classes are all kept."""
+        """Check the labels and weights, and lay out the rows. `known` classes are all kept.
+
+        Labels are spelled as the classes `like` are, if they are those classes.
+        """
         labels.warn_if_column(y, DataConversionWarning)
         setting = {name: getattr(self, name, None) for name in _SHARED_OPTIONS}
         if getattr(self, "warm_start", False):
             setting["the fit that warm_start goes on from"] = getattr(self, "coef_", None)
         matrix = tidied(on_host_if_cpu(matrix))
-        matrix, y, sample_weight = shares.join(matrix, y, sample_weight, setting)
-        classes, numbers, declared = labels.number_labels(y, matrix.shape[0], known)
-        weights = weigh(classes, numbers, sample_weight, self.class_weight)
+        matrix, y, sample_weight = inputs.join_shares(matrix, y, sample_weight, setting)
+        classes, numbers, declared = labels.number_labels(y, matrix.shape[0], known, like)
+        weights = labels.weigh(classes, numbers, sample_weight, self.class_weight)
         classes, numbers = labels.present_classes(
             classes, numbers, weights if known is None else None
         )
@@ -183,15 +188,15 @@ class Classifier(ClassifierMixin, BaseEstimator):
             intercept=self.fit_intercept,
             centre=solver != "gd",
         )
-        return Training(problem, classes, coding)
+        return Training(problem, classes, encoding)
 
     def _store(
         self, training: Training, outcome: Outcome, *, quiet: bool = False, **more: Any
     ) -> None:
         """Replace the fit in one step, once nothing more can go wrong."""
-        (problem, classes, coding), status = training, outcome.status
+        (problem, classes, encoding), status = training, outcome.status
         if status is Status.NOT_FINITE:
-            inputs.refuse_not_finite(problem.X, coding)
+            inputs.refuse_not_finite(problem.X, encoding)
         if status is Status.DIVERGED and not outcome.separated:
             raise ValueError("learning_rate is so large that the fit overflowed. Lower it.")
         if status is not Status.CONVERGED and not quiet:
@@ -202,22 +207,22 @@ class Classifier(ClassifierMixin, BaseEstimator):
             "coef_": coef,
             "intercept_": intercept,
             "classes_": classes,
-            "coef_names_": np.array(inputs.coefficient_names(coding, coef.shape[1]), object),
-            "n_features_in_": coef.shape[1] if coding is None else len(coding["labels"]),
+            "coef_names_": np.array(inputs.coefficient_names(encoding, coef.shape[1]), object),
+            "n_features_in_": coef.shape[1] if encoding is None else len(encoding["labels"]),
             "n_iter_": len(outcome.losses) - 1,
             "converged_": status is Status.CONVERGED,
             "log_likelihoods_": -outcome.losses / (problem.total_weight or 1),
-            "_coding": coding,
+            "_coding": encoding,
             "_sizes": np.abs(problem.probe).mean(axis=0, dtype=np.float64),
         }
         self.__dict__.pop("feature_names_in_", None)
-        if coding is not None and "unnamed" not in coding:
-            fitted["feature_names_in_"] = np.array(coding["labels"], object)
+        if encoding is not None and "unnamed" not in encoding:
+            fitted["feature_names_in_"] = np.array(encoding["labels"], object)
         self.__dict__.update(fitted, **more)
 
 
-def _refuse_selection(coding: Any) -> None:
-    if spread := spread_columns(coding):
+def _refuse_selection(encoding: Encoding) -> None:
+    if spread := spread_columns(encoding):
         raise ValueError(
             f"X has text or categories in column {spread[0]!r}, so coef_ has an entry for each "
             "level, but a feature selector needs one for each column. One-hot code X before the "

@@ -1,12 +1,12 @@
 """`LogisticRegressionCV`: chooses the penalty by cross-validation."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 import jax
 import numpy as np
 from jax import Array
-from sklearn.model_selection import check_cv
+from sklearn.model_selection import PredefinedSplit, check_cv
 from sklearn.utils.metadata_routing import get_routing_for_object
 
 from jaxgrad.data.agreement import refuse_differences
@@ -65,7 +65,9 @@ class LogisticRegressionCV(Classifier):
         max_steps = MAX_STEPS if max_steps is None else max_steps
         groups = plain_series(groups)
         refuse_masked("groups", groups)
-        with in_float64():
+        empty = inputs.empty_rows(X, y)
+        filled = inputs.without_rows(empty, X, y, sample_weight, groups)
+        with in_float64(), filled as (X, y, sample_weight, groups):
             matrix, coding = inputs.learn_matrix(X, baseline=False)
             # A fold's path is held, and again to be scored, beside that of the fold before.
             training = self._read(matrix, coding, y, sample_weight, kept_fits=3 * len(alphas))
@@ -74,14 +76,12 @@ class LogisticRegressionCV(Classifier):
             splitter = check_cv(self.cv, labels, classifier=True)
             folds = splitter.get_n_splits(labels, labels, groups)
             with progress_bar(self.progress, folds, "fold") as report:
-                for train, test in splitter.split(labels, labels, groups):
-                    refuse_masked("cv", train)
-                    refuse_masked("cv", test)
+                for train, test in _folds(splitter, labels, groups, empty):
                     if getattr(problem.X, "is_joint", False):
                         refuse_differences({"the folds of cv": (folds, train, test)})
                     path = _fit_path(problem, train, alphas, l1_ratio, tol, max_steps)
                     if path[-1].status is Status.NOT_FINITE:
-                        inputs.refuse_not_finite(problem.X, training.coding)
+                        inputs.refuse_not_finite(problem.X, training.encoding)
                     scores.append(_score_path(problem, test, path))
                     missed += sum(outcome.status is not Status.CONVERGED for outcome in path)
                     report(len(scores))
@@ -113,6 +113,23 @@ class LogisticRegressionCV(Classifier):
         super().__setstate__(
             {"l1_ratio_": state["l1_ratio"]} | state if "coef_" in state else state
         )
+
+
+def _folds(
+    splitter: Any, labels: np.ndarray, groups: Any, empty: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield the training and the test rows of each fold, numbered without the `empty` rows."""
+    # Folds that the user has listed count the empty rows. scikit-learn keeps such pairs in `cv`.
+    is_listed = isinstance(splitter, PredefinedSplit) or isinstance(
+        getattr(splitter, "cv", 0), list
+    )
+    for train, test in splitter.split(labels, labels, groups):
+        refuse_masked("cv", train)
+        refuse_masked("cv", test)
+        if is_listed and len(empty):
+            places = np.insert(np.arange(len(labels)), empty - np.arange(len(empty)), -1)
+            train, test = (rows[rows >= 0] for rows in (places[train], places[test]))
+        yield train, test
 
 
 def _fit_path(

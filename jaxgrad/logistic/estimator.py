@@ -9,8 +9,14 @@ from sklearn.utils.validation import check_is_fitted
 
 from jaxgrad.data import processes
 from jaxgrad.data.meshes import in_float64
-from jaxgrad.data.validation import check_choice, check_count, check_number, refuse_masked
-from jaxgrad.logistic import batches, inputs
+from jaxgrad.data.validation import (
+    check_choice,
+    check_count,
+    check_number,
+    counting_dropped,
+    refuse_masked,
+)
+from jaxgrad.logistic import inputs, labels
 from jaxgrad.logistic.classifier import Classifier, Training
 from jaxgrad.logistic.inference import Summary, summarise
 from jaxgrad.logistic.solvers import gd, sgd
@@ -96,7 +102,8 @@ class LogisticRegression(Classifier):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to `X`: a NumPy or JAX array, a memory map, a sparse matrix or a data frame."""
         options = self._check_options(self.solver)
-        with in_float64():
+        filled = inputs.without_rows(inputs.empty_rows(X, y), X, y, sample_weight)
+        with in_float64(), filled as (X, y, sample_weight):
             matrix, coding = inputs.learn_matrix(X, sample_weight, baseline=options.baseline)
             return self._fit(options, matrix, coding, y, sample_weight)
 
@@ -107,11 +114,11 @@ class LogisticRegression(Classifier):
         the same order. Each is `(X, y)` or `(X, y, sample_weight)`, with any `X` that `fit` takes.
         """
         options = self._check_options(self.solver)
-        rows = batches.read(
+        matrix, coding, y, weights, empty = inputs.read_batches(
             make_batches, baseline=options.baseline, at_random=options.solver == "sgd"
         )
-        with in_float64():
-            return self._fit(options, *rows)
+        with in_float64(), counting_dropped(empty):
+            return self._fit(options, matrix, coding, y, weights)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Make one epoch of "sgd" over these rows, going on from the model so far.
@@ -131,12 +138,19 @@ class LogisticRegression(Classifier):
             raise ValueError(
                 "classes must be passed on the first call to partial_fit: every label."
             )
-        if classes is not None and fitted and not np.array_equal(np.unique(classes), self.classes_):
+        if (
+            classes is not None
+            and fitted
+            and not labels.are_classes(np.unique(classes), self.classes_)
+        ):
             raise ValueError(
                 f"classes is {classes!r}, but the model has {self.classes_!r}. "
                 "Pass the same classes every time, or start a new model."
             )
-        with in_float64():
+        if len(empty := inputs.empty_rows(X, y)) and fitted and len(empty) == np.shape(X)[0]:
+            return self
+        filled = inputs.without_rows(empty, X, y, sample_weight)
+        with in_float64(), filled as (X, y, sample_weight):
             if fitted:
                 matrix, coding, classes = self._known_matrix(X), self._coding, self.classes_
             else:
@@ -169,10 +183,15 @@ class LogisticRegression(Classifier):
                 "X makes batches, which bring their own y and sample_weight. Leave those two out."
             )
         if is_stream:
-            X, _, y, sample_weight = batches.read(X, baseline=False, coding=self._coding)
-        with in_float64():
+            X, _, y, sample_weight, _ = inputs.read_batches(
+                X, baseline=False, encoding=self._coding
+            )
+        filled = inputs.without_rows(inputs.empty_rows(X, y), X, y, sample_weight)
+        with in_float64(), filled as (X, y, sample_weight):
             matrix = X if is_stream and X.shape[1] == self.coef_.shape[1] else self._known_matrix(X)
-            problem, classes, _ = self._read(matrix, self._coding, y, sample_weight)
+            problem, classes, _ = self._read(
+                matrix, self._coding, y, sample_weight, like=self.classes_
+            )
             if not np.array_equal(classes, self.classes_):
                 raise ValueError(
                     f"y has the classes {classes.tolist()}, but the model has "

@@ -1,38 +1,131 @@
-"""Turn any accepted `X` into a dense or sparse float matrix, the same way at fit and at predict."""
+"""Turn any accepted `X` into a dense or sparse float matrix, the same way at fit and at predict.
 
+The rows may come whole, in batches, or in shares on several devices or processes.
+"""
+
+import contextlib
+import copy
+import dataclasses
 import functools
-from typing import Any, NoReturn
+from collections.abc import Iterator
+from typing import Any, NamedTuple, NoReturn
 
-from jaxgrad.data import frames, processes
-from jaxgrad.data.census import Census, merged
-from jaxgrad.data.columns import is_frame
-from jaxgrad.data.pieces import Pieces, as_pieces
-from jaxgrad.data.validation import as_matrix, check_finite, row_weights
+import jax
+import numpy as np
+
+from jaxgrad.data import frames, one_hot, processes
+from jaxgrad.data.agreement import have_same_rows, refuse_differences
+from jaxgrad.data.encoding import Encoding, TableStatistics
+from jaxgrad.data.frames import is_frame, spell_ends
+from jaxgrad.data.meshes import is_spread, on_host, shards_of
+from jaxgrad.data.pieces import Piece, Pieces, as_pieces
+from jaxgrad.data.stream import Stream, collected
+from jaxgrad.data.validation import (
+    as_matrix,
+    as_vector,
+    check_finite,
+    counting_dropped,
+    is_sparse,
+    missing_rows,
+    row_weights,
+    tidied,
+)
+from jaxgrad.logistic import labels
+from jaxgrad.runtime import backend
+
+Mark = tuple[tuple[int, ...], int]  # The shape of a batch, and a hash of its ends.
+
+_NO_ROWS = np.zeros(0, int)
 
 
-def learn_matrix(X: Any, sample_weight: Any = None, *, baseline: bool) -> tuple[Any, Any]:
-    """Return the matrix to fit, and the coding of its columns if `X` is a frame."""
+class Batches(NamedTuple):
+    """The rows of a stream, less the empty ones."""
+
+    matrix: Any
+    encoding: Encoding | None
+    y: labels.Numbered
+    weights: np.ndarray | None
+    empty: np.ndarray  # The numbers of the rows left out.
+
+
+class _FirstPass(NamedTuple):
+    statistics: TableStatistics
+    y: labels.Numbered
+    weights: np.ndarray | None
+    marks: list[Mark]  # By which each batch is known again.
+    empty: list[np.ndarray]  # The empty rows of each batch.
+
+
+def empty_rows(X: Any, y: Any) -> np.ndarray:
+    """Return the numbers of the rows that hold nothing in `X` or `y`, as blank lines do."""
+    if isinstance(y, jax.Array) or getattr(getattr(y, "dtype", None), "kind", "O") in "biu":
+        return _NO_ROWS
+    # Faulty input is refused later, where every process comes to hear of it.
+    with contextlib.suppress(TypeError, ValueError):
+        if is_frame(X):
+            frame, names = frames.open_frame(X)
+            if len(rows := frames.empty_rows(frame, names)):
+                return rows[missing_rows(np.asarray(as_vector("y", y, len(frame)))[rows])]
+        elif isinstance(X, np.ndarray) and X.ndim == 2 and X.size and X.dtype.kind == "f":
+            vector = np.asarray(as_vector("y", y, len(X)))
+            # Text is slow to search, but one column of a memory map costs a read of the file.
+            by_y = vector.dtype.kind == "f" or isinstance(X, np.memmap)
+            rows = missing_rows(vector if by_y else X[:, 0])
+            rows = rows[missing_rows(vector[rows])]
+            return rows[np.isnan(X[rows]).all(axis=1)]
+    return _NO_ROWS
+
+
+@contextlib.contextmanager
+def without_rows(rows: np.ndarray, X: Any, *vectors: Any) -> Iterator[tuple[Any, ...]]:
+    """Yield `X` and each vector without `rows`. Messages within still count those rows."""
+    if not len(rows):
+        yield X, *vectors
+        return
+    count = np.shape(X)[0]
+    if len(rows) == count:
+        raise ValueError("X and y are empty in every row. Check how they were loaded or filtered.")
+    kept = np.delete(np.arange(count), rows)
+
+    def take(vector: Any) -> Any:
+        if not hasattr(vector, "__len__") or np.isscalar(vector):
+            return vector
+        if len(vector) != count:
+            raise ValueError(
+                f"X has {count:,} rows, but sample_weight or groups has {len(vector):,} entries. "
+                "Pass one for each row of X, the empty rows too."
+            )
+        return frames.take_rows(vector, kept)
+
+    with counting_dropped(rows):
+        yield frames.take_rows(X, kept), *map(take, vectors)
+
+
+def learn_matrix(
+    X: Any, sample_weight: Any = None, *, baseline: bool
+) -> tuple[Any, Encoding | None]:
+    """Return the matrix to fit, and the encoding of its columns if `X` is a frame."""
     if not is_frame(X):
         return processes.agreed(lambda: as_matrix(X)), None
     if processes.are_joined():
-        censuses = processes.together(
-            lambda: Census.of(X, row_weights(sample_weight, len(X)) if baseline else None)
+        shares = processes.together(
+            lambda: TableStatistics.of(X, row_weights(sample_weight, len(X)) if baseline else None)
         )
-        coding: Any = merged(censuses).coding(baseline=baseline)
-        return coded(X, coding), coding
+        encoding = functools.reduce(TableStatistics.add, shares).encoding(baseline=baseline)
+        return coded(X, encoding), encoding
     weigh = functools.partial(row_weights, sample_weight)
-    X, coding = frames.learn_and_encode(X, baseline=baseline, weigh=weigh)
-    return as_matrix(X), coding
+    X, encoding = one_hot.learn_and_encode(X, baseline=baseline, weigh=weigh)
+    return as_matrix(X), encoding
 
 
-def known_matrix(X: Any, coding: Any, width: int, owner: str) -> Any:
+def known_matrix(X: Any, encoding: Encoding | None, width: int, owner: str) -> Any:
     """Return `X` as a matrix with the `width` columns that `owner` was fitted on."""
-    if is_frame(X) and coding is not None:
-        return coded(X, coding)
-    if coding is not None and coding["levels"]:
+    if is_frame(X) and encoding is not None:
+        return coded(X, encoding)
+    if encoding is not None and encoding["levels"]:
         raise TypeError(
             f"X is not a data frame, but {owner} was fitted on one with text columns. "
-            f"Pass a frame with the columns {coding['labels']}."
+            f"Pass a frame with the columns {encoding['labels']}."
         )
     matrix = X if isinstance(X, Pieces) else as_matrix(X)
     if matrix.shape[1] != width:
@@ -43,19 +136,19 @@ def known_matrix(X: Any, coding: Any, width: int, owner: str) -> Any:
     return matrix
 
 
-def coded(X: Any, coding: Any) -> Any:
-    """Return the matrix of `X`, which is a frame if there is a `coding`."""
-    return as_matrix(X if coding is None else frames.encode(X, coding))
+def coded(X: Any, encoding: Encoding | None) -> Any:
+    """Return the matrix of `X`, which is a frame if there is an `encoding`."""
+    return as_matrix(X if encoding is None else one_hot.encode(X, encoding))
 
 
-def coefficient_names(coding: Any, width: int) -> list[str]:
+def coefficient_names(encoding: Encoding | None, width: int) -> list[str]:
     """Return the names of the matrix's columns."""
-    return [f"x{j}" for j in range(width)] if coding is None else frames.coded_names(coding)
+    return [f"x{j}" for j in range(width)] if encoding is None else one_hot.coded_names(encoding)
 
 
-def refuse_not_finite(matrix: Any, coding: Any) -> NoReturn:
-    """Raise, after a pass came out NaN or infinite: a look for bad cells would cost another."""
-    names = None if coding is None else frames.coded_names(coding)
+def refuse_not_finite(matrix: Any, encoding: Encoding | None) -> NoReturn:
+    """Raise, after a pass came out NaN or infinite: a look for bad entries would cost another."""
+    names = None if encoding is None else one_hot.coded_names(encoding)
 
     def search() -> None:
         for start, piece in as_pieces(matrix).each():
@@ -63,3 +156,115 @@ def refuse_not_finite(matrix: Any, coding: Any) -> NoReturn:
 
     processes.agreed(search)
     raise ValueError(f"X has values too large to compute with in {matrix.dtype}. Rescale them.")
+
+
+def read_batches(
+    make_batches: Any, *, baseline: bool, at_random: bool = False, encoding: Encoding | None = None
+) -> Batches:
+    """Read a stream once, and return a matrix that reads it again on each pass.
+
+    Rows that are few, or are to be read `at_random`, are copied to where that is quick. The
+    `encoding` of frames is learned unless it is given.
+    """
+    stream = Stream(make_batches)
+    own, y, weights, marks, empty = processes.agreed(lambda: _first_pass(stream, baseline))
+    sizes = np.cumsum([0, *(shape[0] for shape, _ in marks)])
+    dropped = np.concatenate([start + rows for start, rows in zip(sizes, empty, strict=False)])
+    whole = functools.reduce(TableStatistics.add, processes.together(lambda: own))
+    with counting_dropped(dropped):
+        encoding = encoding or whole.encoding(baseline=baseline)
+    dtype = whole.dtype(encoding)
+
+    def each() -> Iterator[Piece]:
+        start, empties = 0, iter(empty)
+
+        def code(X: Any) -> Any:
+            if len(rows := next(empties)) == np.shape(X)[0]:
+                return None
+            with counting_dropped(_NO_ROWS), without_rows(rows, X) as (X,):
+                return coded(X, encoding)
+
+        for piece in stream.again(marks, _mark, code):
+            if piece is not None:
+                yield start, tidied(piece) if is_sparse(piece) else np.asarray(piece, dtype)
+                start += piece.shape[0]
+
+    count, width, nnz = len(y.numbers), whole.width, own.nnz
+    if encoding is not None:
+        width = len(one_hot.coded_names(encoding))
+        nnz = count * whole.width if one_hot.is_wide(width, whole.width) else None
+    matrix = Pieces(each, (count, width), dtype if nnz is None else np.dtype(float), nnz)
+    if at_random or matrix.nbytes <= backend.KEPT_BYTES:
+        matrix = processes.agreed(functools.partial(collected, matrix))
+    return Batches(matrix, encoding, y, weights, dropped)
+
+
+def join_shares(matrix: Any, y: Any, weights: Any, setting: dict[str, Any]) -> tuple[Any, Any, Any]:
+    """Join the rows of several devices or processes, which must agree on the `setting`.
+
+    The matrix stays where it lies. The labels and the weights are gathered, so every process draws
+    the same samples.
+    """
+    y, weights = on_host(y), on_host(weights)
+    if is_spread(matrix):
+        shards, is_global = shards_of(matrix), not matrix.is_fully_addressable
+        matrix = Pieces(lambda: shards, matrix.shape, matrix.dtype, None, True, is_global)
+        if is_global:
+            refuse_differences(setting | {"y": labels.number_share(y, matrix.shape[0]).numbers})
+            return matrix, y, weights
+    if not processes.are_joined():
+        return matrix, y, weights
+    own = as_pieces(matrix)
+    count, width = own.shape
+    y, weights = processes.agreed(
+        lambda: (labels.number_share(y, count), row_weights(weights, count))
+    )
+    if have_same_rows([own, y.classes.astype(str), y.numbers, *[weights] * (weights is not None)]):
+        return matrix, y, weights
+    refuse_differences({"the number of columns": width, "being sparse": own.holds_sparse} | setting)
+    found = processes.together(lambda: (y, weights, own.dtype, own.nnz))
+    ys, all_weights, dtypes, nnzs = zip(*found, strict=True)
+    counts = [len(each.numbers) for each in ys]
+    before = sum(counts[: jax.process_index()])
+    whole = dataclasses.replace(
+        own,
+        each=lambda: ((before + start, piece) for start, piece in own.each()),
+        shape=(sum(counts), width),
+        dtype=np.result_type(*dtypes),
+        nnz=sum(nnzs) if own.holds_sparse else None,
+        is_joint=True,
+    )
+    return whole, *labels.joined(ys, all_weights)
+
+
+def _first_pass(stream: Stream, baseline: bool) -> _FirstPass:
+    found: list[TableStatistics] = []
+    ys, all_weights = [], []
+
+    def take(X: Any, y: Any, weights: Any) -> tuple[Mark, np.ndarray]:
+        mark, empty = _mark(X), empty_rows(X, y)
+        if len(empty) == np.shape(X)[0]:
+            return mark, empty
+        with without_rows(empty, X, y, weights) as (X, y, weights):
+            # The weights are copied, as the reader may fill their memory again.
+            weights = copy.copy(row_weights(weights, np.shape(X)[0]))
+            statistics = TableStatistics.of(X, weights if baseline else None)
+            ys.append(labels.number_share(y, statistics.rows))
+            all_weights.append(weights)
+            found[:] = [found[0].add(statistics) if found else statistics]
+        return mark, empty
+
+    batches = list(stream.read(take))
+    if not found:
+        raise ValueError("make_batches gave no rows. Check how they are read or filtered.")
+    marks, empty = zip(*batches, strict=True)
+    return _FirstPass(found[0], *labels.joined(ys, all_weights), list(marks), list(empty))
+
+
+def _mark(X: Any) -> Mark:
+    """Return the shape and the ends of a batch, which a shuffle or a new file would change."""
+    if is_frame(X):
+        return np.shape(X), hash(spell_ends(X))
+    ends = X[np.array([0, -1])]
+    entries = (ends.indices, ends.data) if is_sparse(ends) else (np.asarray(ends),)
+    return np.shape(X), hash(tuple(each.tobytes() for each in entries))

@@ -1,16 +1,25 @@
-"""Check labels, and number the classes. Labels on a GPU stay there."""
+"""Check labels, number the classes, and weigh the rows. Labels on a GPU stay there."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxgrad.data.columns import is_category
-from jaxgrad.data.levels import find_twins
+from jaxgrad.data.encoding import find_levels
+from jaxgrad.data.frames import is_category
 from jaxgrad.data.picking import pick, scattered
-from jaxgrad.data.validation import are_numbers, as_vector, refuse_missing
+from jaxgrad.data.text import case_twins, tidy
+from jaxgrad.data.validation import (
+    are_numbers,
+    as_vector,
+    describe_rows,
+    refuse_missing,
+    row_weights,
+)
 from jaxgrad.reporting import warn
 
 # Classes are first looked for in this many rows: sorting every label would cost more than a pass.
@@ -32,27 +41,76 @@ class Numbered(NamedTuple):
     """Labels as their sorted classes, and each row's place among them."""
 
     classes: np.ndarray
-    numbers: Any
+    numbers: np.ndarray | jax.Array
     declared: bool = False  # By the category type or a list of classes, so none is in doubt.
 
 
-def number_labels(y: Any, count: int, known: Any = None) -> Numbered:
-    """Number the labels of all the rows. The classes are `known`, if that is given."""
-    classes, numbers, declared = y if isinstance(y, Numbered) else _number(y, count, known)
-    if not declared:
+def number_labels(
+    y: Any, count: int, known: ArrayLike | None = None, like: np.ndarray | None = None
+) -> Numbered:
+    """Number the labels of all the rows. The classes are `known`, if that is given.
+
+    Otherwise they are those of `y`, spelled as in `like` if they are the same but for that.
+    """
+    labels = y if isinstance(y, Numbered) else _number(y, count)
+    if like is not None and are_classes(labels.classes, like):
+        return Numbered(like, _renumbered(labels, like), labels.declared)
+    classes = labels.classes if known is None else _classes(np.asarray(known).ravel())
+    if not labels.declared:
+        classes = _merged_spellings(classes)
         if known is None:
-            _refuse_amounts(classes, count)
-        _refuse_twins([each for each in classes.tolist() if isinstance(each, str)])
-    return Numbered(classes, numbers, declared or known is not None)
+            _refuse_regression_target(classes, count)
+        _refuse_twins([tidy(each) for each in classes.tolist() if isinstance(each, str)])
+    return Numbered(classes, _renumbered(labels, classes), labels.declared or known is not None)
+
+
+def _merged_spellings(classes: np.ndarray) -> np.ndarray:
+    """Return the sorted classes: tidy, if any is spelled in two ways, and otherwise as they are.
+
+    Labels that are all padded alike stay so, for predictions to compare equal to them.
+    """
+    if not isinstance(classes[0], str):
+        return classes
+    merged = np.unique(np.array(list(map(tidy, classes.tolist())), classes.dtype))
+    return merged if len(merged) < len(classes) else classes
+
+
+def _find_classes(labels: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """Return the place of each of a few distinct `labels` among `classes`, or -1."""
+    places = {name: j for j, name in enumerate(classes.tolist())}
+    if all(isinstance(each, str) for each in (*labels, classes[0])):
+        return np.array(find_levels(labels.tolist(), places), int)
+    return np.array([places.get(label, -1) for label in labels.tolist()], int)
+
+
+def are_classes(labels: np.ndarray, classes: np.ndarray) -> bool:
+    """Tell whether the distinct `labels` are all of `classes`, stray spaces aside."""
+    return set(_find_classes(labels, classes).tolist()) == set(range(len(classes)))
+
+
+def spelled_as(y: Any, classes: np.ndarray) -> Any:
+    """Return `y` with each text label that is one of `classes` spelled as it is there."""
+    if not isinstance(classes[0], str) or (values := np.asarray(y)).dtype.kind not in "OU":
+        return y
+    distinct = np.array(
+        [each for each in set(values.ravel().tolist()) if isinstance(each, str)], object
+    )
+    pairs = zip(distinct, _find_classes(distinct, classes), strict=True)
+    changes = {label: classes[at] for label, at in pairs if at >= 0 and label != classes[at]}
+    if not changes:
+        return y
+    return np.array([changes.get(each, each) for each in values.ravel().tolist()], object)
 
 
 def number_share(y: Any, count: int) -> Numbered:
     """Number the labels of some of the rows, on the host."""
-    share = y if isinstance(y, Numbered) else _number(y, count, None)
+    share = y if isinstance(y, Numbered) else _number(y, count)
     return share._replace(numbers=np.asarray(share.numbers))
 
 
-def joined(ys: Sequence[Numbered], weights: Sequence[Any]) -> tuple[Numbered, np.ndarray | None]:
+def joined(
+    ys: Sequence[Numbered], weights: Sequence[np.ndarray | None]
+) -> tuple[Numbered, np.ndarray | None]:
     """Return the labels and the weights of several shares of the rows, end to end."""
     if len({isinstance(each.classes[0], str) for each in ys}) > 1:
         raise ValueError(_MIXED)
@@ -66,24 +124,16 @@ def joined(ys: Sequence[Numbered], weights: Sequence[Any]) -> tuple[Numbered, np
     return whole, np.concatenate(filled)
 
 
-def _number(y: Any, count: int, known: Any) -> Numbered:
+def _number(y: Any, count: int) -> Numbered:
     if y is None:
         raise ValueError("fit requires y to be passed, but the target y is None. Pass the labels.")
     declared, y = is_category(y), as_vector("y", y, count)
     try:
-        glance = np.asarray(pick(y, scattered(count, min(count, _GLANCE_ROWS))))
-        classes = _classes(glance if known is None else np.asarray(known))
+        classes = _classes(np.asarray(pick(y, scattered(count, min(count, _GLANCE_ROWS)))))
         numbers = _numbers(y, classes)
         if numbers.min() < 0:
-            rows = np.flatnonzero(np.asarray(numbers) < 0)
-            others = np.asarray(y)[rows]
+            others = np.asarray(y)[np.asarray(numbers) < 0]
             classes = _classes(np.concatenate([classes, others]))
-            if known is not None:
-                raise ValueError(
-                    f"y has the label {others[:1].tolist()[0]!r}, which is not among the classes "
-                    f"{np.unique(known).tolist()}, in row {rows[0]}. Correct it, or pass every "
-                    "class to the first partial_fit."
-                )
             numbers = _numbers(y, classes)
     except (TypeError, ValueError) as error:
         refuse_missing("y", np.asarray(y))
@@ -91,6 +141,33 @@ def _number(y: Any, count: int, known: Any) -> Numbered:
             raise
         raise ValueError(_MIXED) from error
     return Numbered(classes, numbers, declared)
+
+
+def _renumbered(labels: Numbered, classes: np.ndarray) -> np.ndarray | jax.Array:
+    """Return each row's place among `classes`, which must have every label."""
+    if np.array_equal(labels.classes, classes):
+        return labels.numbers
+    places = _find_classes(labels.classes, classes).astype(np.min_scalar_type(-len(classes) - 1))
+    numbers = places[np.asarray(labels.numbers)]
+    if places.min() < 0:
+        row = int(numbers.argmin())
+        raise ValueError(
+            f"y has the label {labels.classes.tolist()[labels.numbers[row]]!r}, which is not among "
+            f"the classes {classes.tolist()}, in {describe_rows(1, row)}. Correct it, or pass "
+            "every class to the first partial_fit."
+        )
+    return numbers
+
+
+def weigh(
+    classes: np.ndarray, labels: Any, sample_weight: Any, class_weight: object
+) -> np.ndarray | None:
+    """Return each row's weight in float64, or None if all are 1."""
+    weights = row_weights(sample_weight, len(labels))
+    if class_weight is not None:
+        factors = _class_factors(classes, np.asarray(labels), weights, class_weight)
+        weights = factors[np.asarray(labels)] * (1 if weights is None else weights)
+    return weights
 
 
 def present_classes(
@@ -131,7 +208,9 @@ def warn_of_strays(classes: np.ndarray, labels: Any, weights: np.ndarray | None)
         return
     rows = np.flatnonzero((sizes == 1)[labels] & (True if weights is None else weights > 0))
     names = classes.tolist()
-    found = [f"{names[labels[row]]!r} only in row {row}" for row in rows[:_NAMED_STRAYS]]
+    found = [
+        f"{names[labels[row]]!r} only in {describe_rows(1, row)}" for row in rows[:_NAMED_STRAYS]
+    ]
     found += [f"and {len(rows) - len(found):,} more such"] * (len(rows) > len(found))
     warn(
         f"y has the label {', '.join(found)}, while every other class has {others.min():,} rows or "
@@ -147,6 +226,28 @@ def warn_if_column(y: Any, category: type[Warning]) -> None:
         warn(message, category)
 
 
+def _class_factors(
+    classes: np.ndarray, labels: np.ndarray, weights: np.ndarray | None, class_weight: object
+) -> np.ndarray:
+    if isinstance(class_weight, str) and class_weight == "balanced":
+        totals = np.bincount(labels, weights, len(classes))
+        return totals.sum() / max(np.count_nonzero(totals), 1) / np.where(totals > 0, totals, 1)
+    cure = "Pass 'balanced', or a dict from labels to weights of 0 or more."
+    if not isinstance(class_weight, Mapping):
+        raise ValueError(f"class_weight is {class_weight!r}. {cure}")
+    keys = np.fromiter(class_weight, object)
+    places = _find_classes(keys, classes).tolist()
+    given = dict(zip(places, class_weight.values(), strict=True))
+    # A fold may lack a class, so a spare key is a mistake only if some class has none.
+    if -1 in given and len(given) <= len(classes):
+        key = keys[places.index(-1)]
+        raise ValueError(f"class_weight has the key {key!r}, but y has {classes.tolist()}. {cure}")
+    factors = np.array([given.get(j, 1) for j in range(len(classes))], object)
+    if not are_numbers(factors) or not all(0 <= factor < np.inf for factor in factors):
+        raise ValueError(f"class_weight is {class_weight!r}. {cure}")
+    return factors.astype(np.float64)
+
+
 def _classes(values: np.ndarray) -> np.ndarray:
     refuse_missing("y", values)
     classes = np.unique(values)
@@ -159,29 +260,29 @@ def _classes(values: np.ndarray) -> np.ndarray:
     return classes
 
 
-def _refuse_amounts(classes: np.ndarray, count: int) -> None:
+def _refuse_regression_target(classes: np.ndarray, count: int) -> None:
     """Refuse more classes than n rows bear out: n / 2 if they are names or a numbering, else √n."""
     if len(classes) <= _MANY_CLASSES:
         return
     low, high = classes[[0, -1]].tolist()
-    may_be_amounts = isinstance(low, int | float | Decimal) and not (
+    may_be_measured = isinstance(low, int | float | Decimal) and not (
         -1 <= low <= _LATEST_START and high - len(classes) <= _MOST_SKIPPED
     )
-    if len(classes) > (math.isqrt(count) if may_be_amounts else count // 2):
+    if len(classes) > (math.isqrt(count) if may_be_measured else count // 2):
         raise ValueError(
             f"y has {len(classes):,} different values in {count:,} rows, from {low!r} to {high!r}, "
-            "so they look like identifiers or the amounts of a regression target. Pass class "
+            "so they look like identifiers or the values of a regression target. Pass class "
             "labels, or use a regressor. If these are classes, give y the category type."
         )
 
 
 def _refuse_twins(names: list[str]) -> None:
-    for name, other in find_twins(names):
+    for name, other in case_twins(names):
         # Single letters, as in a set of characters, are classes in either case.
         if max(len(name), len(other)) > 1:
             raise ValueError(
-                f"y has the labels {name!r} and {other!r}, which differ only by case, spaces or "
-                "stray marks. Spell each class one way, or give y the category type."
+                f"y has the labels {name!r} and {other!r}, which differ only by letter case. "
+                "Spell each class one way, or give y the category type."
             )
 
 

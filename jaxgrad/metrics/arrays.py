@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxgrad.data.columns import is_frame
+from jaxgrad.data.frames import is_frame
 from jaxgrad.data.padding import power_of_two
 from jaxgrad.metrics.containers import like, read_numbers
 from jaxgrad.metrics.custom import ROUNDING, Metric, checked, medoids, not_one_number

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgrad.data.columns import is_frame
+from jaxgrad.data.frames import is_frame
 from jaxgrad.metrics.arrays import Arrays
 from jaxgrad.metrics.custom import Metric
 from jaxgrad.metrics.dtw import DTW

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad.data.arrow import plain_series
-from jaxgrad.data.columns import is_frame, is_pandas, native
+from jaxgrad.data.frames import is_frame, is_pandas, native
 from jaxgrad.data.validation import as_table, check_finite, column_names
 from jaxgrad.metrics.space import Data
 
@@ -75,7 +75,7 @@ def like(given: Any, array: Any) -> Any:
 def frame_like(given: Any, columns: Sequence[np.ndarray | Taken | list[Any]]) -> Any:
     """Return a frame with the labels of `given`, and with its column types where they can serve.
 
-    A column is an array of averages, some rows of the old column, or a list of any other cells.
+    A column is an array of averages, some rows of the old column, or a list of any other entries.
     """
     if is_pandas(given):
         parts = map(_pandas_column, (plain_series(old) for _, old in given.items()), columns)

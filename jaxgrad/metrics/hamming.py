@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxgrad.data.columns import Text
-from jaxgrad.metrics.cells import Coding, encode, learn_coding, open_sheet
+from jaxgrad.data.frames import Text
+from jaxgrad.metrics.categorical import Codebook, encode, learn_codebook, open_sheet
 from jaxgrad.metrics.space import TIED, Data, Geometry
 from jaxgrad.metrics.tiles import Tiled
 
@@ -17,7 +17,7 @@ _MOST_FRACTIONS = 32
 class Hamming(NamedTuple):
     """Tables in which every column is a category."""
 
-    coding: Coding
+    coding: Codebook
 
     @classmethod
     def of(cls, name: str, reference: Any) -> "Hamming":
@@ -30,7 +30,7 @@ class Hamming(NamedTuple):
                     f'{name} has measurements in column {label!r}, but metric="hamming" only asks '
                     'whether values are equal. Bin the column, or pass metric="mixed".'
                 )
-        return cls(learn_coding(sheet, [True] * len(sheet.columns)))
+        return cls(learn_codebook(sheet, [True] * len(sheet.columns)))
 
     def read(self, name: str, given: Any) -> Data:
         data = encode(open_sheet(name, given), self.coding)

@@ -1,14 +1,15 @@
-"""Tables of amounts and categories. The average is the mean of the one, the other's majority."""
+"""Tables of numeric and categorical columns, averaged by their mean and their majority."""
 
 import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax.tree_util import Partial
+from numpy.typing import ArrayLike
 
-from jaxgrad.data.columns import Column, Text, is_frame, speaking_of
-from jaxgrad.data.levels import find_fault, is_padded, parse_numbers
-from jaxgrad.metrics.cells import Coding, Sheet, encode, learn_coding, open_sheet
+from jaxgrad.data.encoding import ColumnStatistics, choose_levels
+from jaxgrad.data.frames import Text, is_frame
+from jaxgrad.metrics.categorical import Codebook, Sheet, encode, learn_codebook, open_sheet
 from jaxgrad.metrics.hamming import majority
 from jaxgrad.metrics.space import CHART_COLUMNS, Chart, Data, Geometry, check_magnitude
 from jaxgrad.metrics.tiles import Tiled
@@ -16,15 +17,15 @@ from jaxgrad.metrics.tiles import Tiled
 # Two levels lie this many ranges apart, about one standard deviation of a normal column. With more,
 # every combination of levels is a cluster, even of columns that are pure noise.
 _MISMATCH = 0.2
-# A level costs a tree less than an amount does, but every distance reads all the axes.
+# A level costs a tree less than a numeric column does, but every distance reads all the axes.
 _CHART_AXES = 32
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Mixed:
-    """The metric for tables that hold both amounts and categories.
+    """The metric for tables that hold both numeric and categorical columns.
 
-    The distance is the root of a sum of squares, one for each column. Amounts are divided by the
+    The distance is the root of a sum of squares, one for each column. Numbers are divided by the
     reference's range from its 1st to its 99th percentile; two different levels are 0.2 apart.
 
     Args:
@@ -32,21 +33,21 @@ class Mixed:
             By default they are those that hold text, categories or booleans.
     """
 
-    categorical: Any = None
+    categorical: ArrayLike | None = None
 
 
 class MixedSpace(NamedTuple):
     """The levels and ranges of a reference."""
 
-    coding: Coding
+    coding: Codebook
     ranges: np.ndarray
 
     @classmethod
     def of(cls, metric: Mixed, name: str, reference: Any) -> "MixedSpace":
         sheet = open_sheet(name, reference)
         mask = _inferred(sheet) if metric.categorical is None else _mask(sheet, metric.categorical)
-        ranges = [1.0 if chosen else _range(sheet.amounts(j)) for j, chosen in enumerate(mask)]
-        return cls(learn_coding(sheet, mask), np.array(ranges))
+        ranges = [1.0 if chosen else _range(sheet.numbers(j)) for j, chosen in enumerate(mask)]
+        return cls(learn_codebook(sheet, mask), np.array(ranges))
 
     def read(self, name: str, given: Any) -> Data:
         data = encode(open_sheet(name, given), self.coding)
@@ -106,23 +107,19 @@ def _mean(own: np.ndarray, values: np.ndarray, weights: np.ndarray) -> np.ndarra
 
 
 def _range(values: np.ndarray) -> float:
-    # Rounded inward, so that one wild cell has no say even among a few rows.
+    # Rounded inward, so that one extreme value has no say even among a few rows.
     inner = np.percentile(values, 99, method="lower") - np.percentile(values, 1, method="higher")
     return float(inner if inner > 0 else np.ptp(values) or 1)
 
 
 def _inferred(sheet: Sheet) -> list[bool]:
-    def is_category(label: Any, column: Column) -> bool:
-        if not isinstance(column, Text):
-            return column.dtype == bool
-        if is_padded(column) and not isinstance(parse_numbers(column), Text):
-            return False
-        with speaking_of(sheet.name):
-            if fault := find_fault(label, column):
-                raise ValueError(fault)
-        return True
-
-    mask = list(map(is_category, sheet.labels, sheet.columns))
+    columns = dict(zip(sheet.labels, sheet.columns, strict=True))
+    texts = {k: ColumnStatistics.of(each) for k, each in columns.items() if isinstance(each, Text)}
+    chosen = choose_levels(sheet.name, texts)
+    mask = [
+        label in chosen if isinstance(column, Text) else column.dtype == bool
+        for label, column in columns.items()
+    ]
     if not any(mask) and not is_frame(sheet.given):
         raise ValueError(
             f'{sheet.name} holds only numbers, so metric="mixed" cannot tell which columns are '
@@ -131,7 +128,7 @@ def _inferred(sheet: Sheet) -> list[bool]:
     return mask
 
 
-def _mask(sheet: Sheet, categorical: Any) -> list[bool]:
+def _mask(sheet: Sheet, categorical: ArrayLike) -> list[bool]:
     chosen = np.asarray(categorical)
     if chosen.dtype == bool and chosen.shape == (len(sheet.labels),):
         return chosen.tolist()

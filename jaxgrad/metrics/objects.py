@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxgrad.data.columns import is_frame
+from jaxgrad.data.frames import is_frame
 from jaxgrad.metrics.arrays import Arrays
 from jaxgrad.metrics.custom import Metric, checked, medoids, not_one_number
 from jaxgrad.metrics.space import Data, Geometry, check_size

@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClusterMixin, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxgrad.data.columns import is_pandas, native
+from jaxgrad.data.frames import is_pandas, native
 from jaxgrad.data.validation import check_count
 from jaxgrad.metrics.choice import MetricLike, open_space
 from jaxgrad.metrics.dtw import DTW

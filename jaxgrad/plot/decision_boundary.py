@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxgrad.data.columns import is_frame, is_pandas
+from jaxgrad.data.frames import is_frame, is_pandas
 from jaxgrad.data.validation import as_vector, check_finite, describe_rows, is_sparse
 from jaxgrad.plot.canvas import INK, add_legend, frame_around, name_axes, open_axes
 from jaxgrad.plot.inputs import as_floats, axis_names, read_rows, sample_note, sample_rows

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxgrad.data.columns import (
+from jaxgrad.data.frames import (
     Text,
     by_position,
     is_frame,

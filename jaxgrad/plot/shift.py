@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxgrad.data.columns import is_frame
+from jaxgrad.data.frames import is_frame
 from jaxgrad.modes import Shift
 from jaxgrad.plot.canvas import INK, LITERAL, add_legend, name_axes, open_axes
 from jaxgrad.plot.inputs import (

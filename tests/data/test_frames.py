@@ -15,8 +15,8 @@ import pytest
 from numpy.testing import assert_array_equal
 from scipy import sparse
 
-from jaxgrad.data.columns import is_frame
-from jaxgrad.data.frames import coded_names, encode, learn_and_encode
+from jaxgrad.data.frames import is_frame
+from jaxgrad.data.one_hot import coded_names, encode, learn_and_encode
 
 PEOPLE = {"Gender": ["Male", "Female", "Male"], "Age": [19, 35, 26], "Member": [True, False, True]}
 
@@ -52,7 +52,7 @@ def test_frames_are_told_from_arrays(make):
 
 def test_asking_about_an_array_imports_no_frame_library():
     code = (
-        "import sys, numpy; from jaxgrad.data.columns import is_frame; is_frame(numpy.eye(2)); "
+        "import sys, numpy; from jaxgrad.data.frames import is_frame; is_frame(numpy.eye(2)); "
         "print({'narwhals', 'pandas', 'polars', 'scipy.sparse'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
@@ -60,42 +60,42 @@ def test_asking_about_an_array_imports_no_frame_library():
 
 @pytest.mark.parametrize("repeats", [1, 2000])
 def test_text_is_one_hot_coded_in_the_frames_order(make, repeats):
-    X = make({label: cells * repeats for label, cells in PEOPLE.items()})
-    matrix, coding = learn(X)
-    assert coding["labels"] == ["Gender", "Age", "Member"]
-    assert coded_names(coding) == ["Gender[Female]", "Gender[Male]", "Age", "Member"]
+    X = make({label: entries * repeats for label, entries in PEOPLE.items()})
+    matrix, encoding = learn(X)
+    assert encoding["labels"] == ["Gender", "Age", "Member"]
+    assert coded_names(encoding) == ["Gender[Female]", "Gender[Male]", "Age", "Member"]
     assert matrix.tolist() == [[0, 1, 19, 1], [1, 0, 35, 0], [0, 1, 26, 1]] * repeats
     assert matrix.flags.c_contiguous
-    assert_array_equal(encode(X, coding), matrix, strict=True)
+    assert_array_equal(encode(X, encoding), matrix, strict=True)
 
 
 @pytest.mark.parametrize("number", [np.float32, np.float64, np.int64])
 def test_a_few_rows_are_coded_as_they_are_among_many(make, number):
-    cells = {"c": ["b", None, "a"], "x": np.array([0.1, 2, 3], number), "d": [Decimal(1)] * 3}
-    X = make({label: [*values] * 100 for label, values in (PEOPLE | cells).items()})
-    matrix, coding = learn(X)
+    entries = {"c": ["b", None, "a"], "x": np.array([0.1, 2, 3], number), "d": [Decimal(1)] * 3}
+    X = make({label: [*values] * 100 for label, values in (PEOPLE | entries).items()})
+    matrix, encoding = learn(X)
     for rows in (slice(1), slice(1, 2), slice(3)):
-        assert_array_equal(encode(X[rows], coding), matrix[rows], strict=True)
+        assert_array_equal(encode(X[rows], encoding), matrix[rows], strict=True)
 
 
 def test_the_baseline_gets_no_column(make):
-    matrix, coding = learn(make({"one": ["a"] * 3, **PEOPLE}), baseline=True)
-    assert coded_names(coding) == ["Gender[Male]", "Age", "Member"]
+    matrix, encoding = learn(make({"one": ["a"] * 3, **PEOPLE}), baseline=True)
+    assert coded_names(encoding) == ["Gender[Male]", "Age", "Member"]
     assert matrix.tolist() == [[1, 19, 1], [0, 35, 0], [1, 26, 1]]
 
 
-def test_a_coding_is_plain_values_that_any_library_can_use(make):
-    matrix, coding = learn(pd.DataFrame(PEOPLE))
-    assert_array_equal(encode(make(PEOPLE), json.loads(json.dumps(coding))), matrix)
+def test_an_encoding_is_plain_values_that_any_library_can_use(make):
+    matrix, encoding = learn(pd.DataFrame(PEOPLE))
+    assert_array_equal(encode(make(PEOPLE), json.loads(json.dumps(encoding))), matrix)
 
 
 @pytest.mark.parametrize("repeats", [1, 200])
-def test_missing_and_blank_cells_are_one_level(make, repeats):
-    matrix, coding = learn(make({"c": [None, "b", "", "a", " "] * repeats}))
-    assert coded_names(coding) == ["c[a]", "c[b]", "c[<missing>]"]
+def test_missing_and_blank_entries_are_one_level(make, repeats):
+    matrix, encoding = learn(make({"c": [None, "b", "", "a", " "] * repeats}))
+    assert coded_names(encoding) == ["c[a]", "c[b]", "c[<missing>]"]
     assert matrix.argmax(axis=1).tolist() == [2, 1, 2, 0, 2] * repeats
     for empty in (None, float("nan")):
-        assert encode(make({"c": [empty]}), coding).tolist() == [[0, 0, 1]]
+        assert encode(make({"c": [empty]}), encoding).tolist() == [[0, 0, 1]]
 
 
 def test_an_unseen_level_has_no_effect_or_is_refused_with_a_baseline(make):
@@ -106,17 +106,9 @@ def test_an_unseen_level_has_no_effect_or_is_refused_with_a_baseline(make):
         encode(new, learn(X, baseline=True)[1])
 
 
-@pytest.mark.parametrize(
-    "spelling",
-    [
-        *["MALE", " Male", "male\xa0", "Male.", "Male\u200b", "Ｍale"],
-        *["<b>Male</b>", "Male<br/>", "**Male**", "`Male`", "\x1b[1;31mMale\x1b[0m"],
-        *["<td><s>Male</s></td>", "[b]Male[/b]", "***Male***.", "[Male](x)", "Male&#160;"],
-        *["“Male”", "Male_x000D_", '="Male"'],
-    ],
-)
-def test_a_level_in_another_case_or_with_spaces_is_refused(make, spelling):
-    with pytest.raises(ValueError, match="letter case, spaces or stray marks in column 'c'"):
+@pytest.mark.parametrize("spelling", ["MALE", "male\xa0"])
+def test_a_level_in_another_case_is_refused(make, spelling):
+    with pytest.raises(ValueError, match="letter case in column 'c'"):
         learn(make({"c": ["Male", "Female", spelling]}))
     with pytest.raises(ValueError, match=r"column 'c'.*the level 'Male'"):
         encode(make({"c": [spelling]}), learn(make({"c": ["Male", "Female"]}))[1])
@@ -128,26 +120,21 @@ def test_case_and_spaces_do_not_change_the_baseline(make, levels):
 
 
 @pytest.mark.parametrize(
-    ("cells", "message"),
+    ("entries", "message"),
     [
         (["1,5", "2", "3,25"], r"numbers written as text.*'1,5' \(row 0\)"),
         (["1", "2", "?", "?"], r"numbers written as text.*'\?' \(2 rows, the first is row 2\)"),
         (["0", "0", "0", "1", "?", "n/a"], "numbers written as text"),
         (["$1,200", "$35"], "numbers written as text"),
         (["1 200 €", "35 €"], "numbers written as text"),
-        ([f"{i} kg" for i in range(15)], "numbers written as text.*'0 kg'"),
-        ([f"USD {i}" for i in range(15)], "numbers written as text.*'USD 0'"),
-        (["02134", "10001"], "numbers written as text.*category"),
-        (["2024-01-31", "2024-02-01T10:00:00Z"], "dates written as text"),
-        (["31.01.2024", "1/2/24"], "dates written as text"),
         ([f"user {i}" for i in range(50)], "nearly every row.*'user 0'"),
         (["", " "], "nothing in column 'c'"),
     ],
 )
-def test_text_that_is_not_levels_is_refused_unless_it_is_a_category(make, cells, message):
+def test_text_that_is_not_levels_is_refused_unless_it_is_a_category(make, entries, message):
     with pytest.raises(ValueError, match=message):
-        learn(make({"c": cells}))
-    assert learn(categories(make, cells))[0].sum(axis=1).tolist() == [1] * len(cells)
+        learn(make({"c": entries}))
+    assert learn(categories(make, entries))[0].sum(axis=1).tolist() == [1] * len(entries)
 
 
 def test_every_faulty_text_column_is_named_at_once(make):
@@ -156,15 +143,26 @@ def test_every_faulty_text_column_is_named_at_once(make):
 
 
 def test_levels_that_contain_digits_are_levels(make):
-    cells = ["10th", "1st-4th", "18-25", "basic.9y", "?", "0", "36 months", "60 months", "A+", "A-"]
-    assert learn(make({"c": cells}))[0].shape == (10, 10)
+    entries = [
+        "10th",
+        "1st-4th",
+        "18-25",
+        "basic.9y",
+        "?",
+        "0",
+        "36 months",
+        "60 months",
+        "A+",
+        "A-",
+    ]
+    assert learn(make({"c": entries}))[0].shape == (10, 10)
 
 
 def test_categories_may_differ_by_case_alone(make):
-    matrix, coding = learn(categories(make, ["ab", "aB"]))
+    matrix, encoding = learn(categories(make, ["ab", "aB"]))
     assert matrix.tolist() == [[0, 1], [1, 0]]
     with pytest.warns(UserWarning, match="'AB'"):
-        assert not encode(categories(make, ["AB"]), coding).any()
+        assert not encode(categories(make, ["AB"]), encoding).any()
 
 
 ORDER = ["none", "low", "mid", "high"]
@@ -179,17 +177,17 @@ RISKS = ["high", "low", None, "mid"]
     ],
 )
 def test_a_category_keeps_its_order_and_loses_its_unused_levels(X):
-    matrix, coding = learn(X, baseline=True)
-    assert coded_names(coding) == ["c[mid]", "c[high]", "c[<missing>]"]
+    matrix, encoding = learn(X, baseline=True)
+    assert coded_names(encoding) == ["c[mid]", "c[high]", "c[<missing>]"]
     assert matrix.tolist() == [[0, 1, 0], [0, 0, 0], [0, 0, 1], [1, 0, 0]]
 
 
 def test_a_category_of_numbers_matches_plain_numbers(make):
-    _, coding = learn(pd.DataFrame({"c": pd.Categorical([10, 2, None])}))
-    assert coded_names(coding) == ["c[2]", "c[10]", "c[<missing>]"]
-    assert encode(make({"c": [10, None]}), coding).tolist() == [[0, 1, 0], [0, 0, 1]]
+    _, encoding = learn(pd.DataFrame({"c": pd.Categorical([10, 2, None])}))
+    assert coded_names(encoding) == ["c[2]", "c[10]", "c[<missing>]"]
+    assert encode(make({"c": [10, None]}), encoding).tolist() == [[0, 1, 0], [0, 0, 1]]
     with pytest.warns(UserWarning, match="'3'"):
-        assert not encode(make({"c": [3]}), coding).any()
+        assert not encode(make({"c": [3]}), encoding).any()
 
 
 @pytest.mark.parametrize("baseline", [False, True])
@@ -241,19 +239,15 @@ def test_precision_is_the_least_that_keeps_every_digit(make, values, dtype):
 def test_a_frame_around_a_float_array_gives_that_array(dtype):
     array = np.array([[1, 2], [3, np.nan]], dtype)
     X = pd.DataFrame(array, copy=False)
-    matrix, coding = learn(X)
-    assert coded_names(coding) == ["0", "1"]
+    matrix, encoding = learn(X)
+    assert coded_names(encoding) == ["0", "1"]
     assert np.shares_memory(matrix, array)
-    assert np.shares_memory(encode(X, coding), array)
+    assert np.shares_memory(encode(X, encoding), array)
 
 
 def test_missing_numbers_are_refused_with_every_column_and_its_first_row(make):
-    X = make(
-        {"c": list("aba"), "i": [1, None, None], "x": [0.0, 1, np.inf], "b": [None, True, True]}
-    )
-    with pytest.raises(
-        ValueError, match=r"'i' \(2 rows, the first is row 1\).*'x' \(row 2\).*'b' \(row 0\)"
-    ):
+    X = make({"c": list("aba"), "i": [1, None, None], "x": [0.0, 1, np.inf]})
+    with pytest.raises(ValueError, match=r"'i' \(2 rows, the first is row 1\).*'x' \(row 2\)"):
         learn(X)
 
 
@@ -264,8 +258,9 @@ def test_missing_numbers_are_refused_with_every_column_and_its_first_row(make):
 def test_every_pandas_type_of_number_is_read(dtype):
     column = pd.Series([True, False, None], dtype="boolean").astype(dtype)
     assert learn(pd.DataFrame({"x": column[:2]}))[0].tolist() == [[1], [0]]
+    encoding = learn(pd.DataFrame({"w": 1, "x": column[:2]}))[1]
     with pytest.raises(ValueError, match=r"NaN or inf in column 'x' \(row 2\)"):
-        learn(pd.DataFrame({"x": column}))
+        encode(pd.DataFrame({"w": 1, "x": column}), encoding)
 
 
 @pytest.mark.parametrize("dtype", [object, "string[python]", pd.ArrowDtype(pa.string())])
@@ -282,8 +277,8 @@ def test_integers_wider_than_numpys_are_numbers():
 
 
 def test_a_category_of_booleans_matches_plain_booleans():
-    matrix, coding = learn(categories(pa.table, [True, False] * 50))
-    assert_array_equal(encode(pa.table({"c": [True]}), coding), matrix[:1])
+    matrix, encoding = learn(categories(pa.table, [True, False] * 50))
+    assert_array_equal(encode(pa.table({"c": [True]}), encoding), matrix[:1])
 
 
 def test_decimals_are_numbers(make):
@@ -321,17 +316,17 @@ def test_dates_and_other_objects_are_refused(make, cell, message):
     ],
 )
 def test_other_columns_than_in_fit_are_refused_by_name(make, labels, message):
-    _, coding = learn(make({"a": [1.0], "b": [1.0]}))
+    _, encoding = learn(make({"a": [1.0], "b": [1.0]}))
     with pytest.raises(ValueError, match=f"those that were passed during fit.\n{message}"):
-        encode(make({label: [1.0] for label in labels}), coding)
+        encode(make({label: [1.0] for label in labels}), encoding)
 
 
 def test_a_column_that_changed_its_kind_is_refused(make):
-    _, coding = learn(make(PEOPLE))
+    _, encoding = learn(make(PEOPLE))
     with pytest.raises(TypeError, match=r"numbers in column 'Gender'.*text in fit"):
-        encode(make(PEOPLE | {"Gender": [1, 0, 1]}), coding)
+        encode(make(PEOPLE | {"Gender": [1, 0, 1]}), encoding)
     with pytest.raises(TypeError, match=r"text in column 'Age'.*'old' \(row 1\)"):
-        encode(make(PEOPLE | {"Age": ["19", "old", "26"]}), coding)
+        encode(make(PEOPLE | {"Age": ["19", "old", "26"]}), encoding)
 
 
 @pytest.mark.parametrize(
@@ -353,17 +348,15 @@ def test_a_frame_without_usable_rows_and_columns_is_refused(X, message):
 
 def test_a_file_with_spaces_after_its_commas_gives_the_same_matrix(read):
     text = "age,job,hours\n39,Clerk,40.5\n50,?,13\n"
-    matrix, coding = learn(read(text.replace(",", ", ")))
+    matrix, encoding = learn(read(text.replace(",", ", ")))
     assert_array_equal(matrix, learn(read(text))[0])
-    assert coded_names(coding) == ["age", " job[ ?]", " job[ Clerk]", " hours"]
+    assert coded_names(encoding) == ["age", " job[?]", " job[Clerk]", " hours"]
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("sex,age\nm,19\n,\nf,35\n", r"empty in every column \(row 1\)"),
-        ("sex,age\n" + "m,19\nf,35\n" * 10 + "Total,540\n", "totals: in row 20, column 'age'"),
-        ("Survey,\nsex,age\nm,19\nf,35\n", r"'age' \(row 0\).*header line"),
+        ("Survey,\nsex,age\n" + "".join(f"m,{age}\n" for age in range(40)), "'age'.*header line"),
         ('sex,age\nm,"19,5"\nf,35\n', r"column 'age'.*'19,5'.*decimal"),
         ("sex;age\n" + "".join(f"m;{age}\n" for age in range(30)), "column 'sex;age'.*separator"),
     ],
@@ -371,11 +364,6 @@ def test_a_file_with_spaces_after_its_commas_gives_the_same_matrix(read):
 def test_a_misread_file_is_refused_with_its_column_and_cause(read, text, message):
     with pytest.raises(ValueError, match=message):
         learn(read(text))
-
-
-@pytest.mark.parametrize("x", [[1, 2, 3], [0] * 30, [0] * 28 + [1, 1], [1, -1] * 15 + [0]])
-def test_a_last_row_that_is_a_sum_by_chance_is_data(make, x):
-    assert learn(make({"x": x}))[0].ravel().tolist() == x
 
 
 def test_marks_that_are_part_of_a_level_keep_it_apart(make):

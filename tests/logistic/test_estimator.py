@@ -226,7 +226,7 @@ def test_progress_is_shown_only_on_request(capsys):
         ({"y": changed(y, 399, np.nan)}, {}, r"y has NaN.*row 399"),
         ({"y": ["a", "b"] * 199 + ["a", np.nan]}, {}, r"y has NaN.*row 399"),
         ({"y": pd.Series(["a", None] * 200, dtype="string")}, {}, "y has NaN"),
-        ({"y": ["Yes", "No", "yes ", "No"] * 100}, {}, "only by case, spaces"),
+        ({"y": ["Yes", "No", "yes ", "No"] * 100}, {}, "only by letter case"),
         ({"y": X[:, 0]}, {}, "continuous"),
         ({"y": np.arange(400)}, {}, "identifiers"),
         ({"X": np.ones((10**6, 1)), "y": np.arange(10**6)}, {}, "identifiers"),

@@ -118,7 +118,7 @@ def test_new_rows_take_levels_from_the_reference(library, people):
     new = categorised(library.DataFrame(row))
     assert list(model.transform(new)["town"]) == ["Bath"]
     assert model.predict(new) == model.labels_[1]
-    with pytest.raises(ValueError, match="'bath ' in column 'town', which differs only by"):
+    with pytest.raises(ValueError, match=r"'bath ' \(row 0\) in column 'town', which differs only"):
         model.predict(library.DataFrame(row | {"town": ["bath "]}))
     with pytest.raises(ValueError, match="same order"):
         model.predict(new[["town", "height", "income", "owner"]])

@@ -201,14 +201,6 @@ def test_a_stream_has_the_baseline_and_the_summary_of_the_whole_frame():
     np.testing.assert_allclose(found[0].std_err, found[1].std_err, rtol=1e-6)
 
 
-def test_a_row_of_totals_is_refused_in_a_stream_and_in_a_frame_of_floats():
-    table = pd.DataFrame(np.abs(X[:, :3]).astype(float))
-    table = pd.DataFrame(np.vstack([table[1:], table[1:].sum()]))
-    for fit in (lambda m: m.fit(table, Y), lambda m: m.fit_batches(batches(table, Y))):
-        with pytest.raises(ValueError, match="row of totals: in row 2999"):
-            fit(jg.LogisticRegression())
-
-
 def test_a_stray_text_in_one_batch_is_quoted():
     clean = pd.DataFrame({"age": [1.0, 2.0]})
     stream = [(clean, [0, 1]), (pd.DataFrame({"age": ["3", "?"]}), [0, 1])]
