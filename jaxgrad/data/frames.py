@@ -29,12 +29,14 @@ class Text(NamedTuple):
     values: list[str]  # Distinct, each in some row, and with any stray spaces.
     codes: np.ndarray
     category: bool = False  # Declared as categories by the user.
-    declared: Iterable[object] | None = None  # All the categories, if they have their own order.
+    declared: Sequence[object] | None = None  # All the categories, if they have their own order.
     boolean: bool = False  # The values spell booleans.
 
     def order(self) -> list[str] | None:
         """Return the declared categories, as the values spell them."""
-        return None if self.declared is None else [spell(each) for each in self.declared]
+        if self.declared is None:
+            return None
+        return list(map(spell, np.asarray(self.declared, object).tolist()))
 
     def firsts(self) -> np.ndarray:
         """Return the first row that holds each value."""
@@ -243,14 +245,24 @@ def _read_narwhals(label: str, series: Any) -> Column:
         return series.to_numpy()
     category = dtype in (nw.Categorical, nw.Enum)
     # Arrow's categories need not be text, and its cast would spell them in its own way.
-    strings = dtype == nw.String or (category and series.implementation.is_polars())
+    strings = dtype == nw.String or (
+        category
+        and (
+            series.implementation.is_polars()
+            or "string" in str(getattr(series.to_native(), "type", ""))
+        )
+    )
     if strings and len(series) > _FEW_ROWS:
         text = series.cast(nw.String) if category else series
         text = text.fill_null(MISSING) if text.null_count() else text
-        distinct = text.unique(maintain_order=True).to_list()
-        codes = text.replace_strict(
-            distinct, list(range(len(distinct))), return_dtype=nw.Int32
-        ).to_numpy()
+        if text.implementation.is_pyarrow():
+            # Through narwhals this takes several times as long.
+            coded = text.to_native().dictionary_encode().combine_chunks()
+            distinct, codes = coded.dictionary.to_pylist(), coded.indices.to_numpy()
+        else:
+            distinct = text.unique(maintain_order=True).to_list()
+            places = list(range(len(distinct)))
+            codes = text.replace_strict(distinct, places, return_dtype=nw.Int32).to_numpy()
     else:
         entries = series.to_list()
         try:
@@ -286,7 +298,14 @@ def _classify(label: str, distinct: list[Any], codes: np.ndarray) -> Column:
 
 def _text(distinct: list[Any], codes: np.ndarray, **kind: Any) -> Text:
     """Spell the values, and merge those that are spelled alike. Code -1 is missing."""
-    spelled = [spell(value) for value in distinct] + [MISSING] * int(codes.min() < 0)
+    has_missing = codes.min() < 0
+    if (
+        not has_missing
+        and set(map(type, distinct)) == {str}
+        and not any(map(str.isspace, distinct))
+    ):
+        return Text(distinct, codes, **kind)
+    spelled = [spell(value) for value in distinct] + [MISSING] * int(has_missing)
     values, merged = factorise(spelled)
     return Text(values, merged[codes], **kind)
 

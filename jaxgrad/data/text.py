@@ -24,7 +24,6 @@ _MOST_NUMBERED_LEVELS = 31
 _EXAMPLES = 3
 
 _ZERO_WIDTH = dict.fromkeys(map(ord, "\u200b\u2060\ufeff"))
-_NOT_IN_A_NUMBER = re.compile(r"[^\d\s.eE+-]")
 _LEADING_ZERO = re.compile(r",\s*0\d")  # Among values that each follow a comma.
 _LETTER_CODE = re.compile(r"[A-Z]\d[\d.]*")
 _PLAIN = r"(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
@@ -50,7 +49,8 @@ def tidy(value: str) -> str:
 def parse_numbers(values: Collection[str]) -> np.ndarray | None:
     """Return the values in float64, with NaN for the missing, if all are plain numbers."""
     # `float` alone would also take "nan", "infinity" and "1_000".
-    if _NOT_IN_A_NUMBER.search("".join(values)):
+    joined = "".join(values)
+    if any(letter in joined for letter in "nN_"):
         return None
     try:
         return np.array([float(value or "nan") for value in values])

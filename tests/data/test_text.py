@@ -284,6 +284,17 @@ def test_empty_rows_leave_any_arrow_layout(layout):
         assert_allclose(jg.LogisticRegression().fit(X, y).coef_, expected)
 
 
+def test_the_chunks_of_an_arrow_column_share_their_levels():
+    X = pa.table({"c": pa.chunked_array([["b"] * 50, ["a", "b", None] * 20])})
+    assert learn(X)[0].argmax(axis=1).tolist() == [1] * 50 + [0, 1, 2] * 20
+
+
+def test_a_long_padded_column_is_numbers_unless_one_has_a_leading_zero(make):
+    values = [f" {number}" for number in range(10_000, 12_000)] * 2
+    assert learn(make({"c": values}))[0].shape == (4000, 1)
+    assert learn(make({"c": [*values, " 02134"]}))[0].shape == (4001, 2001)
+
+
 def test_a_missing_label_in_an_arrow_dictionary_is_refused():
     y = pa.chunked_array([pa.array(["a", None, "b"]).dictionary_encode()])
     with pytest.raises(ValueError, match=r"y has NaN.*\(row 1\)"):
