@@ -68,9 +68,9 @@ class LogisticRegressionCV(Classifier):
         empty = inputs.empty_rows(X, y)
         filled = inputs.without_rows(empty, X, y, sample_weight, groups)
         with in_float64(), filled as (X, y, sample_weight, groups):
-            matrix, coding = inputs.learn_matrix(X, baseline=False)
+            matrix, encoding = inputs.learn_matrix(X, baseline=False)
             # A fold's path is held, and again to be scored, beside that of the fold before.
-            training = self._read(matrix, coding, y, sample_weight, kept_fits=3 * len(alphas))
+            training = self._read(matrix, encoding, y, sample_weight, kept_fits=3 * len(alphas))
             problem, scores, missed = training.problem, [], 0
             labels = np.asarray(problem.labels)
             splitter = check_cv(self.cv, labels, classifier=True)

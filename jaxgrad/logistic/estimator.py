@@ -8,6 +8,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from jaxgrad.data import processes
+from jaxgrad.data.encoding import Encoding
 from jaxgrad.data.meshes import in_float64
 from jaxgrad.data.validation import (
     check_choice,
@@ -104,8 +105,8 @@ class LogisticRegression(Classifier):
         options = self._check_options(self.solver)
         filled = inputs.without_rows(inputs.empty_rows(X, y), X, y, sample_weight)
         with in_float64(), filled as (X, y, sample_weight):
-            matrix, coding = inputs.learn_matrix(X, sample_weight, baseline=options.baseline)
-            return self._fit(options, matrix, coding, y, sample_weight)
+            matrix, encoding = inputs.learn_matrix(X, sample_weight, baseline=options.baseline)
+            return self._fit(options, matrix, encoding, y, sample_weight)
 
     def fit_batches(self, make_batches: Callable[[], Iterable[Any]]) -> Self:
         """Fit to more rows than memory holds, with the result that `fit` would give.
@@ -114,11 +115,11 @@ class LogisticRegression(Classifier):
         the same order. Each is `(X, y)` or `(X, y, sample_weight)`, with any `X` that `fit` takes.
         """
         options = self._check_options(self.solver)
-        matrix, coding, y, weights, empty = inputs.read_batches(
+        matrix, encoding, y, weights, empty = inputs.read_batches(
             make_batches, baseline=options.baseline, at_random=options.solver == "sgd"
         )
         with in_float64(), counting_dropped(empty):
-            return self._fit(options, matrix, coding, y, weights)
+            return self._fit(options, matrix, encoding, y, weights)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Make one epoch of "sgd" over these rows, going on from the model so far.
@@ -152,10 +153,10 @@ class LogisticRegression(Classifier):
         filled = inputs.without_rows(empty, X, y, sample_weight)
         with in_float64(), filled as (X, y, sample_weight):
             if fitted:
-                matrix, coding, classes = self._known_matrix(X), self._coding, self.classes_
+                matrix, encoding, classes = self._known_matrix(X), self._coding, self.classes_
             else:
-                matrix, coding = inputs.learn_matrix(X, sample_weight, baseline=options.baseline)
-            training = self._read(matrix, coding, y, sample_weight, classes, solver="sgd")
+                matrix, encoding = inputs.learn_matrix(X, sample_weight, baseline=options.baseline)
+            training = self._read(matrix, encoding, y, sample_weight, classes, solver="sgd")
             x = training.problem.centred(self.coef_, self.intercept_) if fitted else None
             outcome, history = self._sgd(training, options, x, self._history if fitted else {})
         self._store(training, outcome, quiet=True, _history=history, _alpha=options.alpha)
@@ -211,11 +212,11 @@ class LogisticRegression(Classifier):
         self,
         options: FitOptions,
         matrix: np.ndarray | None,
-        coding: Any,
+        encoding: Encoding | None,
         y: Any,
         sample_weight: Any,
     ) -> Self:
-        training = self._read(matrix, coding, y, sample_weight, solver=options.solver)
+        training = self._read(matrix, encoding, y, sample_weight, solver=options.solver)
         unit = "epoch" if options.solver == "sgd" else "step"
         with reporter(self.progress, unit, training.problem.total_weight) as report:
             outcome, history = self._solve(training, options, report)
@@ -286,10 +287,10 @@ class LogisticRegression(Classifier):
     def _warm_start(self, training: Training) -> np.ndarray | None:
         if not (self.warm_start and self.__sklearn_is_fitted__()):
             return None
-        problem, classes, coding = training
+        problem, classes, encoding = training
         same = (
             self.coef_.shape[1] == problem.X.shape[1]
             and np.array_equal(classes, self.classes_)
-            and coding == self._coding
+            and encoding == self._coding
         )
         return problem.centred(self.coef_, self.intercept_) if same else None
