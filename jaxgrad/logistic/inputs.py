@@ -78,24 +78,21 @@ def empty_rows(X: Any, y: Any) -> np.ndarray:
 
 @contextlib.contextmanager
 def without_rows(rows: np.ndarray, X: Any, *vectors: Any) -> Iterator[tuple[Any, ...]]:
-    """Yield `X` and each vector without `rows`. Messages within still count those rows."""
-    if not len(rows):
+    """Yield `X` and each vector without `rows`. Messages within still count those rows.
+
+    A table with no other row, or a vector of another length, is left for the usual checks, whose
+    errors reach every process.
+    """
+    if not len(rows) or len(rows) == (count := np.shape(X)[0]):
         yield X, *vectors
         return
-    count = np.shape(X)[0]
-    if len(rows) == count:
-        raise ValueError("X and y are empty in every row. Check how they were loaded or filtered.")
     kept = np.delete(np.arange(count), rows)
 
     def take(vector: Any) -> Any:
-        if not hasattr(vector, "__len__") or np.isscalar(vector):
-            return vector
-        if len(vector) != count:
-            raise ValueError(
-                f"X has {count:,} rows, but sample_weight or groups has {len(vector):,} entries. "
-                "Pass one for each row of X, the empty rows too."
-            )
-        return frames.take_rows(vector, kept)
+        by_row = (
+            hasattr(vector, "__len__") and getattr(vector, "ndim", 1) > 0 and len(vector) == count
+        )
+        return frames.take_rows(vector, kept) if by_row else vector
 
     with counting_dropped(rows):
         yield frames.take_rows(X, kept), *map(take, vectors)

@@ -231,6 +231,11 @@ def test_an_empty_row_is_refused_at_predict_or_with_a_label(make):
         model.fit(X, ["refusé", *GAPPED["y"][1:]])
 
 
+def test_a_table_of_empty_rows_alone_is_refused(make):
+    with pytest.raises(ValueError, match="nothing in column 'x'"):
+        jg.LogisticRegression().fit(*split(make, GAPPED, slice(80, 120)))
+
+
 def test_messages_count_the_empty_rows(make):
     for label, value, message in [("x", None, "'x'"), ("y", None, "y has"), ("town", "AYR", "AYR")]:
         table = GAPPED | {label: [*GAPPED[label][:130], value, *GAPPED[label][131:]]}
