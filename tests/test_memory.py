@@ -162,10 +162,7 @@ def test_a_streamed_file_is_let_go_and_its_programs_serve_the_next(tmp_path, mon
     compiled.clear()
     assert short_descent(gap, 0.0, data=mapped(3)).x == 3
     assert not compiled
-    rows = mapped(5)
-    slope = jax.grad(lambda a: short_descent(lambda x, r: gap(x, a * r), 0.0, data=rows).x)(1.0)
-    np.testing.assert_allclose(slope, 5, rtol=1e-5)
-    rows = None
+    assert jax.vmap(lambda x0: short_descent(gap, x0, data=mapped(5)).x)(np.zeros(1)) == 5
     gc.collect()
     assert not [each for each in psutil.Process().open_files() if str(tmp_path) in each.path]
 

@@ -17,8 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad.data.arrow import plain_series
-from jaxgrad.runtime.placement import host_or_device
-from jaxgrad.runtime.programs import jitted
+from jaxgrad.runtime.programs import host_or_device, jitted
 
 Table = np.ndarray | jax.Array
 

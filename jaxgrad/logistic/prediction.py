@@ -10,8 +10,7 @@ import numpy as np
 from jaxgrad.data.blocks import block_rows
 from jaxgrad.data.validation import is_sparse
 from jaxgrad.logistic.likelihood import Floats
-from jaxgrad.runtime.placement import host_or_device
-from jaxgrad.runtime.programs import jitted
+from jaxgrad.runtime.programs import host_or_device, jitted
 
 # A margin is summed in float32 only if its terms are this small, so that it is good to about 1e-5.
 _MOST_FLOAT32_TERMS = 64

@@ -30,8 +30,7 @@ from jaxgrad.modes.search.indexes import NeighbourIndex, VectorIndex
 from jaxgrad.reporting import progress_bar
 from jaxgrad.runtime import backend
 from jaxgrad.runtime.pacing import paced
-from jaxgrad.runtime.placement import host_or_device
-from jaxgrad.runtime.programs import jitted
+from jaxgrad.runtime.programs import host_or_device, jitted
 from jaxgrad.runtime.threads import ahead
 
 _Pytree = TypeVar("_Pytree")

@@ -27,7 +27,7 @@ from jaxgrad.modes.arguments import Options
 from jaxgrad.modes.loop import ShiftState, ShiftTolerance
 from jaxgrad.modes.search.indexes import NeighbourIndex
 from jaxgrad.runtime.capture import capture
-from jaxgrad.runtime.placement import host_or_device
+from jaxgrad.runtime.programs import host_or_device
 
 # The automatic k grows as the root of the row count: more smooths noise, less keeps thin shapes.
 _K_PER_ROOT, _LEAST_K = 0.6, 3

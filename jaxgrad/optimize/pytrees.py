@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxgrad.data.validation import refuse_masked
+
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
@@ -91,14 +93,8 @@ def as_start(name: str, tree: Any) -> Any:
 
 def unmasked(name: str, leaf: Any) -> Any:
     """Return `leaf` without its mask, which JAX would ignore. A masked entry is refused."""
-    if not isinstance(leaf, np.ma.MaskedArray):
-        return leaf
-    if count := np.ma.count_masked(leaf):
-        raise ValueError(
-            f"{name} has masked entries ({count:,} of {leaf.size:,}), and JAX would read what lies "
-            "under the mask. Drop them, as compressed() does, or fill them."
-        )
-    return leaf.data
+    refuse_masked(name, leaf)
+    return leaf.data if isinstance(leaf, np.ma.MaskedArray) else leaf
 
 
 def unshared(leaf: Any) -> Any:

@@ -10,7 +10,7 @@ from jax import Array
 from jaxgrad.optimize.methods import FIXED_RATE_METHODS
 from jaxgrad.optimize.pytrees import Layout, is_traced, layout_of
 from jaxgrad.optimize.status import Status
-from jaxgrad.runtime.placement import host_or_device
+from jaxgrad.runtime.programs import host_or_device
 
 _OUTCOMES = {
     Status.CONVERGED: "converged",

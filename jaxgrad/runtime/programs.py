@@ -146,6 +146,21 @@ def outermost(
     return jitted(function, static, options)
 
 
+def host_or_device(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Decorate a function to run in NumPy, or jitted if its first argument is a JAX array."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        compiled = jitted(function, static)
+
+        @functools.wraps(function)
+        def call(first: Any, *rest: Any) -> Any:
+            return (compiled if isinstance(first, jax.Array) else function)(first, *rest)
+
+        return call
+
+    return decorate
+
+
 @contextlib.contextmanager
 def standard_jax() -> Iterator[None]:
     """Suspend JAX's strict checks, which are for the user's code and not for jaxgrad's.

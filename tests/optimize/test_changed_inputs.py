@@ -81,7 +81,7 @@ MASKED = np.ma.masked_equal([1.0, 2, 3, -9999], -9999)
     ],
 )
 def test_masked_entries_are_refused(name, given):
-    with pytest.raises(ValueError, match=rf"{name} has masked entries \(1 of"):
+    with pytest.raises(ValueError, match=f"{name} has masked entries"):
         jg.minimize(gap, **{"x0": np.zeros(4), name: given})
 
 

@@ -28,7 +28,7 @@ from jaxgrad.modes.search import kd_tree, pivots
 from jaxgrad.modes.search.brute_force import GROUP, BruteForceSearch, chunk_rows
 from jaxgrad.modes.search.products import ProductSearch, ShortlistSearch, centred
 from jaxgrad.runtime import backend
-from jaxgrad.runtime.placement import host_or_device
+from jaxgrad.runtime.programs import host_or_device
 
 # Row counts are padded to a few sizes, which share their compiled programs. This is the least.
 _FEWEST_ROWS = 512

@@ -28,8 +28,7 @@ from jaxgrad.modes.kernels import Kernel
 from jaxgrad.modes.search.lanes import WIDTH, Lanes, SimdLanes
 from jaxgrad.modes.search.selection import RangeCount, kth_distance
 from jaxgrad.runtime.native import call_natively
-from jaxgrad.runtime.placement import host_or_device
-from jaxgrad.runtime.programs import jitted
+from jaxgrad.runtime.programs import host_or_device, jitted
 
 State = TypeVar("State")
 

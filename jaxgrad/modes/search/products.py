@@ -33,7 +33,7 @@ from jaxgrad.modes.search.brute_force import (
     weigh,
 )
 from jaxgrad.runtime import backend
-from jaxgrad.runtime.placement import host_or_device
+from jaxgrad.runtime.programs import host_or_device
 
 # Rows that place the centre. Any centre gives right answers; a poor one gives slow ones.
 _SAMPLE = 255
