@@ -6,12 +6,12 @@ a function of its own, and the least recently used are dropped. JAX then frees w
 and nothing of the user's.
 """
 
-import collections
 import contextlib
 import contextvars
 import dataclasses
 import functools
 import inspect
+import itertools
 import math
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -32,6 +32,12 @@ _EQUATION_BYTES = 15_000
 _CACHE_BYTES = 768 << 20
 # More than one call of a solver uses, so that programs larger than the cache still compile once.
 _LEAST_KEPT = 12
+_STANDARD: list[tuple[Any, Any]] = [
+    (jax.numpy_dtype_promotion, "standard"),
+    (jax.numpy_rank_promotion, "allow"),
+    (jax.debug_nans, False),
+    (jax.debug_infs, False),
+]
 
 
 @dataclasses.dataclass
@@ -40,6 +46,7 @@ class _Program:
 
     run: Any = None
     nbytes: int = 0
+    used: int = 0  # When last, by the clock of its cache.
     making: Any = dataclasses.field(default_factory=threading.Lock)
 
 
@@ -47,16 +54,15 @@ class _Cache:
     """The most recently used programs, up to `_CACHE_BYTES`."""
 
     def __init__(self) -> None:
-        self._programs: collections.OrderedDict[Hashable, _Program] = collections.OrderedDict()
+        self._programs: dict[Hashable, _Program] = {}
+        self._clock = itertools.count()
         self._lock = threading.Lock()
 
     def get(self, key: Hashable, make: Callable[[], tuple[Any, int]]) -> Any:
         """Return the function for `key`. If it is new, one thread makes it and the others wait."""
         with self._lock:
-            if program := self._programs.get(key):
-                self._programs.move_to_end(key)
-            else:
-                program = self._programs[key] = _Program()
+            program = self._programs.get(key) or self._programs.setdefault(key, _Program())
+            program.used = next(self._clock)
         with program.making:
             if program.run is None:
                 try:
@@ -70,8 +76,9 @@ class _Cache:
             if newest.run is None:
                 self._programs.pop(key, None)
             total = sum(each.nbytes for each in self._programs.values())
-            while total > _CACHE_BYTES and len(self._programs) > _LEAST_KEPT:
-                total -= self._programs.popitem(last=False)[1].nbytes
+            for old in sorted(self._programs.items(), key=lambda item: item[1].used)[:-_LEAST_KEPT]:
+                if total > _CACHE_BYTES:
+                    total -= self._programs.pop(old[0]).nbytes
 
 
 _cache = _Cache()
@@ -110,13 +117,13 @@ def jitted(
             traced[place] = None
         leaves, structure = jax.tree.flatten(traced)
         is_traced = any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, leaves)))
-        chosen = options(leaves) if options and not is_traced else None
-        shapes = [(getattr(each, "shape", ()), getattr(each, "dtype", None)) for each in leaves]
+        shapes = tuple([getattr(each, "shape", ()) for each in leaves])
         # Outside `jit`, `vmap` compiles again for each size of its batch.
         batch = batch_size(leaves) if is_traced else None
-        key = function, constants, structure, tuple(shapes), batch, str(chosen)
+        key = function, constants, structure, shapes, batch, _place_and_precision()
 
         def make() -> tuple[Any, int]:
+            chosen = options(leaves) if options and not is_traced else None
             flat = _of_leaves(function, structure, constants)
             run = jax.jit(flat, compiler_options=chosen or None, **settings)
             trace = run.trace(*leaves)
@@ -167,12 +174,13 @@ def standard_jax() -> Iterator[None]:
 
     A solver broadcasts, mixes types, and meets NaN and infinity on trials that it then rejects.
     """
-    with (
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-        jax.debug_nans(False),
-        jax.debug_infs(False),
-    ):
+    strict = [setting(value) for setting, value in _STANDARD if setting.value != value]
+    if not strict:  # As nearly always, and this is entered on every call of a program.
+        yield
+        return
+    with contextlib.ExitStack() as stack:
+        for suspended in strict:
+            stack.enter_context(suspended)
         yield
 
 
@@ -187,6 +195,10 @@ def batch_size(tree: Any) -> int:
                 level, leaf = leaf._trace, leaf.val  # type: ignore[attr-defined]
                 sizes[id(level)] = leaf.shape[axis]
     return math.prod(sizes.values())
+
+
+def _place_and_precision() -> Hashable:
+    return jax.default_device.value, jax.enable_x64.value
 
 
 def _of_leaves(
