@@ -21,20 +21,6 @@ def points():
     return (rng.normal(size=(400, 3)) + 8 * rng.integers(2, size=(400, 1))).astype(np.float32)
 
 
-@pytest.fixture
-def compilations():
-    """The list of programs compiled since it was last cleared."""
-    seen = []
-
-    def listen(event, duration, **details):
-        if event.endswith("backend_compile_duration"):
-            seen.append(details.get("fun_name"))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield seen
-    jax.monitoring.unregister_event_duration_listener(listen)
-
-
 def column(values):
     """One column of interest, in a table as wide as the others so as to share their programs."""
     return np.pad(np.array(values, np.float32)[:, None], ((0, 0), (0, 2)))
@@ -154,25 +140,25 @@ def test_float32_stays_float32_under_x64(points, columns):
     assert result.points.dtype == result.total_shift.dtype == np.float32
 
 
-def test_new_options_and_a_similar_size_compile_nothing(points, compilations):
+def test_new_options_and_a_similar_size_compile_nothing(points, compiled):
     jg.mode_shift(points)
-    compilations.clear()
+    compiled.clear()
     jg.mode_shift(points[:377] * 3, k=31, tol=0.01, max_steps=99)
     # A GPU compiles its padding for each exact size, but never the loop.
     on_cpu = jax.default_backend() == "cpu"
-    assert [name for name in compilations if on_cpu or "advance" in name] == []
+    assert [name for name in compiled if on_cpu or "advance" in name] == []
 
 
-def test_a_kernel_function_is_compiled_once_and_never_stale(points, compilations):
+def test_a_kernel_function_is_compiled_once_and_never_stale(points, compiled):
     power = [4.0]
 
     def run():
         return jg.mode_shift(points, kernel=lambda u: 1 / (1 + u ** power[0]), bandwidth=1).points
 
     first = run()
-    compilations.clear()
+    compiled.clear()
     np.testing.assert_array_equal(run(), first)
-    assert compilations == []
+    assert compiled == []
     power[0] = 6.0
     assert np.abs(run() - first).max() > 1e-3
 
