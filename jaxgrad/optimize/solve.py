@@ -87,7 +87,6 @@ def _go_on(problem: Problem, x0: Array, run: Run, schedule: Schedule, traced: bo
 def solve_each(starts: Any, problem: Problem, schedule: Schedule) -> Result:
     """Return the results from `starts`, which have a leading axis, as NumPy arrays."""
     check_memory(problem, schedule, len(jax.tree.leaves(starts)[0]), traced=True)
-    _trace_length(schedule)
     max_steps = None if schedule.trace else schedule.max_steps
     fixed = schedule if schedule.trace else schedule._replace(max_steps=None)
     results = _solve_each(starts, problem, max_steps, fixed)

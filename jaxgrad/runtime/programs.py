@@ -28,7 +28,7 @@ CompilerOptions = dict[str, str | int]
 _FEW_CELLS = 8192
 # Measured on a CPU: what an equation costs once it is traced, lowered and compiled.
 _EQUATION_BYTES = 15_000
-# That is some 60 calls of different shapes, and at most about 22,000 memory maps.
+# That is some 60 calls of different shapes. `bench/long_process.py` then counts 12,400 memory maps.
 _CACHE_BYTES = 768 << 20
 # More than one call of a solver uses, so that programs larger than the cache still compile once.
 _LEAST_KEPT = 12
