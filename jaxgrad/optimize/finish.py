@@ -9,10 +9,9 @@ from jax import Array
 
 from jaxgrad.data.minibatches import steps_per_epoch
 from jaxgrad.optimize import implicit
-from jaxgrad.optimize.convergence.roots import has_underflowed, root_status
-from jaxgrad.optimize.convergence.scales import tolerance
+from jaxgrad.optimize.convergence.roots import backward_error
 from jaxgrad.optimize.convergence.stopping import RUNAWAY
-from jaxgrad.optimize.linalg import dot, largest
+from jaxgrad.optimize.linalg import largest, tolerance
 from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.result import Result, Trace
 from jaxgrad.optimize.status import Status
@@ -30,19 +29,20 @@ def finish(problem: Problem, start: Array, run: Run) -> Result:
     fixed = jax.lax.stop_gradient(problem)
     x0 = fixed.region.clip(jax.lax.stop_gradient(start))
     status, point = _last_point(fixed, x0, run)
-    scale, slack = _accuracy(fixed, x0, point.x, run)
-    if problem.plan.seeks_root:
-        status = root_status(fixed, run._replace(status=status), scale, slack)
-    lost = jnp.bool_(False)
-    if problem.holds_residuals and not problem.tolerances.are_given:
-        lost = has_underflowed(fixed, point, scale)
-        claimed = (status == Status.CONVERGED) | (status == Status.NO_ROOT)
-        status = status_if(claimed & lost, Status.STALLED, status)
+    scale = jnp.abs(point.x) + jnp.minimum(largest(x0), 1)
+    if problem.plan.seeks_root and problem.tolerances.are_given:
+        is_root = backward_error(fixed.objective, fixed.region, point.x, scale) <= _USER_SLACK
+        if problem.tolerances.target is not None:
+            is_root |= point.evaluation.value <= fixed.tolerances.target
+        status = status_if((status == Status.CONVERGED) & ~is_root, Status.NO_ROOT, status)
     vouched = (status == Status.CONVERGED) & (
         fixed.rule.is_level(point) if problem.tolerances.are_given else True
     )
     failed = (
-        (status == Status.DIVERGED) | (status == Status.NOT_FINITE) | (status == Status.NO_ROOT)
+        (status == Status.DIVERGED)
+        | (status == Status.NOT_FINITE)
+        | (status == Status.NO_ROOT)
+        | (status == Status.FLAT)
     )
     stationary = jnp.where(failed, jnp.nan, vouched)
     route = start, problem.tolerances, problem.rate, problem.optax
@@ -55,21 +55,15 @@ def finish(problem: Problem, start: Array, run: Run) -> Result:
         free = region.free(x, region.projected_gradient(x, grad))
         matrix = implicit.covariance(objective, x, free & ~failed)
     x, value, grad = as_seen(problem, x, value, grad)
-    if fixed.objective.unit is not None:
-        # Squares that were lost in the run's unit may be plain to see in the user's.
-        residuals = fixed.objective.residuals(point.x)[0] / fixed.objective.unit
-        value = jnp.where(lost, dot(residuals, residuals), value)
-    span = run.rule.path.span
-    solution_tolerance = jnp.maximum(
-        slack * span(point.x, scale, 0), _DEFAULT_SLACK * tolerance(scale) * span(point.x, scale)
-    )
+    solution_tolerance = _solution_tolerance(fixed, run, point.x, scale)
     state = {problem.plan.method: {"solution_tolerance": solution_tolerance}}
     return Result(x, value, grad, run.steps, run.evaluations, status, aux, matrix, None, state)
 
 
 def calls_function(problem: Problem) -> bool:
     """Whether `finish` evaluates the user's function, when it is not being differentiated."""
-    return problem.objective.squares or problem.plan.covariance or _evaluates_again(problem)
+    is_unproved = problem.plan.seeks_root and problem.tolerances.are_given
+    return is_unproved or problem.plan.covariance or _evaluates_again(problem)
 
 
 def _evaluates_again(problem: Problem) -> bool:
@@ -101,15 +95,18 @@ def _last_point(problem: Problem, x0: Array, run: Run) -> tuple[Array, Point]:
     return status, Point(point.x, point.evaluation._replace(curvature=None))
 
 
-def _accuracy(problem: Problem, x0: Array, x: Array, run: Run) -> tuple[Array, float]:
-    """Return the scale of each coordinate, and the share of it by which `x` may miss."""
+def _solution_tolerance(problem: Problem, run: Run, x: Array, scale: Array) -> Array:
+    """Return how far from `x` the solution may lie. A date is scaled by its travel."""
+    travel, tight = 1 + jnp.abs(x - run.rule.origin), tolerance(x)
     if problem.tolerances.are_given:
-        return jnp.abs(x) + jnp.minimum(largest(x0), 1), _USER_SLACK
-    tested, along_path = (
-        jnp.maximum(run.rule.scale, jnp.abs(x)),
-        run.rule.path.scale(x, run.method.trial),
-    )
-    return jnp.where(run.rule.stationary, tested, along_path), _DEFAULT_SLACK * tolerance(x)
+        return jnp.maximum(_USER_SLACK * jnp.minimum(travel, scale), 512 * tight**2 * jnp.abs(x))
+    spacing = run.rule.spacing
+    if problem.plan.method == "lm":
+        lengths = run.point.evaluation.curvature.lengths
+        balanced = tight / 16 * jnp.fmin(largest(lengths * x) / lengths, scale)
+        spacing = jnp.where(spacing > 0, spacing, balanced)
+    span = jnp.minimum(jnp.abs(x), jnp.maximum(travel, 256 * tight * jnp.abs(x)))
+    return 2 * jnp.maximum(tight * span, spacing)
 
 
 def _has_blown_up(problem: Problem, x0: Array, x: Array) -> Array:

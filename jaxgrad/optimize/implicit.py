@@ -25,6 +25,7 @@ from jaxgrad.optimize.linalg import (
     dot,
     largest,
     times,
+    triangulate,
 )
 from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.pytrees import with_leaves
@@ -176,8 +177,8 @@ def _factor_squares(
     That would lose half of the digits. Along the singular vectors of J it is diagonal.
     """
     flat = FLAT_ULPS * jnp.finfo(x.dtype).eps
-    residuals = objective.residuals(x)[0]
-    triangle = jnp.where(free, objective.linearise(x).curvature[0], 0)
+    residuals, columns, _ = objective.linearise(x)
+    triangle = jnp.where(free, triangulate(columns, residuals)[0], 0)
     # Rounding left in the residuals would bend a weak direction more than J does.
     is_zero = is_root | (largest(residuals) <= flat * dot(jnp.abs(triangle), jnp.abs(x)).min())
     bend = objective.jacobian(jax.grad(lambda x: dot(residuals, objective.residuals(x)[0])))(x)
@@ -197,8 +198,8 @@ def covariance(objective: Objective, x: Array, free: Array) -> Array:
     eps = jnp.finfo(x.dtype).eps
     if objective.squares:
         # From the Jacobian itself: forming JᵀJ would lose half of the digits.
-        residuals = objective.residuals(x)[0]
-        triangle = jnp.where(free, objective.linearise(x).curvature[0], 0)
+        residuals, columns, _ = objective.linearise(x)
+        triangle = jnp.where(free, triangulate(columns, residuals)[0], 0)
         curvature, power = times(triangle.T, triangle), 2
         values, vectors = balanced_svd(jax.lax.stop_gradient(triangle))
     else:

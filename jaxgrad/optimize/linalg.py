@@ -24,6 +24,11 @@ FLAT_ULPS = 8
 Vector = TypeVar("Vector", np.ndarray, Array)
 
 
+def tolerance(x: Array) -> float:
+    """Return √ε for the type of `x`: the relative distance at which a minimum's value shows."""
+    return float(np.finfo(x.dtype).eps) ** 0.5
+
+
 def dot(a: Array, b: Array) -> Array:
     """Return `a @ b`, where one or both are vectors, never in reduced precision."""
     if max(a.size, b.size) > _FUSED_ENTRIES:
@@ -121,6 +126,8 @@ def balanced_svd(matrix: Array, squares: Array | float = 0) -> tuple[Array, Arra
 
 def times(a: Array, b: Array) -> Array:
     """Return the product of two matrices, never in reduced precision."""
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return a @ b
     return jnp.dot(a, b, precision=backend.tuning().precision)
 
 

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from jaxgrad.optimize.api import GOALS, find_root, maximize, run_solver
-from jaxgrad.optimize.convergence.scales import tolerance
 from jaxgrad.optimize.initialisation import nudge
+from jaxgrad.optimize.linalg import tolerance
 from jaxgrad.optimize.pytrees import as_start, is_traced, layout_of
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.solve import UNKNOWN_LENGTH, solve_each

@@ -19,7 +19,7 @@ from jax import Array
 from jaxgrad.data import minibatches
 from jaxgrad.data.blocks import block_rows
 from jaxgrad.data.stores import row_bytes, store
-from jaxgrad.optimize.linalg import dot, dots, largest, triangulate
+from jaxgrad.optimize.linalg import dot, largest
 from jaxgrad.optimize.pytrees import Layout, as_arrays, unmasked, unshared, with_leaves, would_wrap
 from jaxgrad.optimize.stepper import Evaluation
 from jaxgrad.runtime import backend
@@ -82,17 +82,15 @@ class Objective:
         # Over the full size, or the rows of a short batch would count for more than the others.
         return Evaluation(value, grad / size, aux)
 
-    def linearise(self, x: Array) -> Evaluation:
-        """Evaluate a sum of squares, with R and Qᵀr of its Jacobian QR as the curvature."""
+    def linearise(self, x: Array) -> tuple[Array, Array, Any]:
+        """Return the residuals, the columns of their Jacobian, and aux."""
 
         def twice(x: Array) -> tuple[Array, Any]:
             residuals, aux = self.residuals(x)
             return residuals, (residuals, aux)
 
         jacobian, (residuals, aux) = self.jacobian(twice, has_aux=True)(x)
-        curvature = triangulate(jacobian.T, residuals)
-        products = dots(jnp.vstack([jacobian.T, residuals]), residuals)
-        return Evaluation(products[-1], 2 * products[:-1], aux, curvature)
+        return residuals, jacobian.T, aux
 
     def residuals(self, x: Array) -> tuple[Array, Any]:
         """Return the vector whose squares add up to the value, and aux."""

@@ -63,12 +63,12 @@ class Problem(NamedTuple):
                 state.trial, count, self.seed, self.plan.batch_size
             )
         if self.plan.method == "lm":
-            return self.objective.linearise(state.trial)
+            return self.method.evaluate(self.objective, state)
         return self.objective.evaluate(state.trial)
 
     def bare(self) -> "Problem":
         """Return it without its function, for a program that all of one shape can then share."""
-        dropped: dict[str, Any] = dict.fromkeys(("function", "args", "data", "outputs"))
+        dropped: dict[str, Any] = dict.fromkeys(("function", "args", "data"))
         return self._replace(objective=dataclasses.replace(self.objective, **dropped))
 
     def with_data(self, data: Store) -> "Problem":
@@ -81,15 +81,8 @@ class Problem(NamedTuple):
         return not (self.tolerances.are_given and self.plan.method in FIXED_RATE_METHODS)
 
     @property
-    def holds_residuals(self) -> bool:
-        """Whether a run has all its residuals at once, and not a block of rows at a time."""
-        is_whole = self.objective.data is None or self.plan.method == "lm" or self.plan.seeks_root
-        return self.objective.squares and is_whole
-
-    @property
     def rule(self) -> Stopping:
-        model = LevenbergMarquardt(self.region) if self.plan.method == "lm" else None
-        return Stopping(self.tolerances, self.region, model, bool(self.plan.batch_size))
+        return Stopping(self.tolerances, self.region, bool(self.plan.batch_size))
 
     @property
     def method(self) -> Method:
@@ -99,7 +92,8 @@ class Problem(NamedTuple):
             case "newton":
                 return Descent(Newton(self.objective), self.region)
             case "lm":
-                return LevenbergMarquardt(self.region)
+                equations = self.objective.count_residuals if self.plan.seeks_root else None
+                return LevenbergMarquardt(self.region, equations)
             case "gd":
                 return Descent(SteepestDescent(), self.region)
             case "fixed_gd":

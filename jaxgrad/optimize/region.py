@@ -5,9 +5,11 @@ For bounds it is the gradient g, less the entries that push x outward at a bound
 it is OWL-QN's pseudo-gradient: g + w sign(x), or where x = 0, g soft-thresholded by w.
 """
 
+from types import ModuleType
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 
@@ -22,7 +24,7 @@ class Region(NamedTuple):
 
     def penalised(self, x: Array, value: Array) -> Array:
         """Return `value` with the penalty at `x`."""
-        return value if self.l1 is None else value + (self.l1 * jnp.abs(x)).sum()
+        return value if self.l1 is None else value + (self.l1 * abs(x)).sum(axis=-1)
 
     def on_edge(self, x: Array) -> Array:
         """Return which coordinates are at a bound, or at the corner of their penalty."""
@@ -30,34 +32,39 @@ class Region(NamedTuple):
             return (x == 0) & (self.l1 > 0)
         if self.bounds is not None:
             return (x <= self.bounds[0]) | (x >= self.bounds[1])
-        return jnp.zeros_like(x, bool)
+        return _xp(x).zeros_like(x, bool)
 
     def projected_gradient(self, x: Array, grad: Array) -> Array:
         """Return the gradient that a step can act on, which is zero at a solution."""
         if self.l1 is None:
             return -self.usable(-grad, x, grad)
-        at_zero = grad - jnp.clip(grad, -self.l1, self.l1)
-        return jnp.where(x == 0, at_zero, grad + self.l1 * jnp.sign(x))
+        at_zero = grad - _xp(x).clip(grad, -self.l1, self.l1)
+        return _xp(x).where(x == 0, at_zero, grad + self.l1 * _xp(x).sign(x))
 
     def free(self, x: Array, projected: Array) -> Array:
         """Return which coordinates are not pinned to an edge."""
         return ~self.on_edge(x) | (projected != 0)
 
+    def movable(self, x: Array, grad: Array) -> Array:
+        """Return the free coordinates, and those on a bound that `grad` does not press them to."""
+        free = self.free(x, self.projected_gradient(x, grad))
+        return free if self.bounds is None else free | (grad == 0)
+
     def usable(self, direction: Array, x: Array, projected: Array) -> Array:
         """Return `direction` without the entries that an edge at `x` blocks."""
         if self.l1 is not None:
-            blocked = self.on_edge(x) & (jnp.sign(direction) != -jnp.sign(projected))
+            blocked = self.on_edge(x) & (_xp(x).sign(direction) != -_xp(x).sign(projected))
         elif self.bounds is not None:
-            blocked = jnp.where(direction < 0, x <= self.bounds[0], x >= self.bounds[1])
+            blocked = _xp(x).where(direction < 0, x <= self.bounds[0], x >= self.bounds[1])
         else:
             return direction
-        return jnp.where(blocked, 0, direction)
+        return _xp(x).where(blocked, 0, direction)
 
     def confine(self, target: Array, x: Array, projected: Array) -> Array:
         """Return the nearest place to `target` that a step from `x` may reach."""
         if self.l1 is None:
             return self.clip(target)
-        return jnp.where((target * orthant(x, projected) > 0) | (self.l1 == 0), target, 0)
+        return _xp(x).where((target * orthant(x, projected) > 0) | (self.l1 == 0), target, 0)
 
     def proximal(self, target: Array, rate: Array) -> Array:
         """Return where a gradient step to `target` at this rate ends."""
@@ -67,9 +74,13 @@ class Region(NamedTuple):
 
     def clip(self, x: Array) -> Array:
         """Return the nearest place within the bounds."""
-        return x if self.bounds is None else jnp.clip(x, *self.bounds)
+        return x if self.bounds is None else _xp(x).clip(x, *self.bounds)
 
 
 def orthant(x: Array, projected: Array) -> Array:
     """Return the sign that each coordinate keeps, or takes on leaving zero, under an L1 penalty."""
-    return jnp.where(x == 0, -jnp.sign(projected), jnp.sign(x))
+    return _xp(x).where(x == 0, -_xp(x).sign(projected), _xp(x).sign(x))
+
+
+def _xp(x: Array) -> ModuleType:
+    return np if isinstance(x, np.ndarray) else jnp

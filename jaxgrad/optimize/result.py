@@ -19,6 +19,7 @@ _OUTCOMES = {
     Status.NOT_FINITE: "met NaN or inf at the start",
     Status.STALLED: "stalled",
     Status.NO_ROOT: "found no root",
+    Status.FLAT: "ended on a plateau",
 }
 _ADVICE = {
     Status.MAX_STEPS: "Raise max_steps (resume= goes on from here), or try another method.",
@@ -37,6 +38,10 @@ _ADVICE = {
     Status.NO_ROOT: (
         "The function is nearest to zero here, but is not zero. Try other starts with multistart, "
         "or least_squares if the nearest will do."
+    ),
+    Status.FLAT: (
+        "The function has stopped responding to a parameter, so it may be lower elsewhere. Start "
+        "where every parameter has an effect, or pass lower and upper to keep them there."
     ),
 }
 _RATE_ADVICE = _ADVICE | {

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgrad.optimize.convergence.scales import tolerance
+from jaxgrad.optimize.linalg import tolerance
 from jaxgrad.optimize.methods import FIXED_RATE_METHODS
 from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.pytrees import is_traced

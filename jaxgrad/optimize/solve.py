@@ -26,16 +26,13 @@ from jaxgrad.optimize.pytrees import is_traced
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.resume import restore, saved
 from jaxgrad.optimize.status import CANDIDATE, RUNNING, Status
-from jaxgrad.optimize.stepper import Evaluation, Run, is_running, select
+from jaxgrad.optimize.stepper import Evaluation, Run, is_running
 from jaxgrad.reporting import progress_bar, warn_unconverged
 from jaxgrad.runtime.programs import batch_size, jitted, outermost, unshared_programs
 
 UNKNOWN_LENGTH = "multistart returns a list of unknown length. Under jit, vmap the solver."
 
 _finish = outermost(finish, is_foreign=True)
-_begin_test = outermost(confirm.begin)
-_go_on_testing = outermost(confirm.probe, is_foreign=True)
-_conclude_test = outermost(confirm.conclude)
 
 
 def solve(problem: Problem, x0: Any, schedule: Schedule) -> Result:
@@ -45,7 +42,7 @@ def solve(problem: Problem, x0: Any, schedule: Schedule) -> Result:
 
 
 def _solve(problem: Problem, x0: Any, schedule: Schedule) -> Result:
-    problem, x0, run = initialise(problem, x0)
+    x0, run = initialise(problem, x0)
     traced = is_traced((problem, x0, run, schedule.max_steps, schedule.resume))
     data = problem.objective.data
     if traced and isinstance(data, Hosted) and not is_traced(data):
@@ -143,13 +140,8 @@ def run_eagerly(
         pieces.append(rows)
         if int(run.status) != CANDIDATE:
             break
-        bare = problem.bare()
-        test, steps = _begin_test(bare, run), int(run.steps)
-        for turns in loops.chunk_lengths(work):
-            test = _go_on_testing(problem, run.point, test, np.int32(turns))
-            if test._replace(phase=np.asarray(test.phase)).ended:  # type: ignore[arg-type]
-                break
-        run = _conclude_test(bare, run, test)
+        steps = int(run.steps)
+        run = confirm.confirm_eagerly(problem, run, lambda: loops.chunk_lengths(work))
         if record and int(run.steps) > steps:
             pieces.append(jax.tree.map(lambda leaf: np.asarray(leaf)[None], record(run.point)))
         if int(run.status) != RUNNING:
@@ -183,8 +175,7 @@ def _outer_loop(
         run, rows = loops.run_traced(problem, carry[0], max_steps, record, carry[1])
         if not problem.is_tested:
             return run, rows
-        test = confirm.probe(problem, run.point, confirm.begin(problem, run))
-        run = select(run.status == CANDIDATE, confirm.conclude(problem, run, test), run)
+        run = confirm.confirm_traced(problem, run)
         return run, loops.with_row(record, rows, run.steps, run)
 
     carry = run, loops.blank_rows(record, run, length)

@@ -13,6 +13,7 @@ class Status(enum.IntEnum):
     NOT_FINITE = 3
     STALLED = 4
     NO_ROOT = 5
+    FLAT = 6
 
 
 # A run that nothing has stopped goes on until its steps are used up, and can then be given more.

@@ -1,99 +1,235 @@
-"""The stationarity test of a candidate for convergence, and the restart of one that fails it."""
+"""Have a candidate for convergence tested, and end its run or send it on."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxgrad.optimize import packing
-from jaxgrad.optimize.convergence import newton_cg
-from jaxgrad.optimize.convergence.newton_cg import NewtonCgState
-from jaxgrad.optimize.convergence.scales import IDLE_STEPS, LEAST_ULPS
-from jaxgrad.optimize.methods.descent import rounding
+from jaxgrad.optimize.convergence import newton_cg, roots, stationarity
+from jaxgrad.optimize.convergence.newton_cg import Search
+from jaxgrad.optimize.convergence.stationarity import (
+    LOOSE,
+    NOISY,
+    OPEN,
+    PASSED,
+    PLATEAU,
+    Candidate,
+    Test,
+)
+from jaxgrad.optimize.convergence.stopping import IDLE_STEPS, RUN_OFF
+from jaxgrad.optimize.linalg import tolerance
+from jaxgrad.optimize.methods import FIXED_RATE_METHODS
+from jaxgrad.optimize.methods.descent import Restart, rounding
+from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.status import CANDIDATE, RUNNING, Status
-from jaxgrad.optimize.stepper import Point, Run, status_if
+from jaxgrad.optimize.stepper import Point, Run, select
+from jaxgrad.runtime.programs import outermost
 
+# Up to this many parameters, every coordinate is probed.
+_DENSE_SIZE = 32
 # A run has stalled once this many tests in a row have failed with no gain between them.
-_MOST_FAILURES = 4
-# A test gets this many probes and one for every two steps of the run, but with few coordinates
-# only two for each and the spare ones.
-_LEAST_PROBES = 20
-_SPARE_PROBES = 5
-# The shortest probe, in units of the last digit of a coordinate.
-_FEWEST_ULPS = 8
+_MOST_FAILURES = 3
+# Conjugate gradients get this many products, and one for every two steps of the run.
+_LEAST_PRODUCTS = 20
 
 
-def begin(problem: Problem, run: Run) -> NewtonCgState:
-    """Return the test of `run`, which is over at once unless the run is a candidate."""
-    x = run.point.x
-    most = jnp.minimum(_LEAST_PROBES + run.steps // 2, 2 * len(x) + _SPARE_PROBES)
-    stopping = run.rule
-    # A large coordinate may be the offset of a narrow peak, which needs short probes, or so wide
-    # that they feel only noise. Both are tried once the method has failed to improve on the point.
-    is_stuck = stopping.failures >= _MOST_FAILURES - 2
-    other = jnp.where(stopping.failures == _MOST_FAILURES - 2, _FEWEST_ULPS, jnp.inf)
-    scale = stopping.path.scale(x, run.method.trial)
-    scale = stopping.path.span(x, scale, jnp.where(is_stuck, other, LEAST_ULPS).astype(x.dtype))
-    is_final = is_stuck | stopping.is_nothing(run.point.evaluation.value)
-    return newton_cg.begin(
-        problem.region,
-        run.point,
-        scale,
-        jnp.where(run.status == CANDIDATE, most, 0),
-        is_final | (not hasattr(problem.method, "restart")),
+def confirm_traced(problem: Problem, run: Run) -> Run:
+    """Return `run` after its test, or as it is if it is no candidate."""
+    is_candidate = run.status == CANDIDATE
+    candidate, made = _candidate(problem, run), 0
+    if len(candidate.x) <= _DENSE_SIZE:
+        test = _by_coordinates(candidate)
+    else:
+        search = _begin_search(problem, run, candidate)
+        search = search._replace(left=is_candidate * search.left)
+        search = _go_on_searching(problem, run.point, candidate, search, None)
+        test, made = newton_cg.first_pass(candidate, search), search.made
+
+    def one_pass(test: Test) -> Test:
+        return _pass(_evaluate_all, problem, run.point, candidate, test)
+
+    test = jax.lax.while_loop(lambda test: is_candidate & (test.outcome == OPEN), one_pass, test)
+    error = _root_error(problem, run.point) if problem.plan.seeks_root else None
+    tested = _conclude(problem, run, candidate, test, made, error)
+    method = _restart(problem, run, test)
+    tested = tested._replace(method=select(tested.status == RUNNING, method, run.method))
+    return select(is_candidate, tested, run)
+
+
+@np.errstate(all="ignore")
+def confirm_eagerly(problem: Problem, run: Run, chunks: Callable[[], Any]) -> Run:
+    """Return a candidate `run` after its test, which is made in NumPy.
+
+    `chunks()` yields how many evaluations to make before Ctrl-C is heard again.
+    """
+    point, host = run.point, run._replace(method=None)
+    region, host = jax.tree.map(np.asarray, (problem.region, host))
+    problem = problem._replace(region=region)
+    candidate, made = _candidate(problem, host), 0
+    if len(candidate.x) <= _DENSE_SIZE:
+        test = _by_coordinates(candidate)
+    else:
+        search = _begin_search_eagerly(problem, host, candidate)
+        for turns in chunks():
+            search = _search_eagerly(problem, point, candidate, search, np.int32(turns))
+            search = jax.tree.map(np.asarray, search)
+            if not search.goes_on:
+                break
+        test, made = newton_cg.first_pass(candidate, search), search.made
+    while test.outcome == OPEN:
+        test = _pass(_evaluate_on_host, problem, host.point, candidate, test)
+    error = np.asarray(_root_error_eagerly(problem, point)) if problem.plan.seeks_root else None
+    tested = _conclude(problem, host, candidate, test, made, error)
+    if tested.status == RUNNING and problem.plan.method not in FIXED_RATE_METHODS:
+        run = run._replace(method=_restart_eagerly(problem.bare(), run, test))
+    return tested._replace(point=point, method=run.method)
+
+
+def _candidate(problem: Problem, run: Run) -> Candidate:
+    x, stopping, xp = run.point.x, run.rule, run.point.x.__array_namespace__()
+    merit = problem.rule.merit(run.point)
+    scale = abs(x) + xp.minimum(stopping.reach, 1)
+    can_improve = problem.plan.method not in FIXED_RATE_METHODS
+    return Candidate(
+        region=problem.region,
+        x=x,
+        scale=xp.where(scale > np.finfo(x.dtype).tiny / tolerance(x) ** 2, scale, 1),
+        origin=stopping.origin,
+        progress=xp.fmin(abs(stopping.first_value - merit) / abs(merit), 1),
+        is_stuck=(merit + rounding(merit) >= stopping.failed_at) & can_improve,
+        can_improve=np.bool_(can_improve),
     )
 
 
-def probe(
-    problem: Problem, point: Point, test: NewtonCgState, turns: Array | None = None
-) -> NewtonCgState:
-    """Go on with `test` to its end, or for so many `turns`."""
-    first = test.made
-
-    def goes_on(test: NewtonCgState) -> Array:
-        return ~test.ended if turns is None else ~test.ended & (test.made - first < turns)
-
-    def turn(test: NewtonCgState) -> NewtonCgState:
-        place = newton_cg.place(problem.region, point, test)
-        return newton_cg.advance(
-            problem.region, point, test, Point(place, problem.objective.evaluate(place))
-        )
-
-    return packing.while_loop(goes_on, turn, test)
+def _by_coordinates(candidate: Candidate) -> Test:
+    scale, xp = candidate.scale, candidate.x.__array_namespace__()
+    probes = xp.diag(tolerance(scale) * scale)
+    return stationarity.begin(probes, scale, xp.zeros((), scale.dtype), np.False_)
 
 
-def conclude(problem: Problem, run: Run, test: NewtonCgState) -> Run:
-    """Return the candidate `run` with the outcome of its `test`."""
-    method: Any = problem.method
-    stopping, state, steps = run.rule, run.method, run.steps
-    # A method that cannot restart may crawl for a long time, so its tests are spaced ever wider.
-    wait, failures = IDLE_STEPS + steps // 8, stopping.failures
-    value = problem.region.penalised(run.point.x, run.point.evaluation.value)
-    if hasattr(method, "restart"):
-        state = method.restart(state, run.point, test.step * test.scale, test.scale)
-        wait = jnp.int32(1)
-        failures = jnp.where(value + rounding(value) < stopping.failed_at, 1, failures + 1)
+def _tested(problem: Problem, point: Point) -> tuple[Objective, Array]:
+    """Return the function that the method minimises, and its gradient at `point`."""
+    if problem.plan.method != "lm":
+        return problem.objective, point.evaluation.grad
+    # In this unit no square overflows.
+    model = point.evaluation.curvature
+    unit = model.unit(point.x)
+    objective = dataclasses.replace(problem.objective, unit=unit * model.weights)
+    return objective, 2 * unit * model.norm * (unit * model.slopes)
 
-    status = status_if(failures >= _MOST_FAILURES, Status.STALLED, RUNNING)
-    if problem.plan.method == "lm" and not problem.tolerances.are_given:
-        # Probes see the squares, whose conditioning is the square of the Jacobian's.
-        solved = (status == Status.STALLED) & method.is_blurred(run.point)
-        status = status_if(solved, Status.CONVERGED, status)
+
+def _evaluate_all(objective: Objective, places: Array) -> tuple[Array, Array]:
+    return jax.lax.map(lambda x: tuple(objective.evaluate(x)[:2]), places)
+
+
+def _evaluate_on_host(objective: Objective, places: Array) -> tuple[Array, Array]:
+    return jax.tree.map(np.asarray, _evaluate_eagerly(objective, places))
+
+
+def _pass(
+    evaluate: Callable[[Objective, Array], tuple[Array, Array]],
+    problem: Problem,
+    point: Point,
+    candidate: Candidate,
+    test: Test,
+) -> Test:
+    objective, grad = _tested(problem, point)
+    places = stationarity.places(candidate, grad, test)
+    return stationarity.advance(candidate, grad, test, places, *evaluate(objective, places))
+
+
+def _begin_search(problem: Problem, run: Run, candidate: Candidate) -> Search:
+    objective, grad = _tested(problem, run.point)
+    most = _LEAST_PRODUCTS + run.steps // 2
+    return newton_cg.begin(
+        lambda x: objective.evaluate(x).grad, candidate, grad, most, run.rule.failures > 0
+    )
+
+
+def _go_on_searching(
+    problem: Problem, point: Point, candidate: Candidate, search: Search, turns: Array | None
+) -> Search:
+    objective, grad = _tested(problem, point)
+    return newton_cg.go_on(lambda x: objective.evaluate(x).grad, candidate, grad, search, turns)
+
+
+def _root_error(problem: Problem, point: Point) -> Array:
+    return roots.backward_error(problem.objective, problem.region, point.x, jnp.abs(point.x))
+
+
+def _conclude(
+    problem: Problem, run: Run, candidate: Candidate, test: Test, made: Any, error: Array | None
+) -> Run:
+    """Return `run` with its status and its rule's state. `error` is that of a root."""
+    x, stopping, steps, xp = run.point.x, run.rule, run.steps, run.point.x.__array_namespace__()
+
+    def choose(condition: Any, status: Any, otherwise: Any) -> Array:
+        return xp.where(condition, xp.asarray(status, np.int32), xp.asarray(otherwise, np.int32))
+
+    failures = choose(candidate.is_stuck, stopping.failures + 1, 1)
+    is_over = (failures >= _MOST_FAILURES) | (test.outcome == PLATEAU)
+    is_stationary = (test.outcome == PASSED) | (test.outcome == NOISY)
+    if problem.plan.method in FIXED_RATE_METHODS:
+        # No step will ever take a fixed rate off a point with no slope.
+        is_over |= ~problem.region.projected_gradient(x, run.point.evaluation.grad).any()
+    is_flat = (test.outcome == PLATEAU) | test.on_plateau
+    status = choose(is_over, choose(is_flat, Status.FLAT, Status.STALLED), RUNNING)
     tol, step_tol, _ = problem.tolerances
     # A stationary point that misses the user's mark is as far as the run can get.
     is_enough = step_tol is not None or not problem.tolerances.are_given
-    status = status_if(test.stationary, Status.CONVERGED if is_enough else Status.STALLED, status)
+    solved = Status.CONVERGED if is_enough else Status.STALLED
+    if error is None:
+        status = choose(is_stationary, solved, status)
+    else:
+        # A restart weighs the equations anew, so one is tried before a root is given up.
+        is_last = candidate.is_stuck | ~candidate.can_improve
+        status = choose(is_stationary & is_last, Status.NO_ROOT, status)
+        is_root = is_stationary & (error <= LOOSE)
+        is_root |= is_over & ~is_flat & (error <= roots.ROOT_ULPS * np.finfo(x.dtype).eps)
+        status = choose(is_root, solved, status)
+    size = abs(x).max()
+    has_run_off = size > RUN_OFF * xp.where(is_flat, 1 + stopping.first_size, stopping.settled_size)
+    status = choose(
+        has_run_off & (status != RUNNING) & (test.outcome != PASSED), Status.DIVERGED, status
+    )
     if tol is not None:
         # With tol=0 every step is run, so a stall counts as a step that goes nowhere.
-        idle = (tol == 0) & (status == Status.STALLED)
-        steps, status = steps + idle, status_if(idle, RUNNING, status)
+        idle = (tol == 0) & (status != RUNNING) & (status != Status.CONVERGED)
+        steps, status = steps + idle, choose(idle, RUNNING, status)
     stopping = stopping._replace(
-        path=stopping.path._replace(idle=jnp.int32(0)),
-        next_test=steps + wait,
+        reach=xp.where((status == RUNNING) & candidate.can_improve, abs(x), stopping.reach),
+        idle=np.int32(0),
+        # A method that cannot restart may crawl for a long time, so its tests are spaced ever wider.
+        next_test=steps + ~candidate.can_improve * (IDLE_STEPS + steps // 8),
         failures=failures,
-        failed_at=jnp.minimum(value, stopping.failed_at),
-        stationary=test.stationary,
-        scale=test.scale,
+        failed_at=xp.minimum(problem.rule.merit(run.point), stopping.failed_at),
+        spacing=test.spacing,
     )
-    return Run(run.point, state, stopping, steps, run.evaluations + test.made, status)
+    evaluations = run.evaluations + made + test.passes * (2 * len(test.probes) + 1)
+    return run._replace(rule=stopping, steps=steps, evaluations=evaluations, status=status)
+
+
+def _restart(problem: Problem, run: Run, test: Test) -> Any:
+    """Return the state of the method, aimed along the step of a `test` that failed."""
+    method: Any = problem.method
+    if problem.plan.method in FIXED_RATE_METHODS:
+        return run.method
+    # On its way to zero a coordinate never settles in its own digits, so zero itself is tried.
+    x = run.point.x
+    has_vanished = jnp.abs(x) <= tolerance(x) ** 1.5 * jnp.minimum(run.rule.reach, 1)
+    has_vanished &= ~test.escapes & (x != 0)
+    step = jnp.where(has_vanished, -x, jnp.where(jnp.isfinite(test.step), test.step, 0))
+    sure = jnp.where(has_vanished | test.escapes, step, 0)
+    return method.restart(run.method, run.point, Restart(step, sure, test.axes, test.spacing))
+
+
+_evaluate_eagerly = outermost(_evaluate_all, is_foreign=True)
+_begin_search_eagerly = outermost(_begin_search, is_foreign=True)
+_search_eagerly = outermost(_go_on_searching, is_foreign=True)
+_root_error_eagerly = outermost(_root_error, is_foreign=True)
+_restart_eagerly = outermost(_restart)

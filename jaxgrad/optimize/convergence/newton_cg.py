@@ -1,180 +1,134 @@
-"""Finite-difference Newton-CG: measure how far a point is from stationary.
+"""Finite-difference Newton-CG: the few probes that test a point with many parameters.
 
-A small gradient proves nothing, and neither does a small step: both occur on the floor of a narrow
-valley, far from its lowest point. So Newton's step, H s = -g, is worked out by conjugate gradients.
-Each product is a difference of gradients over one probe v, as long as the tolerance:
+Conjugate gradients solve H d = -g. Each product is a difference of gradients over a move v that is
+√ε of the scale long,
 
-    H v ≈ g(x + v) - g(x).
+    H v ≈ g(x + v) - g(x),
 
-Probes are ordinary evaluations, so this needs no second derivative, and sees kinks too.
+and they start from a random move, so that they meet negative curvature where g has no part along
+it. The probes are d; the last direction, in which any valley or saddle that is left lies; and the
+coordinates too weak to show in d, whose slope the random move hardly changed.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jaxgrad.optimize.convergence.scales import tolerance
-from jaxgrad.optimize.linalg import dot, largest
-from jaxgrad.optimize.region import Region
-from jaxgrad.optimize.stepper import Point
+from jaxgrad.data.minibatches import _hash as hashed
+from jaxgrad.optimize.convergence import stationarity
+from jaxgrad.optimize.convergence.stationarity import Candidate, Test
+from jaxgrad.optimize.linalg import CgState, cg_start, cg_step, largest, tolerance
 
-# Probing ends once it explains all but this share of the gradient. A valley can hide in the rest,
-# so while that is steep for the size of the value, probing goes on toward the second share.
+# The share of the gradient that d may leave unexplained.
 _UNEXPLAINED = 1e-3
-_FINEST = 1e-5
-# Rounding noise, in units of the last digit. More accepts noisier objectives, and flatter valleys.
-_NOISE_ULPS = 4
-# The factor that the scale changes by when a probe meets NaN, or is too short to feel anything.
-_RESIZE = 32
-# A coordinate is on a plateau unless some probe changes its slope by this share of itself.
-_RESPONSE = 1 / 8
-# A value is on its way to zero if one step promises to take this share of it.
-_VANISHING = 1 / 4
+_EQUILIBRATIONS = 8
+_FAR = 1e6
 
 
-class NewtonCgState(NamedTuple):
-    """Lengths are in units of `scale`, and changes of the objective in units of `unit`."""
+class Search(NamedTuple):
+    """The solve, in units of `scale` and of the first residual."""
 
+    cg: CgState[Array]
     scale: Array
     unit: Array
-    direction: Array  # Of the next probe.
-    residual: Array  # The downhill gradient that `step` leaves unexplained.
-    step: Array
-    inert: Array  # The sign of the way down, for each coordinate that has not yet responded.
-    gain: Array  # The decrease that `step` promises.
-    stiffness: Array  # The largest curvature met.
-    roughness: Array  # The same in units of `x` itself, which tells what rounding `x` does.
+    goal: Array
+    left: Array  # How many more products it may take.
     made: Array
-    most: Array
-    phase: Array
-    is_final: Array  # Whether the method can do no better, or need not.
+    weak: Array
+    rounding: Array
+    on_plateau: Array
 
     @property
-    def ended(self) -> Array:
-        return self.phase >= _PASSED
-
-    @property
-    def stationary(self) -> Array:
-        return self.phase == _PASSED
-
-
-# While closing, the step is known to be short, and only the inert coordinates are in doubt.
-_SOLVING, _CLOSING, _PASSED, _FAILED = map(np.int32, range(4))
+    def goes_on(self) -> Array:
+        return (self.cg.square > self.goal) & (self.left > 0)
 
 
 def begin(
-    region: Region, point: Point, scale: Array, most: Array, is_final: Array
-) -> NewtonCgState:
-    """Return the state before the first of at `most` probes."""
-    grad = region.projected_gradient(point.x, point.evaluation.grad)
-    unit = largest(scale * grad)
-    down, step = -scale * grad / unit, jnp.zeros_like(scale)
-    zero = jnp.zeros_like(unit)
-    phase = jnp.where(most == 0, _FAILED, jnp.where(largest(grad) == 0, _PASSED, _SOLVING))
-    inert = -jnp.sign(grad)
-    return NewtonCgState(
-        scale, unit, down, down, step, inert, zero, zero, zero, 0 * most, most, phase, is_final
+    gradient: Callable[[Array], Array], candidate: Candidate, grad: Array, most: Array, again: Array
+) -> Search:
+    """Make the random move. `grad` is the gradient at the candidate."""
+    region, x = candidate.region, candidate.x
+    slope = region.projected_gradient(x, grad)
+    free, tight = region.free(x, slope), tolerance(x)
+
+    def random_signs(turn: Array) -> Array:
+        places = jnp.arange(len(x), dtype=jnp.uint32) + turn.astype(jnp.uint32) * len(x)
+        return jnp.where(free, 1 - 2 * (hashed(places) & 1).astype(x.dtype), 0)
+
+    def equilibrate(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        made, scale, lift, _ = carry
+        scale = jnp.minimum(scale * lift, _FAR * (1 + candidate.extent))
+        change = _change(gradient, candidate, grad, tight * random_signs(made) * scale)
+        effects = scale * jnp.maximum(jnp.abs(change), jnp.abs(slope))
+        lift = jnp.where(effects > 0, jnp.sqrt(effects.mean() / effects).clip(min=1), 1)
+        return made + 1, scale, lift, change
+
+    made, scale, _, change = jax.lax.while_loop(
+        lambda carry: carry[0] < 1 + again * _EQUILIBRATIONS,
+        equilibrate,
+        (jnp.int32(0), candidate.scale, jnp.ones_like(x), x),
     )
+    signs = random_signs(made - 1)
+    rounding = tight**3 * (jnp.abs(change) * x * (x / scale)).sum()
+    is_numb = free & (change == 0) & (slope == 0)
+    on_plateau = (is_numb & (x != candidate.origin)).any() | ((is_numb == free).all() & free.any())
+    weak = jnp.where(jnp.abs(change) < jnp.abs(slope), -jnp.sign(slope) * scale, 0)
+
+    # No coordinate's scale is more than the move at which it matters as much as any other does.
+    balanced = jnp.fmin(scale, jnp.abs(x) + largest(x * change) / jnp.abs(change))
+    balanced = jnp.where(free, jnp.where(balanced > 0, balanced, scale), 0)
+    steepest = largest(balanced * slope)
+    share = jnp.where(steepest > 0, jnp.fmin(steepest / largest(balanced * change), 1), 1)
+    residual = -balanced * (slope + share * change)
+    unit = jnp.maximum(largest(residual), jnp.finfo(x.dtype).tiny)
+    moved = jnp.where(free, share * tight * signs * scale / balanced, 0)
+    cg = cg_start(residual / unit)._replace(x=moved)
+    goal = _UNEXPLAINED**2 * cg.square
+    return Search(cg, balanced, unit, goal, most, made, weak, rounding, on_plateau)
 
 
-def place(region: Region, point: Point, state: NewtonCgState) -> Array:
-    """Return the next probe, which lies one tolerance from `point`."""
-    offset = tolerance(point.x) * state.scale * (state.direction / largest(state.direction))
-    grad = region.projected_gradient(point.x, point.evaluation.grad)
-    return region.confine(point.x + jnp.where(jnp.isfinite(offset), offset, 0), point.x, grad)
+def go_on(
+    gradient: Callable[[Array], Array],
+    candidate: Candidate,
+    grad: Array,
+    search: Search,
+    turns: Array | None = None,
+) -> Search:
+    """Go on to the end, or for so many `turns`."""
+    scale, last = search.scale, search.made + (search.left if turns is None else turns)
+
+    def product(direction: Array) -> Array:
+        length = tolerance(scale) / largest(direction)
+        change = _change(gradient, candidate, grad, length * direction * scale)
+        return scale * change / search.unit / length
+
+    def turn(now: Search) -> Search:
+        cg, curvature = cg_step(now.cg, product)
+        cg = jax.tree.map(lambda new, old: jnp.where(curvature > 0, new, old), cg, now.cg)
+        return now._replace(
+            cg=cg, left=jnp.where(curvature > 0, now.left - 1, 0), made=now.made + 1
+        )
+
+    return jax.lax.while_loop(lambda now: now.goes_on & (now.made < last), turn, search)
 
 
-def advance(region: Region, point: Point, state: NewtonCgState, probe: Point) -> NewtonCgState:
-    """Take in one probe."""
-    scale, grad = state.scale, region.projected_gradient(point.x, point.evaluation.grad)
-    change = jnp.where(region.free(point.x, grad), probe.evaluation.grad - point.evaluation.grad, 0)
-    # The offset that rounding and edges left, which may not be the one that was asked for.
-    offset = jnp.where(scale > 0, (probe.x - point.x) / scale, 0)
-    # A coordinate that is tiny beside its scale may be very stiff, but its rounding is tiny too.
-    length = largest(offset)
-    roughness = largest(point.x * change) / state.unit / length
-    roughness *= largest(jnp.where(scale > 0, point.x / scale, 0) * offset) / length
-    after, ended, short = _conjugate(
-        state._replace(roughness=jnp.fmax(state.roughness, roughness)),
-        offset,
-        scale * change / state.unit,
-        point.evaluation.value,
-    )
-    spent = after.made >= state.most
-
-    # A coordinate too weak to show in the step may still be far from its place, as on the flat
-    # tail of an exponential. Those that no probe has stirred get a last one of their own.
-    inert = jnp.where(jnp.abs(change) >= _RESPONSE * jnp.abs(grad), 0, state.inert)
-    closed, doubted = state.phase == _CLOSING, largest(inert) > 0
-    phase = jnp.where(short, jnp.where(doubted, _CLOSING, _PASSED), _FAILED)
-    phase = jnp.where(ended | spent, phase, _SOLVING)
-    phase = jnp.where(closed, jnp.where(doubted, _FAILED, _PASSED), phase)
-
-    broken = ~jnp.isfinite(after.stiffness + probe.evaluation.value)
-    numb = (after.stiffness == 0) & (largest(scale) * _RESIZE < 1)
-    again = (broken | numb) & ~spent
-    phase = jnp.where(again, _SOLVING, jnp.where(broken, _FAILED, phase))
-    # A change of scale by one factor leaves the first residual as it was.
-    factor = jnp.where(again, jnp.where(broken, 1 / _RESIZE, _RESIZE), 1).astype(scale.dtype)
-    down = -scale * grad / state.unit
-    return after._replace(
-        scale=scale * factor,
-        unit=state.unit * factor,
-        direction=jnp.where(again, down, jnp.where(phase == _CLOSING, inert, after.direction)),
-        residual=jnp.where(again, down, after.residual),
-        step=jnp.where(again | broken, 0, jnp.where(closed, inert * _radius(scale), after.step)),
-        inert=inert,
-        gain=jnp.where(again, 0, after.gain),
-        stiffness=jnp.where(again, 0, after.stiffness),
-        roughness=jnp.where(again, 0, after.roughness),
-        phase=phase,
-    )
+def first_pass(candidate: Candidate, search: Search) -> Test:
+    """Return the test whose probes the `search` found."""
+    xp, tight = candidate.x.__array_namespace__(), tolerance(candidate.x)
+    probes = xp.stack([search.cg.x * search.scale, search.cg.direction * search.scale, search.weak])
+    scale = xp.where(search.scale > 0, search.scale, candidate.scale)
+    lengths = abs(probes / scale).max(axis=1, keepdims=True)
+    probes = xp.where(lengths > 0, probes / lengths * tight, 0)
+    return stationarity.begin(probes, scale, search.rounding, search.on_plateau)
 
 
-def _conjugate(
-    state: NewtonCgState, offset: Array, change: Array, value: Array
-) -> tuple[NewtonCgState, Array, Array]:
-    """Make one iteration of conjugate gradients, and say if it is the last and the step short."""
-    slope, curvature, length = dot(state.residual, offset), dot(change, offset), largest(offset)
-    near, radius = tolerance(offset), _radius(offset)
-    curved = (curvature > 0) & (largest(state.step + slope / curvature * offset) <= radius)
-    multiple = jnp.where(curved, slope / curvature, jnp.where(length > 0, radius / length, 0))
-    after = state._replace(
-        residual=state.residual - multiple * change,
-        step=state.step + multiple * offset,
-        gain=state.gain + multiple * slope / 2,
-        stiffness=jnp.maximum(state.stiffness, jnp.where(length > 0, largest(change) / length, 0)),
-        made=state.made + 1,
-    )
-    direction = after.residual - dot(after.residual, change) / curvature * offset
-
-    size, noise = jnp.abs(value) / state.unit, _NOISE_ULPS * near**2
-    # What rounding `x` does to the value, which is all there is to a value at zero.
-    jitter = noise**2 * after.roughness
-    vanishing = after.gain + jitter >= _VANISHING * size
-    # The best place may lie between two floats, so no method gains what half a last digit would.
-    between = jnp.where(state.is_final, near**4 * after.roughness / 8, 0)
-    blur = noise * size + jnp.where(vanishing, jitter, between)
-    # A step within the tolerance is still worth taking if it would lower the value by a visible
-    # share. On the way to zero every step does, but only going on shows that the way leads there.
-    worthless = (vanishing & state.is_final) | (after.gain <= near * size + jitter)
-    short = curved & (largest(after.step) <= near) & worthless
-    # Rounding can keep any method further off than the tolerance. That is still a solution if the
-    # value could not show the gain, and if the slope along a flat direction is only noise.
-    # Probes that leave far more gradient than they found were too long to mean anything.
-    left = largest(after.residual)
-    level = (largest(state.residual) <= noise * after.stiffness) & (left * near < 1)
-    short |= (after.gain <= blur) & (curved | level)
-
-    goal = jnp.where(vanishing, _UNEXPLAINED, jnp.clip(near * size, _FINEST, _UNEXPLAINED))
-    ended = ~curved | (left <= goal)
-    # After a probe for every coordinate, what is left hides a valley too narrow to feel.
-    short &= ended | (after.made < len(offset)) | (left * radius <= blur)
-    return after._replace(direction=direction), ended, short
-
-
-def _radius(x: Array) -> float:
-    """Return the length beyond which a step is plainly not short, and is left to the method."""
-    return tolerance(x) ** 0.5
+def _change(
+    gradient: Callable[[Array], Array], candidate: Candidate, grad: Array, move: Array
+) -> Array:
+    region, x = candidate.region, candidate.x
+    slope = region.projected_gradient(x, grad)
+    change = gradient(region.confine(x + move, x, slope)) - grad
+    return jnp.where(region.free(x, slope) & jnp.isfinite(change), change, 0)

@@ -1,24 +1,34 @@
-"""The stop rule of the public solvers: given tolerances or the default test, and divergence."""
+"""The stop rule of the public solvers: given tolerances, divergence, and when to test a point.
+
+With no tolerance, a run pauses for the test of `stationarity.py` when its next step d could change
+the value by no more than rounding does,
+
+    Σ |gᵢ dᵢ| <= ε V / (1024 n) + ε Σ |gᵢ| scaleᵢ,    V = min(|f|, the decrease since the start),
+
+or when it has made no progress for some steps. The scale of a coordinate is its size, plus the
+largest size that it has had, up to 1. Pausing proves nothing: it only decides when to look.
+"""
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgrad.optimize.convergence.scales import (
-    IDLE_STEPS,
-    STEP_ULPS,
-    PathStatistics,
-    new_statistics,
-    tolerance,
-)
+from jaxgrad.optimize.convergence.roots import ROOT_ULPS
+from jaxgrad.optimize.convergence.stationarity import LOOSE
 from jaxgrad.optimize.linalg import dot, largest
-from jaxgrad.optimize.methods.levenberg_marquardt import LevenbergMarquardt
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.status import CANDIDATE, RUNNING, Status
 from jaxgrad.optimize.stepper import Point, Run, is_finite, select, status_if
 
+# A run pauses about √ of this many times closer than the test asks, as its own estimate is rough.
+_MARGIN = 1024
+# It also pauses when neither the value nor the next step's gain has had a new low for so many steps.
+IDLE_STEPS = 10
+# x runs off if it has grown this many times over since the value last fell by a visible share.
+RUN_OFF = 8
 # A descent has no bottom once `x` or the value has grown by eps to minus this power:
 # 2e17 in float32, which is just short of where a square overflows.
 _UNBOUNDED_POWER = 2.5
@@ -26,10 +36,6 @@ _UNBOUNDED_POWER = 2.5
 RUNAWAY = 1e3
 # or has swung back and forth, ever higher and above its start, for this many steps.
 _MOST_SWINGS = 10
-# A method's own exact step is trusted, with no further test, at this share of the tolerance.
-_CERTAIN = 1 / 32
-# A value is as good as zero at the tolerance to this power: a square of errors of eps squared.
-_NOTHING_POWER = 8
 
 
 class Tolerances(NamedTuple):
@@ -49,78 +55,78 @@ class Tolerances(NamedTuple):
         is_zero = isinstance(self.tol, np.generic) and self.tol == 0
         return bool(is_zero) and self.step_tol is None and self.target is None
 
-    def times(self, unit: Array) -> "Tolerances":
-        """Return the tolerances for residuals that are multiplied by `unit`."""
-        tol, step_tol, target = self
-        if tol is not None:
-            tol = jnp.maximum(tol * unit * unit, (tol > 0) * jnp.finfo(unit.dtype).tiny)
-        return Tolerances(tol, step_tol, None if target is None else target * unit * unit)
-
 
 class StoppingState(NamedTuple):
-    """What is remembered of a run."""
+    """What is remembered of a run. Its values are those of `Stopping.merit`."""
 
     asked: Array  # The tolerances, with minus infinity for none.
+    origin: Array
     first_value: Array
     first_size: Array
-    path: PathStatistics
-    # Of the stationarity tests: the first step that may have one, and how the last ones came out.
+    reach: Array  # The largest size of each coordinate, since the last restart.
+    lowest_value: Array
+    lowest_gain: Array
+    idle: Array
+    # The value and 1 + the size of x, when the value last fell by a visible share.
+    settled_value: Array
+    settled_size: Array
+    # Of the tests: the first step that may have one, and how the last ones came out.
     next_test: Array
     failures: Array
     failed_at: Array
-    stationary: Array
-    scale: Array
+    spacing: Array
     # Only for a method that can go uphill.
     best: Point | None = None
     swings: Array | None = None
-
-    def is_nothing(self, value: Array) -> Array:
-        """Whether `value` is as good as zero. One merely far below the first may level off."""
-        share = tolerance(value) ** _NOTHING_POWER
-        return jnp.abs(value) <= share * jnp.minimum(jnp.abs(self.first_value), 1)
 
 
 class Stopping(NamedTuple):
     """It pauses a run as `CANDIDATE` when the method stalls, and by default when it all but stops.
 
-    `model` is the method, if it knows its own exact step to the solution. With `is_stochastic`
-    each value is that of another batch.
+    With `is_stochastic` each value is that of another batch.
     """
 
     tolerances: Tolerances
     region: Region
-    model: LevenbergMarquardt | None
     is_stochastic: bool
 
     def init(self, x0: Array) -> StoppingState:
-        high, none = jnp.array(jnp.inf, x0.dtype), jnp.int32(0)
+        high, none, zeros = jnp.array(jnp.inf, x0.dtype), jnp.int32(0), jnp.zeros_like(x0)
         asked = jnp.stack([-high if each is None else each for each in self.tolerances])
+        size = largest(x0)
         return StoppingState(
-            asked, high, largest(x0), new_statistics(x0), none, none, high, jnp.bool_(False), 0 * x0
+            asked, x0, high, size, zeros, high, high, none, high, 1 + size, none, none, high, zeros
         )
 
     def keep_best(self, run: Run) -> Run:
         """Prepare a new `run` for a method that can go uphill."""
         return run._replace(rule=run.rule._replace(best=run.point, swings=jnp.int32(0)))
 
+    def merit(self, point: Point) -> Array:
+        """Return what the method lowers. For Levenberg-Marquardt it is the residuals' norm."""
+        value, _, _, model = point.evaluation
+        return self.region.penalised(point.x, value) if model is None else model.norm
+
     def check(self, before: Run, run: Run) -> Run:
-        x, value = run.point.x, run.point.evaluation.value
-        grad = self.region.projected_gradient(x, run.point.evaluation.grad)
-        stopping = run.rule._replace(
-            first_value=jnp.where(before.evaluations == 0, value, run.rule.first_value),
-        )
-        if self.model:
+        (x, (_, grad, _, model)), value = run.point, self.merit(run.point)
+        is_first, eps = before.evaluations == 0, float(jnp.finfo(x.dtype).eps)
+        stopping = run.rule._replace(first_value=jnp.where(is_first, value, run.rule.first_value))
+        if model is not None:
             # A solution may be as far out as the first step says it is.
-            aimed = jnp.where(before.evaluations == 0, largest(run.method.trial), 0)
+            aimed = jnp.where(is_first, largest(run.method.trial), 0)
             stopping = stopping._replace(first_size=jnp.maximum(stopping.first_size, aimed))
-        if self.tolerances.are_given and stopping.best is not None:
-            size = largest(x)  # Such a run is never tested, and needs no statistics.
+        candidate = run.status == Status.STALLED
+        if self.tolerances.are_given:
+            size, met = largest(x), self._is_met(before, run)
         else:
-            path = stopping.path.after(
-                run.method.accepted, x, self.region.penalised(x, value), grad
-            )
-            stopping, size = stopping._replace(path=path), path.size
-        vast = float(jnp.finfo(x.dtype).eps) ** -_UNBOUNDED_POWER
+            slope = self.region.projected_gradient(x, grad if model is None else model.slopes)
+            stopping, size, rests = _after(stopping, run, value, slope)
+            candidate |= rests & (run.steps >= stopping.next_test)
+            met = jnp.bool_(False)
+            if model is not None and model.error is not None:
+                met = model.error <= ROOT_ULPS / 2 * eps
+
+        vast = eps**-_UNBOUNDED_POWER
         diverged = (size > vast * (1 + stopping.first_size)) | (
             value < -vast * (1 + jnp.abs(stopping.first_value))
         )
@@ -128,22 +134,6 @@ class Stopping(NamedTuple):
             stopping, blown_up = self._follow(stopping, before.point, run.point)
             # One batch may be worse than another anywhere, so a rise between them proves nothing.
             diverged |= blown_up & (not self.is_stochastic)
-
-        candidate = run.status == Status.STALLED
-        if self.tolerances.are_given:
-            met = self._is_met(before, run)
-        else:
-            would_gain = getattr(run.method, "expected_decrease", 0) > tolerance(x) * jnp.abs(value)
-            slowed = stopping.path.has_slowed(
-                x, run.method.trial, would_gain & ~stopping.is_nothing(value)
-            )
-            met = stopping.path.slope == 0
-            faded = met & _has_faded(before.rule.path, size)
-            diverged, met = diverged | faded, met & ~faded
-            if self.model:
-                arrived, spent = _consult(self.model, stopping, run.point, run.method.trial)
-                met, slowed = met | arrived, slowed & spent
-            candidate |= slowed & (run.steps >= stopping.next_test)
         status = status_if(diverged, Status.DIVERGED, status_if(candidate, CANDIDATE, RUNNING))
         return run._replace(rule=stopping, status=status_if(met, Status.CONVERGED, status))
 
@@ -164,7 +154,10 @@ class Stopping(NamedTuple):
                 # A schedule makes short steps anywhere, so the next one is judged too.
                 is_flat = largest(self.region.projected_gradient(x, run.point.evaluation.grad)) == 0
                 is_short &= (largest(state.trial - x) <= step_tol) & (state.is_slowing | is_flat)
-            met |= state.accepted & (before.evaluations > 0) & is_short
+            is_step = (before.evaluations > 0) & ~jnp.bool_(
+                getattr(before.method, "is_fresh", False)
+            )
+            met |= state.accepted & is_step & is_short
         if target is not None:
             met |= run.point.evaluation.value <= target
         return met
@@ -174,11 +167,8 @@ class Stopping(NamedTuple):
     ) -> tuple[StoppingState, Array]:
         """Track the best point, and tell whether the run has blown up."""
         assert stopping.best is not None
-        best, last, value = (
-            self.region.penalised(each.x, each.evaluation.value)
-            for each in (stopping.best, previous, point)
-        )
-        rose = (value > last) & (point.evaluation.value > stopping.first_value)
+        best, last, value = map(self.merit, (stopping.best, previous, point))
+        rose = (value > last) & (value > stopping.first_value)
         swung = rose & (dot(point.evaluation.grad, previous.evaluation.grad) < 0)
         swings = jnp.where(swung, jnp.add(stopping.swings, 1), 0)  # type: ignore[arg-type]
         runaway = rose & (largest(point.x) > RUNAWAY * (1 + largest(stopping.best.x)))
@@ -187,28 +177,31 @@ class Stopping(NamedTuple):
         return stopping, runaway | (swings >= _MOST_SWINGS)
 
 
-def _consult(
-    model: LevenbergMarquardt, stopping: StoppingState, point: Point, trial: Array
-) -> tuple[Array, Array]:
-    """Return whether the exact step is as good as none, and whether the run has no better one.
-
-    Far from zero a step can be tiny beside `x` and still remove most of the value.
-    """
-    x, value, path = point.x, point.evaluation.value, stopping.path
-    scale = path.scale(x, trial)
-
-    def is_futile(step: Array) -> Array:
-        predicted, noise = model.predicted_decrease(point, step), STEP_ULPS * model.noise(point)
-        is_rounding = (predicted <= dot(noise, noise)) | stopping.is_nothing(value)
-        is_short = (jnp.abs(step) <= STEP_ULPS * path.grain(x, scale)).all()
-        return (predicted < tolerance(x) * value) | (is_short & is_rounding)
-
-    step = model.remaining(point)
-    arrived = (jnp.abs(step) <= _CERTAIN * tolerance(x) * scale).all() & is_futile(step)
-    return arrived, is_futile(trial - x) | (path.idle >= IDLE_STEPS)
-
-
-def _has_faded(before: PathStatistics, size: Array) -> Array:
-    """Whether a zero gradient is an underflow on the way out, as exp(-x) has."""
-    info, slope = jnp.finfo(size.dtype), before.slope
-    return (slope > 0) & (slope < info.tiny / info.eps) & (size > before.size)
+def _after(
+    stopping: StoppingState, run: Run, value: Array, slope: Array
+) -> tuple[StoppingState, Array, Array]:
+    """Take in a turn. Also return the size of x, and whether the run has all but stopped."""
+    x, eps = run.point.x, float(jnp.finfo(slope.dtype).eps)
+    reach, zero = jnp.maximum(stopping.reach, jnp.abs(x)), np.zeros((), x.dtype)
+    # One reduction, as each is a kernel to launch on every turn.
+    size, gain, grain = jax.lax.reduce(
+        [*map(jnp.abs, (x, slope * (run.method.trial - x), slope * (abs(x) + reach.clip(max=1))))],
+        [zero] * 3,
+        lambda a, b: [jnp.maximum(a[0], b[0]), a[1] + b[1], a[2] + b[2]],
+        (0,),
+    )
+    worth = jnp.minimum(jnp.abs(value), jnp.abs(stopping.first_value - value))
+    has_gained = (value < stopping.lowest_value) | (gain < stopping.lowest_gain)
+    has_fallen = stopping.settled_value - value > LOOSE * worth
+    stopping = stopping._replace(
+        reach=reach,
+        lowest_value=jnp.minimum(stopping.lowest_value, value),
+        lowest_gain=jnp.minimum(stopping.lowest_gain, gain),
+        idle=jnp.where(has_gained, 0, stopping.idle + run.method.accepted),
+        settled_value=jnp.where(has_fallen, value, stopping.settled_value),
+        settled_size=jnp.where(
+            has_fallen, 1 + jnp.maximum(size, stopping.first_size), stopping.settled_size
+        ),
+    )
+    rests = gain <= eps * (worth / (_MARGIN * len(x)) + grain)
+    return stopping, size, rests | (stopping.idle >= IDLE_STEPS)

@@ -31,8 +31,17 @@ class Move(NamedTuple):
     free: Array  # Which coordinates no edge pins. The others stay, whatever is proposed.
 
 
+class Restart(NamedTuple):
+    """What the convergence test found at a point that failed it."""
+
+    step: Array  # Newton's, or another way down.
+    sure: Array  # The part of it that can be taken with no search.
+    axes: Array  # P, for the inverse Hessian PᵀP. With many parameters it has only a few rows.
+    spacing: Array  # For each coordinate, a move that changes the value as much as the others do.
+
+
 class Model(Protocol):
-    """A source of directions. For `Descent.restart` it also needs `forget(memory, scale)`."""
+    """A source of directions. For `Descent.restart` it also needs `forget(memory, restart)`."""
 
     def init(self, x0: Array) -> Any:
         """Return the model's memory, any pytree."""
@@ -48,14 +57,10 @@ class DescentState(NamedTuple):
     trial: Array
     accepted: Array
     stalled: Array
+    is_sure: Array  # Whether the trial needs no search.
     direction: Array  # From the current point.
     search: line_search.LineSearch
     memory: Any
-
-    @property
-    def expected_decrease(self) -> Array:
-        """About how much lower the value should be at the trial."""
-        return -self.search.short_slope * self.search.length
 
 
 class Descent(NamedTuple):
@@ -72,7 +77,7 @@ class Descent(NamedTuple):
     def init(self, x0: Array) -> DescentState:
         zero, no = jnp.zeros((), x0.dtype), jnp.bool_(False)
         search = line_search.begin(zero, zero)
-        return DescentState(x0, no, no, jnp.zeros_like(x0), search, self.model.init(x0))
+        return DescentState(x0, no, no, no, jnp.zeros_like(x0), search, self.model.init(x0))
 
     def advance(self, state: DescentState, here: Point, evaluation: Evaluation) -> DescentState:
         first = jnp.isinf(here.evaluation.value)
@@ -80,6 +85,7 @@ class Descent(NamedTuple):
         evaluation = self._tame(state.trial, evaluation)
         trial = Point(state.trial, evaluation)
         search, stepped, failed = self._judge(state, here, trial)
+        stepped |= state.is_sure & is_finite(evaluation)
         accepted = stepped | first
 
         point = select(accepted, trial, here)
@@ -94,17 +100,23 @@ class Descent(NamedTuple):
 
         direction, search = select(accepted, self._aim(point, direction), (state.direction, search))
         following = self.region.confine(point.x + search.length * direction, point.x, grad)
-        return DescentState(following, accepted, failed & ~first, direction, search, memory)
+        return DescentState(
+            following, accepted, failed & ~accepted, jnp.bool_(False), direction, search, memory
+        )
 
-    def restart(self, state: DescentState, here: Point, step: Array, scale: Array) -> DescentState:
-        """LineSearch along `step`, with a model that knows only the `scale` of each coordinate."""
-        direction, search = self._aim(here, step)
+    def restart(self, state: DescentState, here: Point, restart: Restart) -> DescentState:
+        """Search along the step of `restart`, with a model that knows only what it tells."""
+        direction, search = self._aim(here, restart.step)
         grad = self.region.projected_gradient(here.x, here.evaluation.grad)
+        is_sure = restart.sure.any()
         return state._replace(
-            trial=self.region.confine(here.x + direction, here.x, grad),
+            trial=self.region.confine(
+                here.x + jnp.where(is_sure, restart.sure, direction), here.x, grad
+            ),
+            is_sure=is_sure,
             direction=direction,
             search=search,
-            memory=self.model.forget(state.memory, scale),  # type: ignore[attr-defined]
+            memory=self.model.forget(state.memory, restart),  # type: ignore[attr-defined]
         )
 
     def bears(self, x: Array, evaluation: Evaluation, state: DescentState) -> Array:
@@ -146,4 +158,4 @@ class Descent(NamedTuple):
 
 def rounding(value: Array) -> Array:
     """Return how far rounding may have moved `value`."""
-    return NOISE_ULPS * jnp.finfo(value.dtype).eps * jnp.abs(value)
+    return NOISE_ULPS * jnp.finfo(value.dtype).eps * abs(value)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgrad.optimize.linalg import dot, largest
-from jaxgrad.optimize.methods.descent import Move
+from jaxgrad.optimize.methods.descent import Move, Restart
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Evaluation, Point
 
@@ -57,5 +57,5 @@ class SteepestDescent(NamedTuple):
         rate = jnp.where((suited > 0) & jnp.isfinite(suited), suited, rate)
         return rate, -rate * move.grad
 
-    def forget(self, rate: Array, scale: Array) -> Array:
+    def forget(self, rate: Array, restart: Restart) -> Array:
         return rate

@@ -14,11 +14,12 @@ in the compact form, with R the triangle of SYᵀ and D its diagonal:
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgrad.optimize.linalg import dot, largest
-from jaxgrad.optimize.methods.descent import Model, Move
+from jaxgrad.optimize.linalg import dot, largest, largest_each, times, tolerance
+from jaxgrad.optimize.methods.descent import Model, Move, Restart
 
 # More pairs save steps, and cost time and memory in proportion.
 _PAIRS = 10
@@ -40,10 +41,13 @@ class DenseBfgs(NamedTuple):
     """The inverse Hessian as a matrix."""
 
     def init(self, x0: Array) -> DenseMemory:
-        return self.forget(None, jnp.ones_like(x0))
+        return DenseMemory(jnp.zeros((len(x0), len(x0)), x0.dtype), jnp.bool_(True))
 
-    def forget(self, memory: DenseMemory | None, scale: Array) -> DenseMemory:
-        return DenseMemory(jnp.diag(jnp.square(scale / largest(scale))), jnp.bool_(True))
+    def forget(self, memory: DenseMemory, restart: Restart) -> DenseMemory:
+        inverse = times(restart.axes.T, restart.axes)
+        # A coordinate that the test left out keeps its own entry.
+        kept = jnp.where(inverse.diagonal() > 0, 0, memory.inverse.diagonal())
+        return DenseMemory(inverse + jnp.diag(kept), jnp.bool_(False))
 
     def propose(self, memory: DenseMemory, move: Move) -> tuple[DenseMemory, Array]:
         inverse, fresh = memory
@@ -57,7 +61,9 @@ class DenseBfgs(NamedTuple):
         half = ((1 + growth * expected / curvature) / 2 * step - growth * image) / curvature
         inverse = growth * inverse + (step[:, None] * half + half[:, None] * step)
         fresh &= ~useful
-        return DenseMemory(inverse, fresh), _downhill(dot(move.grad, inverse), fresh)
+        diagonal, first = _first_step(move)
+        inverse = jnp.where(fresh, jnp.diag(diagonal), inverse)
+        return DenseMemory(inverse, fresh), jnp.where(fresh, first, -dot(move.grad, inverse))
 
 
 class Pairs(NamedTuple):
@@ -119,9 +125,10 @@ class LimitedMemoryBfgs(NamedTuple):
     def init(self, x0: Array) -> LimitedMemory:
         return LimitedMemory(no_pairs(x0), jnp.ones_like(x0), jnp.bool_(True))
 
-    def forget(self, memory: LimitedMemory, scale: Array) -> LimitedMemory:
+    def forget(self, memory: LimitedMemory, restart: Restart) -> LimitedMemory:
         pairs = memory.pairs._replace(weights=jnp.zeros_like(memory.pairs.weights))
-        return LimitedMemory(pairs, jnp.square(scale / largest(scale)), jnp.bool_(True))
+        diagonal = jnp.square(restart.spacing / largest(restart.spacing))
+        return LimitedMemory(pairs, jnp.where(diagonal > 0, diagonal, 1), jnp.bool_(False))
 
     def propose(self, memory: LimitedMemory, move: Move) -> tuple[LimitedMemory, Array]:
         pairs, old = remember(memory.pairs, move.step, move.change), memory.diagonal
@@ -133,7 +140,8 @@ class LimitedMemoryBfgs(NamedTuple):
         diagonal = jnp.where((curvature > 0) & (new > 0) & (new < jnp.inf), new, old)
         fresh = memory.fresh & ~(curvature > 0)
         uphill = corrected(pairs, move.grad, lambda vector: diagonal * vector)
-        return LimitedMemory(pairs, diagonal, fresh), _downhill(uphill, fresh)
+        diagonal, step = jax.lax.cond(fresh, lambda: _first_step(move), lambda: (diagonal, -uphill))
+        return LimitedMemory(pairs, diagonal, fresh), step
 
 
 def _in_units_of_change(step: Array, change: Array) -> tuple[Array, Array]:
@@ -144,6 +152,17 @@ def _in_units_of_change(step: Array, change: Array) -> tuple[Array, Array]:
     return step / unit, change / unit
 
 
-def _downhill(uphill: Array, fresh: Array) -> Array:
-    """With no step to go by, the first trial moves no coordinate by more than 1."""
-    return -uphill / jnp.where(fresh, largest(uphill), 1)
+def _first_step(move: Move) -> tuple[Array, Array]:
+    """Return a diagonal inverse Hessian, up to a factor, and a step, from the point alone.
+
+    A small coordinate is taken to have small units only as far as its slope is steep to match, so
+    one that is small by chance is not held back. The step moves none by more than half a unit.
+    """
+    x, grad = jnp.abs(move.point.x), move.grad
+    size = jnp.where(x > 0, x, 1)
+    top, effect = largest_each(size, size * grad)
+    units = jnp.maximum(x, jnp.fmin(effect / jnp.abs(grad), top))
+    diagonal = jnp.square(units / top)
+    # A large coordinate may be an offset, so its size tells nothing of how far it should move.
+    most = jnp.maximum(jnp.minimum(units, 1) / 2, tolerance(x) * x)
+    return diagonal, -diagonal * grad / largest(diagonal * grad / most)

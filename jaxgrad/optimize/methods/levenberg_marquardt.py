@@ -7,17 +7,22 @@ With J the Jacobian and D a fading maximum of its columns' norms, the step is
 solved by QR of [R; √λ D] for J = QR, so that JᵀJ is never formed. The gain ratio ρ is the actual
 decrease over the one that the linear model predicts. A step with ρ > 1e-4 is accepted, and then
 λ ← λ max(1/10, 1 - (2ρ - 1)³). The k-th rejection in a row multiplies λ by 2ᵏ (Nielsen's rule).
+
+Only ratios are squared, so residuals and parameters may have any size. The equations of a root are
+equilibrated: each is divided by the size of its terms, |rᵢ| + Σⱼ |Jᵢⱼ xⱼ|, at the start.
 """
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxgrad.optimize.linalg import back_substitute, dot, largest, triangulate
-from jaxgrad.optimize.methods.descent import rounding
+from jaxgrad.optimize.linalg import back_substitute, dot, dots, largest, triangulate
+from jaxgrad.optimize.methods.descent import NOISE_ULPS, Restart
+from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.region import Region
-from jaxgrad.optimize.stepper import Evaluation, Point, is_finite, select
+from jaxgrad.optimize.stepper import Evaluation, Point, select
 
 # Relative to the squared length of each column of the Jacobian.
 _FIRST_DAMPING = 1e-3
@@ -33,12 +38,32 @@ _COLLAPSE = 1e-3
 _MEMORY = 0.7
 
 
+class Linearisation(NamedTuple):
+    """The weighted residuals r at one point, whose Jacobian is Q R diag(`lengths`)."""
+
+    triangle: Array  # R, whose columns have the length 1.
+    lengths: Array
+    target: Array  # Qᵀr / ‖r‖.
+    norm: Array
+    slopes: Array  # The gradient of ‖r‖.
+    weights: Array  # For a fit, the number 1.
+    error: Array | None  # For a root, the backward error of `convergence/roots.py`.
+
+    def unit(self, x: Array) -> Array:
+        """Return a factor under which the residuals near `x` can be squared."""
+        xp = x.__array_namespace__()
+        size = self.norm + np.finfo(x.dtype).eps * (self.lengths * abs(x)).max()
+        return xp.where(size > np.finfo(x.dtype).tiny, 1 / size, 1)
+
+
 class DampedState(NamedTuple):
     trial: Array
     accepted: Array
+    is_fresh: Array  # Whether the trial is a start, which is accepted as it is.
     rejections: Array  # In a row.
     damping: Array
-    lengths: Array  # Of the Jacobian's columns: damping by them ignores the units of `x`.
+    lengths: Array  # D, with which damping ignores the units of `x`.
+    weights: Array
 
     @property
     def stalled(self) -> Array:
@@ -46,86 +71,95 @@ class DampedState(NamedTuple):
 
 
 class LevenbergMarquardt(NamedTuple):
-    """It reads an evaluation's curvature as R and Qᵀr, for residuals r with the Jacobian QR."""
+    """Its evaluations have a `Linearisation` as their curvature. A fit has no `equations`."""
 
     region: Region
+    equations: int | None
 
     def init(self, x0: Array) -> DampedState:
         damping = jnp.asarray(_FIRST_DAMPING, x0.dtype)
-        return DampedState(x0, jnp.bool_(False), jnp.int32(0), damping, jnp.zeros_like(x0))
+        weights = jnp.ones(self.equations or (), x0.dtype)
+        no, yes = jnp.bool_(False), jnp.bool_(True)
+        return DampedState(x0, no, yes, jnp.int32(0), damping, jnp.zeros_like(x0), weights)
+
+    def evaluate(self, objective: Objective, state: DampedState) -> Evaluation:
+        x, weights, error = state.trial, state.weights, None
+        residuals, columns, aux = objective.linearise(x)
+        both = jnp.vstack([columns, residuals])
+        products = dots(both, residuals)
+        if self.equations:
+            terms, sizes = dot(jnp.abs(x), jnp.abs(columns)), jnp.abs(residuals)
+            # A zero with no slope may be an underflow, so it has to be tested.
+            error = largest(jnp.where(sizes == 0, 0, sizes / terms))
+            error = jnp.where(largest(columns) > 0, error, jnp.inf)
+            terms = jnp.where(terms + sizes > 0, terms + sizes, jnp.abs(columns).sum(axis=0))
+            fresh = jnp.where(terms > jnp.finfo(x.dtype).tiny, 1 / terms, 1)
+            weights = jnp.where(state.is_fresh, fresh, weights)
+            both *= weights
+        triangle, target, norms = triangulate_any(both)
+        slopes = dot(target, triangle) * norms[:-1]
+        model = Linearisation(triangle, norms[:-1], target, norms[-1], slopes, weights, error)
+        return Evaluation(products[-1], 2 * products[:-1], aux, model)
 
     def advance(self, state: DampedState, here: Point, evaluation: Evaluation) -> DampedState:
-        first = jnp.isinf(here.evaluation.value)
-        ratio = _gain_ratio(state.trial - here.x, here.evaluation, evaluation, self.noise(here))
-        old, new = (
-            jnp.linalg.norm(each.curvature[0], axis=0) for each in (here.evaluation, evaluation)
-        )
+        old, new, fresh = here.evaluation.curvature, evaluation.curvature, state.is_fresh
+        ratio = _gain_ratio(here.x, state.trial - here.x, old, new)
         # A parameter thrown onto a plateau, such as the tail of an exponential, never comes back.
-        lost = (new < _COLLAPSE * old) & (old > _COLLAPSE * state.lengths)
-        accepted = first | ((ratio > _DECREASE) & is_finite(evaluation) & ~lost.any())
-        point = select(accepted, Point(state.trial, evaluation), here)
+        lost = (new.lengths < _COLLAPSE * old.lengths) & (old.lengths > _COLLAPSE * state.lengths)
+        accepted = (fresh | ((ratio > _DECREASE) & ~lost.any())) & _is_finite(new)
+        accepted |= fresh & jnp.isinf(here.evaluation.value) & (old.norm == 0)
+        x, model = select(accepted, (state.trial, new), (here.x, old))
 
         rejections = jnp.where(accepted, 0, state.rejections + 1)
         fall = jnp.maximum(1 / _MOST_FALL, 1 - (2 * ratio - 1) ** 3)
         factor = jnp.where(accepted, fall, (1 << rejections).astype(fall.dtype))
         least = jnp.finfo(factor.dtype).eps ** 2
-        damping = jnp.maximum(state.damping * jnp.where(first, 1, factor), least)
-        lengths = jnp.where(accepted, jnp.maximum(new, _MEMORY * state.lengths), state.lengths)
-        step = self._step(point, jnp.sqrt(damping) * jnp.where(lengths > 0, lengths, 1))
-        trial = self.region.clip(point.x + jnp.where(jnp.isfinite(step), step, 0))
-        return DampedState(trial, accepted, rejections, damping, lengths)
+        damping = jnp.maximum(state.damping * jnp.where(fresh, 1, factor), least)
+        lengths = jnp.maximum(model.lengths, jnp.where(accepted, _MEMORY, 1) * state.lengths)
+        step = self._step(x, model, jnp.where(lengths > 0, lengths, 1), damping)
+        trial = self.region.clip(x + jnp.where(jnp.isfinite(step), step, 0))
+        no = jnp.bool_(False)
+        return DampedState(trial, accepted, no, rejections, damping, lengths, model.weights)
 
-    def restart(self, state: DampedState, here: Point, step: Array, scale: Array) -> DampedState:
-        """Try `step`, and go on from there as from a new start."""
-        return self.init(self.region.clip(here.x + jnp.where(jnp.isfinite(step), step, 0)))
+    def restart(self, state: DampedState, here: Point, restart: Restart) -> DampedState:
+        """Start again with next to no damping, which may have been all that held the run."""
+        fresh = self.init(self.region.clip(here.x + restart.sure))
+        return fresh._replace(damping=0 * state.damping, weights=state.weights)
 
-    def remaining(self, point: Point) -> Array:
-        """Return the undamped step. It is small only near a solution; it may be NaN anywhere."""
-        triangle, target = point.evaluation.curvature
-        return back_substitute(triangle, -target)
+    def bears(self, x: Array, evaluation: Evaluation, state: DampedState) -> Array:
+        """Whether the run can go on from `evaluation`, whose squares may have overflowed."""
+        return _is_finite(evaluation.curvature)
 
-    def predicted_decrease(self, point: Point, step: Array) -> Array:
-        """Return the decrease over `step` that the linear model predicts."""
-        return _predicted_decrease(step, point.evaluation)
-
-    def noise(self, point: Point) -> Array:
-        """Return how far rounding `x` moves the residuals, along each column of Q."""
-        grain = jnp.finfo(point.x.dtype).eps * jnp.abs(point.x)
-        return dot(jnp.abs(point.evaluation.curvature[0]), grain)
-
-    def is_blurred(self, point: Point) -> Array:
-        """Whether all that a step could remove of the residuals is their own rounding."""
-        triangle, target = point.evaluation.curvature
-        noise = self.noise(point)
-        # Each slope is judged too, or a steep coordinate would excuse a shallow one.
-        slopes = 2 * dot(noise, jnp.abs(triangle))
-        return (dot(target, target) < dot(noise, noise)) & (
-            jnp.abs(point.evaluation.grad) <= slopes
-        ).all()
-
-    def _step(self, point: Point, diagonal: Array) -> Array:
-        triangle, target = point.evaluation.curvature
-        free = self.region.free(
-            point.x, self.region.projected_gradient(point.x, point.evaluation.grad)
-        )
-        columns = jnp.hstack([jnp.where(free[:, None], triangle.T, 0), jnp.diag(diagonal)])
-        triangle, target = triangulate(columns, jnp.concatenate([target, jnp.zeros_like(target)]))
-        return back_substitute(triangle, -target)
+    def _step(self, x: Array, model: Linearisation, lengths: Array, damping: Array) -> Array:
+        free = self.region.free(x, self.region.projected_gradient(x, model.slopes))
+        columns = jnp.where(free, model.triangle * (model.lengths / lengths), 0).T
+        columns = jnp.hstack([columns, jnp.sqrt(damping) * np.eye(len(x), dtype=x.dtype)])
+        triangle, target = triangulate(columns, jnp.pad(model.target, (0, len(x))))
+        return back_substitute(triangle, -target) * (model.norm / lengths)
 
 
-def _predicted_decrease(step: Array, before: Evaluation) -> Array:
-    triangle, target = before.curvature
-    shift = dot(triangle, step)
-    return -dot(shift, 2 * target + shift)
+def triangulate_any(both: Array) -> tuple[Array, Array, Array]:
+    """Scale the rows of `both` to the length 1; return their `triangulate`, and their norms."""
+    sizes = jnp.abs(both).max(axis=1)
+    both = both / jnp.where(sizes > 0, sizes, 1)[:, None]
+    norms = jnp.sqrt(jnp.square(both).sum(axis=1))
+    triangle, target = triangulate(both[:-1], both[-1])
+    inverses = 1 / jnp.maximum(norms, 1)
+    return triangle * inverses[:-1], target * inverses[-1], sizes * norms
 
 
-def _gain_ratio(step: Array, before: Evaluation, after: Evaluation, noise: Array) -> Array:
+def _is_finite(model: Linearisation) -> Array:
+    return jnp.isfinite(model.norm + model.lengths.max())
+
+
+def _gain_ratio(x: Array, step: Array, before: Linearisation, after: Linearisation) -> Array:
     """Return the decrease over `step` as a share of what the linear model predicted."""
-    predicted = _predicted_decrease(step, before)
-    decrease = before.value - after.value
+    shift = dot(before.triangle, step * (before.lengths / before.norm))
+    predicted, left = -dot(shift, 2 * before.target + shift), after.norm / before.norm
+    decrease = (1 - left) * (1 + left)
     # Where the values differ by rounding only, the slopes at both ends still tell. In a close
     # fit that is mostly the residuals' own rounding, which is that of the far larger model.
-    blur = rounding(before.value) + jnp.sqrt(before.value) * largest(noise)
-    blurred = jnp.abs(decrease) <= blur
-    decrease = jnp.where(blurred, -dot(step, before.grad + after.grad) / 2, decrease)
+    blur = jnp.finfo(x.dtype).eps * (NOISE_ULPS + dot(before.lengths, jnp.abs(x)) / before.norm)
+    by_slopes = -dot(step, before.slopes + left * after.slopes) / before.norm
+    decrease = jnp.where(jnp.abs(decrease) <= blur, by_slopes, decrease)
     return jnp.where(predicted > 0, decrease / predicted, 0)

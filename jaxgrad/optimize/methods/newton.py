@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgrad.optimize.linalg import balanced_eigh, conjugate_gradient, dot, largest
-from jaxgrad.optimize.methods.descent import Move
+from jaxgrad.optimize.methods.descent import Move, Restart
 from jaxgrad.optimize.objective import Objective
 
 # Above this size, forming and factoring the Hessian costs more than solving by products with it.
@@ -32,7 +32,7 @@ class Newton(NamedTuple):
     def init(self, x0: Array) -> Array:
         return jnp.zeros((), x0.dtype)
 
-    def forget(self, peak: Array, scale: Array) -> Array:
+    def forget(self, peak: Array, restart: Restart) -> Array:
         return peak
 
     def propose(self, peak: Array, move: Move) -> tuple[Array, Array]:

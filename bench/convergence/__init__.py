@@ -1,0 +1,1 @@
+"""Whether the solvers' verdicts are true, on generated problems with known answers."""
