@@ -92,7 +92,7 @@ def confirm_eagerly(problem: Problem, run: Run, chunks: Callable[[], Any]) -> Ru
 
 def _candidate(problem: Problem, run: Run) -> Candidate:
     x, stopping, xp = run.point.x, run.rule, run.point.x.__array_namespace__()
-    merit = problem.rule.merit(run.point)
+    merit, model = problem.rule.merit(run.point), run.point.evaluation.curvature
     scale = abs(x) + xp.minimum(stopping.reach, 1)
     can_improve = problem.plan.method not in FIXED_RATE_METHODS
     return Candidate(
@@ -102,6 +102,7 @@ def _candidate(problem: Problem, run: Run) -> Candidate:
         origin=stopping.origin,
         progress=xp.fmin(abs(stopping.first_value - merit) / abs(merit), 1),
         is_stuck=(merit + rounding(merit) >= stopping.failed_at) & can_improve,
+        is_fitted=np.False_ if model is None else model.is_least(x),
         can_improve=np.bool_(can_improve),
     )
 

@@ -63,6 +63,7 @@ class Candidate(NamedTuple):
     scale: Array
     progress: Array  # V / |f|.
     is_stuck: Array  # Whether the step of the last test gained nothing.
+    is_fitted: Array  # Whether Gauss-Newton's own model meets condition 3.
     can_improve: Array  # False for a fixed rate, which is held to the bound on the step alone.
 
     @property
@@ -139,8 +140,8 @@ def _measure(
     changes = xp.where(free, grads[1:] - grads[0], 0).reshape(2, count, -1)
     rises = (values[1:] - values[0]).reshape(2, count)
     is_finite = xp.isfinite(changes.sum(axis=(0, 2)) + rises.sum(axis=0))
-    changes = xp.where(is_finite[:, None], changes, 0)
     outward = (offsets * (slope + changes)).sum(axis=2)
+    changes = xp.where(is_finite[:, None], changes, 0)
     is_numb = is_finite & ~(changes.any(axis=(0, 2)) | rises.any(axis=0) | outward.any(axis=0))
     lengths = abs(offsets / candidate.scale).sum(axis=2)
     is_open = 4 * lengths >= 3 * lengths.max(axis=0)
@@ -190,7 +191,8 @@ def _diagonalise(model: _Model) -> _Spectrum:
     shares, vectors = vectors**2, vectors * inverse
     errors = (times(shares, scaled(xp.minimum(noise[:, None], noise)) ** 2) * shares).sum(axis=1)
     # A straight probe of a curved valley climbs its wall, which is no curvature of its floor.
-    walls = (xp.where(np.eye(count, dtype=bool), 0, scaled(model.bends)) ** 2).sum(axis=0)
+    climbs = model.bends / xp.sqrt(xp.maximum(model.own, noise) + info.tiny)[:, None] * inverse
+    walls = 2 * (xp.where(np.eye(count, dtype=bool), 0, climbs) ** 2).sum(axis=0)
     return _Spectrum(
         vectors,
         times(vectors, model.probes),
@@ -261,8 +263,10 @@ def advance(
     step = xp.where(escapes, model.offsets.reshape(len(rises), -1)[rises.argmin()], step)
     passes = test.passes + np.int32(1)
     has_failed = escapes | (passes >= _PASSES) | (is_known & ~is_close & ~candidate.is_stuck)
-    outcome = xp.where(is_close & ~is_level.any(), PASSED, NOISY)
-    outcome = xp.where(holds, outcome, xp.where(has_failed, FAILED, OPEN))
+    outcome = xp.where(holds & is_close & ~is_level.any(), PASSED, NOISY)
+    is_concave = curvatures < -_SIGNAL * curvature_noise
+    is_fitted = candidate.is_fitted & ~escapes & ~is_concave.any()
+    outcome = xp.where(holds | is_fitted, outcome, xp.where(has_failed, FAILED, OPEN))
 
     # The next probes aim at a rise that grows with each pass, and brackets Newton's step.
     aim = least * eps ** (
@@ -272,27 +276,27 @@ def advance(
     visible = xp.maximum(aim, _PROBE_ULPS * blur)  # Downhill, at a fall that the value can show.
     shown = xp.maximum(model.own, 2 * (abs(model.rises).max(axis=0) - abs(model.slopes) - blur))
     factors = xp.sqrt(xp.where(model.outward.max(axis=0) > 0, aim, visible) / shown)
-    is_sized = ~exists | (factors < 1 / tight)
+    is_sized = (factors < 1 / tight) & (model.own > _PROBE_ULPS * model.noise)
     factors = xp.maximum(factors, (exists & model.is_numb).any())
     factors = xp.where(model.is_finite, xp.fmin(factors, 1 / tight), tight**0.5)
-    resized = _capped(factors[:, None] * test.probes, 1 + candidate.extent)
+    resized = factors[:, None] * test.probes
+    resized = xp.where(rises_evenly[:, None], resized, _capped(resized, 1 + candidate.extent))
     further = xp.clip(abs(test.probes) * tight**-0.5, tight * candidate.extent, candidate.extent)
     further = xp.where(is_dead[:, None], _FAR * (1 + candidate.extent), further)
     resized = xp.where((first & model.is_numb)[:, None], xp.sign(test.probes) * further, resized)
     resized = xp.where(is_unused[:, None], 0, resized)
 
     firmness = xp.maximum(abs(curvatures), _PROBE_ULPS * curvature_noise)
-    is_concave = curvatures < -_SIGNAL * curvature_noise
     turned = axes * xp.sqrt(xp.where(is_concave, visible, aim) / firmness)[:, None]
     short = xp.maximum(abs(resized).sum(axis=0), tight * scale)
-    turned = _capped(turned, xp.where(first, short, 1 + candidate.extent))
+    turned = _capped(turned, xp.where(first, short, 1 + candidate.extent + test.spacing / tight))
     turns = ~first | (bracketed & (is_sized | is_unused).all()) | (2 * passes > _PASSES)
     turns &= model.is_finite.all()
     probes = xp.where(turns, turned, resized)
     stage = xp.where(first, xp.where(turns, _TURNED, _COORDINATES), _LENGTHENED)
     spacing = xp.where(first, units * xp.sqrt(least), test.spacing)
     if len(probes) == len(x):
-        looks_afar = holds & is_level.any()
+        looks_afar = holds & is_level.any() & ~is_fitted
         shares = xp.where(is_level[:, None] & (spacing > 0), abs(axes) / spacing, 0)
         is_involved = (10 * shares > shares.max(axis=1, keepdims=True)).any(axis=0)
         probes = xp.where(looks_afar, xp.diag(0.9 * is_involved.astype(x.dtype) * x), probes)
@@ -301,7 +305,7 @@ def advance(
     found = bracketed, on_plateau, rounding, scale, spacing, step, escapes
     after = Test(probes, stage, *found, axes / xp.sqrt(firmness)[:, None], passes, outcome)
 
-    has_faded = model.is_finite & (abs(model.outward) < LOOSE * (abs(model.rises) - blur))
+    has_faded = xp.isfinite(model.rises) & (abs(model.outward) < LOOSE * (abs(model.rises) - blur))
     ended = test._replace(passes=passes, outcome=xp.where(has_faded.any(), PLATEAU, NOISY))
     return Test(*(xp.where(test.stage == _AFAR, *pair) for pair in zip(ended, after, strict=True)))
 

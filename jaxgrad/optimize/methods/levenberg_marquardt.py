@@ -49,6 +49,12 @@ class Linearisation(NamedTuple):
     weights: Array  # For a fit, the number 1.
     error: Array | None  # For a root, the backward error of `convergence/roots.py`.
 
+    def is_least(self, x: Array) -> Array:
+        """Whether J has full rank, and all that a step could remove of ‖r‖² is rounding."""
+        eps = np.finfo(x.dtype).eps
+        blur = eps + ((eps * self.lengths * x / self.norm) ** 2).sum()
+        return (abs(self.triangle.diagonal()).min() > 16 * eps) & ((self.target**2).sum() <= blur)
+
     def unit(self, x: Array) -> Array:
         """Return a factor under which the residuals near `x` can be squared."""
         xp = x.__array_namespace__()
