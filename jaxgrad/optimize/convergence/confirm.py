@@ -190,7 +190,7 @@ def _conclude(
         # A restart weighs the equations anew, so one is tried before a root is given up.
         is_last = candidate.is_stuck | ~candidate.can_improve
         status = choose(is_stationary & is_last, Status.NO_ROOT, status)
-        is_root = is_stationary & (error <= LOOSE)
+        is_root = is_stationary & (error <= xp.where(is_last, LOOSE, 64 * np.finfo(x.dtype).eps))
         is_root |= is_over & ~is_flat & (error <= roots.ROOT_ULPS * np.finfo(x.dtype).eps)
         status = choose(is_root, solved, status)
     size = abs(x).max()

@@ -44,6 +44,7 @@ LOOSE = 1e-3
 _PROBE_ULPS = 16
 # The most passes. The rise that probes aim at grows from ε V to V over them.
 _PASSES = 8
+_FLAT_PASSES = 2
 # A coordinate is unused if it has no effect this many times further out than 1 + |x|.
 _FAR = 1e3
 
@@ -82,7 +83,9 @@ class Test(NamedTuple):
     on_plateau: Array  # Whether one failed it because the value does not respond.
     rounding: Array  # R.
     scale: Array
-    spacing: Array  # The move of each coordinate that just shows in the value.
+    units: Array  # The move of each coordinate that raises f by 1, or 0 if that is not known.
+    spacing: Array  # The move that just shows in f.
+    flat_passes: Array
     step: Array  # Newton's, or if `escapes` a probe that is lower than that would be.
     escapes: Array
     axes: Array  # P, for the inverse Hessian PᵀP.
@@ -93,7 +96,7 @@ class Test(NamedTuple):
 def begin(probes: Array, scale: Array, rounding: Array, on_plateau: Array) -> Test:
     """Return a test whose first `probes` are the coordinates, if there are as many."""
     stage = _COORDINATES if len(probes) == len(scale) else _TURNED
-    found = ~on_plateau, on_plateau, rounding, scale, tolerance(scale) * scale
+    found = ~on_plateau, on_plateau, rounding, scale, 0 * scale, tolerance(scale) * scale, np.int32(0)
     return Test(probes, stage, *found, 0 * scale, np.False_, probes, np.int32(0), OPEN)
 
 
@@ -150,12 +153,14 @@ def _measure(
     Z = xp.where(is_open.all(axis=0)[:, None], (changes[0] + changes[1]) / 2, 0)
     A, bends = times(S, Y.T), abs(times(S, Z.T))
     grains = abs(A.diagonal()) * ((eps * x / xp.where(S != 0, S, np.inf)) ** 2).sum(axis=1)
-    rounding = xp.where(test.stage == _COORDINATES, grains.sum(), test.rounding)
+    rounding = xp.maximum(xp.where(test.stage == _COORDINATES, grains.sum(), 0), test.rounding)
     # A probe's own second difference may be a kink, so only the others count as noise. They are
     # few, and may all miss the rounding of x, or that of the gradient itself.
     noise = xp.where(np.eye(count, dtype=bool), 0, bends).max(axis=1)
     noise = xp.maximum(noise, xp.sqrt(abs(A.diagonal())) * xp.sqrt(rounding) / 4)
-    noise += eps * (abs(S) * (abs(slope) + abs(Y).max(axis=0))).sum(axis=1)
+    size = candidate.progress * abs(values[0])
+    sums = xp.where(test.units > 0, xp.sqrt(size) / test.units / 4, 0)
+    noise += eps * (abs(S) * (sums + abs(slope) + abs(Y).max(axis=0))).sum(axis=1)
     outward, b = xp.where(is_open, outward, outward[::-1]), (S * slope).sum(axis=1)
     return _Model(
         values[0], offsets, rises, outward, S, b, A, bends, noise, rounding, is_finite, is_numb
@@ -215,7 +220,7 @@ def advance(
     value, rounding, size = abs(model.value), model.rounding, candidate.progress * abs(model.value)
     # The least change that the value can show, and the least rise that probes aim at.
     blur = NOISE_ULPS * eps * value + 4 * xp.sqrt(size) * xp.sqrt(rounding)
-    least = eps * size + _PROBE_ULPS**2 * rounding
+    least = eps * size + xp.clip(size, 2 * _PROBE_ULPS * rounding, _PROBE_ULPS**2 * rounding)
     least = xp.where(least > 0, least, model.own.max())
 
     # Condition 1. A numb coordinate is probed out to its extent, and then far away.
@@ -232,7 +237,7 @@ def advance(
     on_plateau = ~bracketed & (test.on_plateau | (first & (is_deaf & ~rises_evenly).any()))
     # The move of each coordinate that raises the value by 1.
     units = abs(model.probes) / xp.sqrt(xp.where(rises_evenly, model.own, np.inf))[:, None]
-    units = units.sum(axis=0)
+    units = xp.where(first, units.sum(axis=0), test.units)
     balanced = xp.minimum(abs(x) + units * xp.sqrt(rounding) / eps, candidate.scale)
     scale = xp.where(first, xp.where(balanced > 0, balanced, candidate.scale), test.scale)
 
@@ -251,7 +256,7 @@ def advance(
     step, decrement = (moves[:, None] * axes).sum(axis=0), -(moves * slopes).sum() / 2
     is_among = abs((moves[:, None] * vectors).sum(axis=0)).max() <= 1
     excess = decrement - _PROBE_ULPS * rounding
-    is_close = (abs(step) <= tight * scale).all()
+    is_close = (abs(step) <= tight * xp.where(candidate.can_improve, scale, candidate.scale)).all()
     is_close &= (excess <= tight * size) | ~candidate.can_improve
     is_near = (abs(step) <= LOOSE * scale + tight * xp.minimum(candidate.extent, 1)).all()
     is_near = candidate.is_stuck & (is_near | (excess <= LOOSE * size))
@@ -261,17 +266,23 @@ def advance(
     rises = xp.where(model.is_finite & ~is_far, model.rises, 0).ravel()
     escapes = -rises.min() > xp.maximum(decrement, blur)
     step = xp.where(escapes, model.offsets.reshape(len(rises), -1)[rises.argmin()], step)
+    # A flat direction must stay so under longer probes.
+    is_real = abs(slopes) > _SIGNAL * slope_noise
+    promised = -xp.where(is_real, moves * slopes, 0).sum() / 2 - _PROBE_ULPS * rounding
+    stays = (test.flat_passes > 0) & ~(is_real & ~is_curved).any() & (promised <= LOOSE * size)
+    flat_passes = xp.where(stays | (holds & is_level.any()), test.flat_passes + 1, 0)
+    is_flat, holds = flat_passes > _FLAT_PASSES, holds & ~is_level.any()
     passes = test.passes + np.int32(1)
-    has_failed = escapes | (passes >= _PASSES) | (is_known & ~is_close & ~candidate.is_stuck)
-    outcome = xp.where(holds & is_close & ~is_level.any(), PASSED, NOISY)
+    has_failed = (passes >= _PASSES) | (is_known & ~is_close & ~candidate.is_stuck)
+    has_failed = escapes | (has_failed & (flat_passes == 0))
+    outcome = xp.where(holds & is_close, PASSED, NOISY)
     is_concave = curvatures < -_SIGNAL * curvature_noise
     is_fitted = candidate.is_fitted & ~escapes & ~is_concave.any()
-    outcome = xp.where(holds | is_fitted, outcome, xp.where(has_failed, FAILED, OPEN))
+    outcome = xp.where(holds | is_fitted | is_flat, outcome, xp.where(has_failed, FAILED, OPEN))
 
     # The next probes aim at a rise that grows with each pass, and brackets Newton's step.
-    aim = least * eps ** (
-        -test.passes.astype(x.dtype) / xp.where(candidate.is_stuck, 5, _PASSES).astype(x.dtype)
-    )
+    growth = eps ** (-test.passes.astype(x.dtype) / xp.where(candidate.is_stuck, 5, _PASSES).astype(x.dtype))
+    aim = xp.maximum(least * 2 ** test.passes.astype(x.dtype), eps * size * growth)
     aim = xp.maximum(aim, _PROBE_ULPS * xp.minimum(decrement, LOOSE * size))
     visible = xp.maximum(aim, _PROBE_ULPS * blur)  # Downhill, at a fall that the value can show.
     shown = xp.maximum(model.own, 2 * (abs(model.rises).max(axis=0) - abs(model.slopes) - blur))
@@ -296,13 +307,13 @@ def advance(
     stage = xp.where(first, xp.where(turns, _TURNED, _COORDINATES), _LENGTHENED)
     spacing = xp.where(first, units * xp.sqrt(least), test.spacing)
     if len(probes) == len(x):
-        looks_afar = holds & is_level.any() & ~is_fitted
-        shares = xp.where(is_level[:, None] & (spacing > 0), abs(axes) / spacing, 0)
+        looks_afar = is_flat & ~holds & ~is_fitted
+        shares = xp.where(~is_curved[:, None] & (spacing > 0), abs(axes) / spacing, 0)
         is_involved = (10 * shares > shares.max(axis=1, keepdims=True)).any(axis=0)
         probes = xp.where(looks_afar, xp.diag(0.9 * is_involved.astype(x.dtype) * x), probes)
         stage, outcome = xp.where(looks_afar, _AFAR, stage), xp.where(looks_afar, OPEN, outcome)
     outcome = xp.where(first & is_lost, PLATEAU, outcome)
-    found = bracketed, on_plateau, rounding, scale, spacing, step, escapes
+    found = bracketed, on_plateau, rounding, scale, units, spacing, flat_passes, step, escapes
     after = Test(probes, stage, *found, axes / xp.sqrt(firmness)[:, None], passes, outcome)
 
     has_faded = xp.isfinite(model.rises) & (abs(model.outward) < LOOSE * (abs(model.rises) - blur))
