@@ -1,15 +1,22 @@
 """The four public solvers. They take the same options, which `minimize` describes."""
 
+import dataclasses
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
 from jaxgrad.data.meshes import on_automatic_axes
+from jaxgrad.optimize import precision
 from jaxgrad.optimize.options import prepare
 from jaxgrad.optimize.problem import Problem, Schedule
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.solve import solve
+from jaxgrad.optimize.start import Start, read_start
 from jaxgrad.runtime.programs import standard_jax
+from jaxgrad.runtime.x64 import local_x64
 
 
 def minimize(
@@ -43,13 +50,14 @@ def minimize(
 
     Args:
         fun: A JAX function that returns one number.
-        x0: The start: a number, an array or a pytree.
+        x0: The start: a number, an array, or a pytree such as a model. Python numbers and float64
+            NumPy are solved in float64 and give NumPy results; JAX arrays keep their precision.
         args: More arguments for `fun`.
         method: "lbfgs" (the default), "newton", "gd" or an Optax optimiser.
         learning_rate: The fixed rate of "gd", which otherwise searches for its steps; or the
             first rate of the default method for minibatches.
-        lower: A number, or a pytree like `x0` with None for no bound. `fun` is never called
-            outside the bounds.
+        lower: A number, or a pytree like `x0` with None for no bound; a dict may name only
+            some keys. `fun` is never called outside the bounds.
         upper: Likewise.
         l1: The weight of a penalty on `abs(x)`, shaped like a bound. For "lbfgs" and "gd".
         tol: Stop when no entry of the gradient is larger; 0 runs every step. This and the next two
@@ -72,7 +80,7 @@ def minimize(
         A `Result`. Outside `jit`, one that has not converged comes with a `ConvergenceWarning`.
     """
     options = dict(locals())
-    return run_solver(minimize, options.pop("fun"), options.pop("x0"), options)
+    return _run(minimize, options.pop("fun"), options.pop("x0"), options)
 
 
 def _like_minimize(solver: Callable[..., Result]) -> Callable[..., Result]:
@@ -93,7 +101,7 @@ def maximize(fun: Callable[..., Any], x0: Any, **options: Any) -> Result:
     >>> round(float(maximize(lambda x: 3 + 14 * x - 5 * x**2, 0.0).x), 4)
     1.4
     """
-    return run_solver(maximize, fun, x0, options)
+    return _run(maximize, fun, x0, options)
 
 
 @_like_minimize
@@ -107,7 +115,7 @@ def least_squares(residuals: Callable[..., Any], x0: Any, **options: Any) -> Res
     >>> round(float(least_squares(lambda x: (x - 1, x - 2), 0.0).x), 4)
     1.5
     """
-    return run_solver(least_squares, residuals, x0, options)
+    return _run(least_squares, residuals, x0, options)
 
 
 @_like_minimize
@@ -117,7 +125,7 @@ def find_root(fun: Callable[..., Any], x0: Any, **options: Any) -> Result:
     >>> round(float(find_root(lambda x: x**2 - 2, 1.0).x), 4)
     1.4142
     """
-    return run_solver(find_root, fun, x0, options)
+    return _run(find_root, fun, x0, options)
 
 
 # What each solver makes of the function's output.
@@ -129,22 +137,47 @@ GOALS: dict[Callable[..., Result], dict[str, Any]] = {
 }
 
 
+def _run(
+    solver: Callable[..., Result], fun: Callable[..., Any], x0: Any, options: dict[str, Any]
+) -> Result:
+    start = read_start("x0", x0)
+    return start.complete(run_solver(solver, fun, start, options))
+
+
 def run_solver(
     solver: Callable[..., Result],
     fun: Callable[..., Any],
-    x0: Any,
+    start: Start,
     options: dict[str, Any],
     solve: Callable[[Problem, Any, Schedule], Result] = solve,
 ) -> Result:
-    """Check a call to `solver`, and `solve` the problem that it poses."""
+    """Check a call to `solver`, and `solve` the problem that it poses, in the start's precision."""
     options = _completed(options) | GOALS[solver]
+    # With x64 on, or a float64 run to resume, there is no other precision to fall back on.
+    is_settled = jax.enable_x64.value or options["resume"] is not None
+    solve = standard_jax()(solve)
 
     def run(data: Any, rest: Any) -> Result:
-        problem, x0, schedule = prepare(fun, rest[0], **options | {"data": data, "args": rest[1]})
-        with standard_jax():
-            return solve(problem, x0, schedule)
+        given = options | {"data": data, "args": rest[1]}
+        pose = functools.partial(prepare, fun, dataclasses.replace(start, x=rest[0]), **given)
+        if precision.asks_for_float64(start, options["resume"], options["batch_size"]):
+            with local_x64():
+                if posed := pose() if is_settled else _unless_changed_by_x64(pose):
+                    return precision.in_numpy(solve(*posed))
+        return solve(*pose())
 
-    return on_automatic_axes(run, options["data"], (x0, options["args"]))
+    return on_automatic_axes(run, options["data"], (start.x, options["args"]))
+
+
+def _unless_changed_by_x64(
+    pose: Callable[[], tuple[Problem, Any, Schedule]],
+) -> tuple[Problem, Any, Schedule] | None:
+    try:
+        posed = pose()
+    except Exception:  # Unless x64 was the cause, it is raised again without.
+        return None
+    objective = posed[0].objective
+    return posed if precision.suits_x64(objective.function, objective.modes) else None
 
 
 def _completed(options: dict[str, Any]) -> dict[str, Any]:

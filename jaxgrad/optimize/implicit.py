@@ -16,7 +16,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
+from jax.flatten_util import ravel_pytree
 
+from jaxgrad.optimize.derivatives import Modes
 from jaxgrad.optimize.linalg import (
     FLAT_ULPS,
     balanced_eigh,
@@ -27,9 +29,10 @@ from jaxgrad.optimize.linalg import (
     times,
 )
 from jaxgrad.optimize.objective import Objective
-from jaxgrad.optimize.pytrees import with_leaves
+from jaxgrad.optimize.pytrees import is_float_array, with_leaves
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Evaluation, Point
+from jaxgrad.runtime import memory
 from jaxgrad.runtime.programs import standard_jax
 
 # Up to this size the Hessian is factored, which no conditioning slows and no saddle stops.
@@ -71,17 +74,17 @@ def _derivative(primals: Any, tangents: Any) -> tuple[Point, Point]:
     rates = {index: rate for index, rate in rates.items() if not isinstance(rate, SymbolicZero)}
     moving = {index: leaves[index] for index in rates}
 
+    evaluate, product = _near(lambda moving: with_leaves(primals[0], moving)[0], point, moving)
+
     def at(x: Array, moving: dict[int, Array]) -> tuple[Evaluation, Array, Array]:
-        objective, region = with_leaves(primals[0], moving)
-        evaluation = objective.evaluate(x)
+        evaluation, (_, region) = evaluate(x, moving), with_leaves(primals[0], moving)
         return evaluation, region.projected_gradient(x, evaluation.grad), _edges(region, x)
 
     # A pinned coordinate goes where its bound goes, and the free ones answer to both.
     _, (direct, pushed, carried) = jax.jvp(functools.partial(at, x), (moving,), (rates,))
     carried = jnp.where(free, 0, carried)
-    product = objective.hessian_product(x)
     if region.bounds is not None:
-        pushed += jax.jvp(lambda x: objective.evaluate(x).grad, (x,), (carried,))[1]
+        pushed += jax.jvp(lambda x: evaluate(x, moving).grad, (x,), (carried,))[1]
     solve = _solver(objective, product, x, free, is_root)
 
     step = jax.lax.stop_gradient(solve(grad))
@@ -101,6 +104,58 @@ def _derivative(primals: Any, tangents: Any) -> tuple[Point, Point]:
         return jnp.where(stationary, rate, 0) + _nan_unless_zero(jnp.full_like(rate, unknown))
 
     return point, jax.tree.map(if_stationary, Point(dx, total))
+
+
+def _near(
+    objective_at: Callable[[dict[int, Array]], Objective], point: Point, moving: dict[int, Array]
+) -> tuple[Callable[[Array, dict[int, Array]], Evaluation], Callable[[Array], Array]]:
+    """Return the evaluation as a function of x and θ near `point`, and the product with H.
+
+    Where the gradient has no derivative in reverse, it is a linear model with dense matrices.
+    """
+    objective, n = objective_at(moving), len(point.x)
+    here, unravel = ravel_pytree((point.x, moving))
+
+    def value(z: Array) -> Array:
+        x, moving = unravel(z)
+        return objective_at(moving).value(x)
+
+    modes = Modes(lambda z, _: value(z), here, None, {})
+    if modes.reverse_twice:
+        return lambda x, at: objective_at(at).evaluate(x), objective.hessian_product(point.x)
+
+    extras = dict(enumerate(jax.tree.leaves(point.evaluation.aux)))
+    extras = {index: leaf for index, leaf in extras.items() if is_float_array(leaf)}
+    memory.check_fits(
+        (n + sum(leaf.size for leaf in extras.values())) * here.nbytes,
+        f"fun has no second derivative in reverse mode, so the solution's derivative by "
+        f"{len(here) - n:,} numbers is a dense matrix, which",
+        "Put what needs no derivative in jax.lax.stop_gradient.",
+    )
+
+    def extra(index: int, z: Array) -> Array:
+        x, moving = unravel(z)
+        return jax.tree.leaves(objective_at(moving).value_and_aux(x)[1])[index]
+
+    gradient = modes.gradient(value)
+    slope = gradient(here)
+    bends = modes.jacobian_of_gradient(
+        lambda x: gradient(here.at[:n].set(x)), point.x, objective.bounds
+    )
+    slopes = {index: modes.jacobian(functools.partial(extra, index))(here) for index in extras}
+
+    def evaluate(x: Array, moving: dict[int, Array]) -> Evaluation:
+        move = ravel_pytree((x, moving))[0] - here
+
+        def moved(leaf: Array, slopes: Array) -> Array:
+            return leaf + (slopes * move).sum(axis=-1).astype(leaf.dtype)
+
+        value, grad, aux, _ = point.evaluation
+        aux = with_leaves(aux, {index: moved(extras[index], slopes[index]) for index in extras})
+        return Evaluation(moved(value, slope), moved(grad, bends.T), aux)
+
+    hessian = ((bends[:n] + bends[:n].T) / 2).astype(point.x.dtype)
+    return evaluate, functools.partial(dot, hessian)
 
 
 @jax.custom_jvp
@@ -180,7 +235,7 @@ def _factor_squares(
     triangle = jnp.where(free, objective.linearise(x).curvature[0], 0)
     # Rounding left in the residuals would bend a weak direction more than J does.
     is_zero = is_root | (largest(residuals) <= flat * dot(jnp.abs(triangle), jnp.abs(x)).min())
-    bend = objective.jacobian(jax.grad(lambda x: dot(residuals, objective.residuals(x)[0])))(x)
+    bend = objective.hessian_of(lambda x: dot(residuals, objective.residuals(x)[0]), x)
     bend = jnp.where(free[:, None] & free & ~is_zero, bend, 0)
 
     singular, basis = balanced_svd(triangle, jnp.abs(jnp.diag(bend)))
@@ -194,6 +249,13 @@ def _factor_squares(
 
 def covariance(objective: Objective, x: Array, free: Array) -> Array:
     """Return the covariance of `x`, with NaN for what is pinned or what the data leave open."""
+    if objective.modes.reverse_twice:
+        return _covariance(objective, x, free)
+    # Its own derivative would take one that the function lacks.
+    return undifferentiable(_covariance(*jax.lax.stop_gradient((objective, x)), free), (objective, x))
+
+
+def _covariance(objective: Objective, x: Array, free: Array) -> Array:
     eps = jnp.finfo(x.dtype).eps
     if objective.squares:
         # From the Jacobian itself: forming JᵀJ would lose half of the digits.

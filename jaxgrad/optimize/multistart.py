@@ -1,5 +1,6 @@
 """Solve from many starts at once, and keep each solution once."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,9 +10,11 @@ import numpy as np
 from jaxgrad.optimize.api import GOALS, find_root, maximize, run_solver
 from jaxgrad.optimize.convergence.scales import tolerance
 from jaxgrad.optimize.initialisation import nudge
-from jaxgrad.optimize.pytrees import as_start, is_traced, layout_of
+from jaxgrad.optimize.problem import Problem, Schedule
+from jaxgrad.optimize.pytrees import Layout, is_number_list, is_traced
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.solve import UNKNOWN_LENGTH, solve_each
+from jaxgrad.optimize.start import Start, read_start
 from jaxgrad.optimize.status import Status
 from jaxgrad.reporting import warn_unconverged
 
@@ -38,19 +41,18 @@ def multistart(
         raise ValueError(
             "multistart needs whole runs that converge. Leave out resume and batch_size."
         )
-    starts = _stacked(starts)
+    stacked = _stacked(starts)
 
-    def solve_all(starts: Any) -> Result:
-        first = jax.tree.map(lambda leaf: leaf[0], starts)
-        return run_solver(
-            solver, fun, first, options, lambda problem, _, plan: solve_each(starts, problem, plan)
-        )
+    def solve_all(problem: Problem, _: Any, schedule: Schedule) -> Result:
+        batch = solve_each(stacked.x, problem, schedule)
+        # A stationary start may be a peak or a saddle, which a run from beside it leaves.
+        unmoved = np.asarray(batch.converged & (batch.steps == 0))
+        if unmoved.any() and solver is not find_root:
+            return solve_each(_moved(stacked.x, unmoved, problem.objective.layout), problem, schedule)
+        return batch
 
-    batch = solve_all(starts)
-    # A stationary start may be a peak or a saddle, which a run from beside it leaves.
-    unmoved = np.asarray(batch.converged & (batch.steps == 0))
-    if unmoved.any() and solver is not find_root:
-        batch = solve_all(_moved(starts, unmoved))
+    first = dataclasses.replace(stacked, x=jax.tree.map(lambda leaf: leaf[0], stacked.x))
+    batch = run_solver(solver, fun, first, options, solve_all)
     solved = np.flatnonzero(batch.converged)
     if not solved.size:
         warn_unconverged(batch.message)
@@ -70,31 +72,48 @@ def multistart(
         better &= (np.abs(places - places[best]) > 2 * solution_tolerance[best]).any(axis=1)
         if better.any():
             _warn_of_better(batch, best, np.flatnonzero(better)[losses[better].argmin()], better)
-    return [jax.tree.map(lambda leaf, run=index: leaf[run], batch) for index in kept]
+    return [first.complete(jax.tree.map(lambda leaf, at=at: leaf[at], batch)) for at in kept]
 
 
-def _stacked(starts: Any) -> Any:
-    """Return the starts as one pytree of NumPy arrays, with a leading axis."""
+def _stacked(starts: Any) -> Start:
+    """Return the starts as one, whose `x` has NumPy arrays with a leading axis."""
     if isinstance(starts, range | Iterator):
         starts = list(starts)
     if is_traced(starts):
         raise TypeError(UNKNOWN_LENGTH)
-    starts = jax.device_get(as_start("starts", starts))
-    if isinstance(starts, list) and starts:
-        try:
-            starts = jax.tree.map(lambda *leaves: np.stack(leaves), *starts)
-        except ValueError:
-            raise ValueError(
-                "starts is a list, so each entry is one start, but they differ in form. Give them "
-                "all the form of x0; for an x0 with a leading axis, pass a tuple or a dict."
-            ) from None
-    counts = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(starts)}
+    if isinstance(starts, list) and starts and not is_number_list(starts):
+        return _joined([read_start("starts", each) for each in starts])
+    stacked = read_start("starts", starts)
+    if any(np.ndim(leaf) for leaf in stacked.rest.values() if hasattr(leaf, "dtype")):
+        raise ValueError(
+            "starts holds arrays that are not fitted, which may or may not have a leading axis. "
+            "Pass a list with one model for each start."
+        )
+    counts = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(stacked.x)}
     if len(counts) != 1 or counts & {(), (0,)}:
         raise ValueError(
             "starts needs a leading axis with one entry for each start, the same in every leaf. "
             "Stack the starts, as np.stack does, or pass a list of them."
         )
-    return starts
+    return dataclasses.replace(stacked, x=jax.device_get(stacked.x))
+
+
+def _joined(starts: list[Start]) -> Start:
+    try:
+        x = jax.tree.map(lambda *leaves: np.stack(leaves), *(each.x for each in starts))
+    except ValueError:
+        raise ValueError(
+            "starts is a list, so each entry is one start, but they differ in form. Give them "
+            "all the form of x0; for an x0 with a leading axis, pass a tuple or a dict."
+        ) from None
+    for each in starts:
+        for place, leaf in starts[0].rest.items():
+            if leaf is not each.rest[place] and not np.array_equal(leaf, each.rest[place]):
+                raise ValueError(
+                    f"starts differ in a leaf that is not fitted ({leaf!r} and "
+                    f"{each.rest[place]!r}), yet share one function. Solve them one at a time."
+                )
+    return dataclasses.replace(starts[0], x=x, is_double=all(each.is_double for each in starts))
 
 
 def _warn_of_better(batch: Result, best: int, rival: int, better: np.ndarray) -> None:
@@ -106,8 +125,7 @@ def _warn_of_better(batch: Result, best: int, rival: int, better: np.ndarray) ->
     )
 
 
-def _moved(starts: Any, which: np.ndarray) -> Any:
-    layout = layout_of(jax.tree.map(lambda leaf: leaf[0], starts))
+def _moved(starts: Any, which: np.ndarray, layout: Layout) -> Any:
     x = _rows(starts).astype(layout.dtype)
     return layout.unflatten(x + which[:, None] * nudge(x))
 

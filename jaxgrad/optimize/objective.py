@@ -19,8 +19,11 @@ from jax import Array
 from jaxgrad.data import minibatches
 from jaxgrad.data.blocks import block_rows
 from jaxgrad.data.stores import row_bytes, store
+from jaxgrad.optimize import differences, precision
+from jaxgrad.optimize.derivatives import Modes
 from jaxgrad.optimize.linalg import dot, dots, largest, triangulate
-from jaxgrad.optimize.pytrees import Layout, as_arrays, unmasked, unshared, with_leaves, would_wrap
+from jaxgrad.optimize.pytrees import Layout, as_arrays, is_key, unmasked, unshared, with_leaves
+from jaxgrad.optimize.start import Start
 from jaxgrad.optimize.stepper import Evaluation
 from jaxgrad.runtime import backend
 from jaxgrad.runtime.capture import Captured, capture
@@ -33,6 +36,8 @@ _AMPLE_ROWS = 4096
 _MOST_ROWS = 1 << 18
 # A NumPy array this large is moved to the device once, not on each entry to the compiled loop.
 _UPLOAD_BYTES = 1 << 14
+# A Jacobian that takes a backward pass for each residual is exact up to this many of them.
+_MOST_PASSES = 256
 
 _NOT_TRACEABLE = (
     jax.errors.TracerArrayConversionError,
@@ -58,6 +63,20 @@ class Objective:
     outputs: int = dataclasses.field(metadata={"static": True})
     # A power of two that residuals are multiplied by, lest their squares underflow or overflow.
     unit: Array | None = None
+    # The lower and the upper bounds, which finite differences stay within.
+    bounds: tuple[Array, Array] | None = None
+
+    @property
+    def modes(self) -> Modes:
+        """How the function can be differentiated by `x`."""
+
+        def output(x: Array, given: Any) -> Array:
+            function, row, args = given
+            return self.layout.flatten(function(self.layout.unflatten(x), row, args)[0])
+
+        x = jax.ShapeDtypeStruct((self.layout.size,), self.layout.dtype)
+        given = self.function, None if self.data is None else self.data.row, self.args
+        return Modes(output, x, given, self.function.notes)
 
     @property
     def rows(self) -> int:
@@ -70,29 +89,57 @@ class Objective:
     def value(self, x: Array) -> Array:
         return self._average(lambda scalar: scalar(x)[0])
 
+    def value_and_aux(self, x: Array) -> tuple[Array, Any]:
+        return self._average(lambda scalar: scalar(x))
+
+    def reversible_value(self, x: Array) -> Array:
+        """Return `value`, in a form that `jax.grad` can take whichever modes the function has."""
+
+        def slope(rate: Array, value: Array, x: Array) -> Array:
+            return dot(self.evaluate(x).grad, rate)
+
+        if self.modes.reverse:
+            return self.value(x)
+        value = jax.custom_jvp(self.value)
+        value.defjvps(slope)
+        return value(x)
+
     def evaluate(self, x: Array) -> Evaluation:
-        (value, aux), grad = self._average(lambda each: jax.value_and_grad(each, has_aux=True)(x))
+        (value, aux), grad = self._average(lambda each: self.modes.value_and_grad(each, x))
         return Evaluation(value, grad, aux)
 
     def evaluate_batch(self, x: Array, step: Array, seed: Array, size: int) -> Evaluation:
         picked, real = minibatches.batch_at(step, seed, self.rows, size)
         batch = self.data.at(picked)
-        (value, aux), grad = jax.value_and_grad(self._total, has_aux=True)(x, batch, real)
+        (value, aux), grad = self.modes.value_and_grad(lambda x: self._total(x, batch, real), x)
         value, aux = _divide((value, aux), real.sum(dtype=x.dtype))
         # Over the full size, or the rows of a short batch would count for more than the others.
         return Evaluation(value, grad / size, aux)
 
     def linearise(self, x: Array) -> Evaluation:
         """Evaluate a sum of squares, with R and Qᵀr of its Jacobian QR as the curvature."""
+        jacobian, residuals, aux = self._linear_model(x)
+        curvature = triangulate(jacobian.T, residuals)
+        products = dots(jnp.vstack([jacobian.T, residuals]), residuals)
+        return Evaluation(products[-1], 2 * products[:-1], aux, curvature)
+
+    def _linear_model(self, x: Array) -> tuple[Array, Array, Any]:
+        """Return the Jacobian, the residuals and aux."""
 
         def twice(x: Array) -> tuple[Array, Any]:
             residuals, aux = self.residuals(x)
             return residuals, (residuals, aux)
 
-        jacobian, (residuals, aux) = self.jacobian(twice, has_aux=True)(x)
-        curvature = triangulate(jacobian.T, residuals)
-        products = dots(jnp.vstack([jacobian.T, residuals]), residuals)
-        return Evaluation(products[-1], 2 * products[:-1], aux, curvature)
+        is_tall = self.count_residuals > max(_MOST_PASSES, differences.LEAST_CALLS * len(x))
+        if not (is_tall and self.modes.needs_pass_per_output):
+            jacobian, (residuals, aux) = self.jacobian(twice, has_aux=True)(x)
+            return jacobian, residuals, aux
+        jacobian = differences.jacobian(lambda x: self.residuals(x)[0], x, self.bounds)
+        # The least change that makes Jᵀr exact, so that the differences cannot move the solution.
+        residuals, backward, aux = jax.vjp(self.residuals, x, has_aux=True)
+        along = residuals / largest(residuals)
+        change = jnp.outer(along / dot(along, along), backward(along)[0] - dot(along, jacobian))
+        return jacobian + jnp.where(largest(residuals) > 0, change, 0), residuals, aux
 
     def residuals(self, x: Array) -> tuple[Array, Any]:
         """Return the vector whose squares add up to the value, and aux."""
@@ -105,9 +152,15 @@ class Objective:
 
     def gauge(self, x: Array) -> tuple[Array, Array]:
         """Return the largest residual, and half of the gradient over that. Nothing is squared."""
-        residuals, backward = jax.vjp(lambda x: self.residuals(x)[0], x)
-        size = largest(residuals)
-        return size, backward(residuals / size)[0]
+
+        def weighted(x: Array) -> tuple[Array, Array]:
+            residuals = self.residuals(x)[0]
+            fixed = jax.lax.stop_gradient(residuals)
+            size = largest(fixed)
+            return dot(fixed / size, residuals), size
+
+        (_, size), slopes = self.modes.value_and_grad(weighted, x)
+        return size, slopes
 
     @property
     def count_residuals(self) -> int:
@@ -115,27 +168,30 @@ class Objective:
         return self.rows * self.outputs
 
     def hessian(self, x: Array) -> Array:
-        return self._average(lambda each: self.jacobian(jax.grad(lambda x: each(x)[0]))(x))
+        """Return the Hessian, from differences of gradients if the function has no other."""
+        if not self.modes.twice:
+            return self.hessian_of(self.value, x)
+        return self._average(lambda each: self.hessian_of(lambda x: each(x)[0], x))
+
+    def hessian_of(self, scalar: Callable[[Array], Array], x: Array) -> Array:
+        """Return the Hessian of any `scalar` that is made of the function's outputs."""
+        return self.modes.hessian(scalar, x, self.bounds)
 
     def hessian_product(self, x: Array) -> Callable[[Array], Array]:
         """Return the function that multiplies a vector by the Hessian at `x`."""
 
         def linear(scalar: Scalar) -> Callable[[Array], Array]:
-            gradient = jax.grad(lambda x: scalar(x)[0])
-            if not self.function.reverse_only:
-                return jax.linearize(gradient, x)[1]
-            backward = jax.vjp(gradient, x)[1]
-            return lambda vector: backward(vector)[0]
+            return self.modes.hessian_product(lambda x: scalar(x)[0], x, self.bounds)
 
-        if self.data is None:
-            return self._average(linear)
+        if self.data is None or not self.modes.twice:
+            return self.modes.hessian_product(self.value, x, self.bounds)
         # Worked out afresh for each block, as keeping every block's linearisation takes memory.
         return lambda vector: self._average(lambda scalar: linear(scalar)(vector))
 
     @property
     def jacobian(self) -> Callable[..., Any]:
-        """`jax.jacfwd`, unless the function can only be differentiated in reverse."""
-        return jax.jacrev if self.function.reverse_only else jax.jacfwd
+        """Like `jax.jacfwd`, for a vector made of the function's outputs. It is always exact."""
+        return self.modes.jacobian
 
     def _average(self, measure: Callable[[Scalar], Any]) -> Any:
         """Return `measure(objective)`, where `measure` is linear, a block of rows at a time."""
@@ -171,6 +227,7 @@ def _divide(tree: Any, count: Array | int) -> Any:
 
 def make_objective(
     fun: Callable[..., Any],
+    start: Start,
     layout: Layout,
     args: Any,
     data: Any,
@@ -187,9 +244,14 @@ def make_objective(
     if not isinstance(args, tuple):
         raise TypeError(f"args is {type(args).__name__}. Pass a tuple, as in args=(value,).")
     hint = _pandas_hint(args, data)
-    data = None if data is None else store(_check_data(data), may_stream=may_stream)
+    given = data = None if data is None else _check_data(data)
+    # A store holds plain numbers, so keys travel as their bits.
+    leaves = dict(enumerate(jax.tree.leaves(data)))
+    kinds = {index: jax.random.key_impl(leaf) for index, leaf in leaves.items() if is_key(leaf)}
+    if data is not None:
+        bits = {index: jax.random.key_data(leaves[index]) for index in kinds}
+        data = store(with_leaves(data, bits), may_stream=may_stream)
     args = jax.tree.map(functools.partial(unmasked, "args"), args)
-    _check_integers("args", args)
     row = None if data is None else data.row
     # Floats and arrays are traced. Anything else may be a size, a name or a switch, and stays.
     operands = {
@@ -198,19 +260,21 @@ def make_objective(
         if _is_operand(leaf)
     }
 
+    # A GPU's default keeps three digits, and no solver can tell such noise from a slope.
+    products = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    products = products or (backend.tuning().precision if exact else None)
+
     def call(x: Any, row: Any, operands: dict[int, Any]) -> tuple[Any, Any]:
-        rest = with_leaves(args, operands)
-        returned = fun(x, *rest) if data is None else fun(x, row, *rest)
+        x, rest, bits = start.completed(x), with_leaves(args, operands), jax.tree.leaves(row)
+        keys = {at: jax.random.wrap_key_data(bits[at], impl=kind) for at, kind in kinds.items()}
+        with jax.default_matmul_precision(products):
+            returned = fun(x, *rest) if row is None else fun(x, with_leaves(row, keys), *rest)
         if has_aux and not (isinstance(returned, tuple | list) and len(returned) == 2):
             raise TypeError("has_aux is True, so fun must return a pair: return value, aux.")
         return tuple(returned) if has_aux else (returned, None)
 
-    # A GPU's default keeps three digits, and no solver can tell such noise from a slope.
-    precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     try:
-        with jax.default_matmul_precision(
-            precision or (backend.tuning().precision if exact else None)
-        ):
+        with jax.default_matmul_precision(products):  # For custom rules, which are traced apart.
             function, (output, _) = capture(call, layout.abstract(), row, operands)
     except _NOT_TRACEABLE as error:
         raise TypeError(
@@ -223,6 +287,10 @@ def make_objective(
             raise
         raise TypeError(f"fun raised {type(error).__name__}: {error}\n{hint}") from error
     _check_output(output, squares)
+    if not jax.enable_x64.value:
+        precision.refuse_lost_differences("data", given)
+        precision.refuse_lost_differences("args", args)
+        precision.refuse_lost_constants(function, call, layout, row, operands)
     outputs = sum(leaf.size for leaf in jax.tree.leaves(output))
     objective = Objective(function, operands, data, layout, sign, squares, outputs)
     return jax.tree.map(_upload, objective)
@@ -242,16 +310,6 @@ def _pandas_hint(args: Any, data: Any) -> str:
             "To pick columns by name, pass dict(frame)."
         )
     return " ".join(sorted(hints))
-
-
-def _check_integers(name: str, tree: Any) -> None:
-    for leaf in jax.tree.leaves(tree):
-        if would_wrap(leaf):
-            raise ValueError(
-                f"{name} holds integers from {leaf.min():,} to {leaf.max():,}, which would wrap "
-                "around in JAX's 32 bits. Subtract an offset, convert them with astype(float), "
-                "or use 64 bits (jax.enable_x64)."
-            )
 
 
 def _check_output(output: Any, squares: bool) -> None:
@@ -281,7 +339,6 @@ def _check_data(data: Any) -> Any:
     if len(set(counts)) > 1:
         listed = ", ".join(f"{count:,}" for (count,) in counts)
         raise ValueError(f"data has arrays of {listed} rows. Give them all the same number.")
-    _check_integers("data", data)
     return data
 
 

@@ -3,9 +3,10 @@
 Everything is checked here, once. An option that the chosen method cannot honour is refused.
 """
 
+import dataclasses
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -20,9 +21,10 @@ from jaxgrad.optimize.methods.adam import decaying_adam
 from jaxgrad.optimize.methods.optax import optax_method
 from jaxgrad.optimize.objective import make_objective
 from jaxgrad.optimize.problem import Plan, Problem, Schedule
-from jaxgrad.optimize.pytrees import Layout, as_start, is_traced, layout_of, unmasked
+from jaxgrad.optimize.pytrees import Layout, is_traced, layout_of, unmasked
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.result import Result
+from jaxgrad.optimize.start import Start
 
 # A covariance of more parameters than this takes minutes to factor.
 _COVARIANCE_SIZE = 10_000
@@ -35,7 +37,7 @@ _MOST_STEPS = 2_000_000_000
 
 def prepare(
     fun: Callable[..., Any],
-    x0: Any,
+    start: Start,
     *,
     sign: int = 1,
     squares: bool = False,
@@ -61,10 +63,9 @@ def prepare(
     resume: Result | None,
 ) -> tuple[Problem, Any, Schedule]:
     """Check everything before any work is done; return the problem, the start and the schedule."""
-    x0 = as_start("x0", x0)
-    layout = layout_of(x0)
-    if not layout.size:
-        raise ValueError("x0 holds no numbers. Pass a number, an array or a pytree of them.")
+    x0, layout = start.x, layout_of(start.x)
+    if isinstance(resume, Result):
+        layout = dataclasses.replace(layout, dtype=jax.dtypes.canonicalize_dtype(resume.value.dtype))
     stochastic = batch_size is not None
     if data is None and (stochastic or epochs is not None):
         raise ValueError("batch_size and epochs count rows of data. Pass data=, or leave them out.")
@@ -98,6 +99,7 @@ def prepare(
     seed = (seed if is_traced(seed) else np.uint32(seed % 2**32)) if stochastic else None
     objective = make_objective(
         fun,
+        start,
         layout,
         args,
         data,
@@ -107,6 +109,7 @@ def prepare(
         exact=not stochastic,
         may_stream=not squares,  # Least squares needs all the residuals at once.
     )
+    objective = dataclasses.replace(objective, bounds=region.bounds)
     if stochastic:
         batch_size = min(check_count("batch_size", batch_size), objective.rows)
     limit, is_planned = step_limit(max_steps, epochs, objective.rows, batch_size)
@@ -116,7 +119,7 @@ def prepare(
         optimiser = decaying_adam(rate) if method is None else method
         is_bounded = region.bounds is not None
         optax = optax_method(
-            optimiser, layout, objective.value, is_bounded=is_bounded, is_stochastic=stochastic
+            optimiser, layout, objective.reversible_value, is_bounded=is_bounded, is_stochastic=stochastic
         )
     plan = Plan(name, batch_size, seeks_root, bool(covariance))
     is_given = max_steps is not None or epochs is not None
@@ -255,6 +258,13 @@ def _spread(name: str, given: Any, default: float, layout: Layout) -> Any:
     def over(entry: Any, part: Any) -> list[Any]:
         # One level at a time, as a list is a branch or an array according to what `x0` has.
         structure: Any
+        if part is None:  # A leaf of a model that is not fitted.
+            return []
+        if isinstance(entry, Mapping) and not isinstance(part, jax.ShapeDtypeStruct):
+            named = _by_name(part)
+            if unknown := [key for key in entry if key not in named]:
+                raise ValueError(f"x0 has no {unknown[0]!r}, only {', '.join(map(repr, named))}")
+            return [piece for key, each in named.items() for piece in over(entry.get(key), each)]
         entries, structure = jax.tree.flatten(entry, lambda node: node is not entry)
         if entries and entries[0] is not entry and not isinstance(part, jax.ShapeDtypeStruct):
             pairs = zip(entries, structure.flatten_up_to(part), strict=True)
@@ -272,3 +282,12 @@ def _spread(name: str, given: Any, default: float, layout: Layout) -> Any:
     if xp is np and np.isnan(flat).any():
         raise ValueError(f"{name} has NaN. Pass None where there is none.")
     return flat
+
+
+def _by_name(branch: Any) -> dict[Any, Any]:
+    """Return the children of a pytree under their keys, attribute names or indices."""
+    children = jax.tree.leaves_with_path(branch, lambda node: node is not branch)
+    return {
+        getattr(key, "key", getattr(key, "name", getattr(key, "idx", key))): child
+        for (key,), child in children
+    }

@@ -50,15 +50,21 @@ def layout_of(tree: Any) -> Layout:
     """Return the layout of a pytree of arrays, in one float type of at least 32 bits."""
     leaves, structure = jax.tree.flatten(tree)
     # Integers and Python's numbers have no precision of their own.
-    typed = [leaf.dtype for leaf in leaves if _has_precision(leaf)]
+    typed = [leaf.dtype for leaf in leaves if has_precision(leaf)]
     dtype = np.float64 if not typed or np.dtype(np.float64) in typed else np.float32
     shapes = tuple(np.shape(leaf) for leaf in leaves)
     return Layout(structure, shapes, jax.dtypes.canonicalize_dtype(dtype))
 
 
-def _has_precision(leaf: Any) -> bool:
-    is_float = hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
-    return is_float and not getattr(leaf, "weak_type", False)
+def has_precision(leaf: Any) -> bool:
+    """Whether `leaf` is a float whose type was chosen, unlike that of a Python number."""
+    return is_float_array(leaf) and not getattr(leaf, "weak_type", False)
+
+
+def is_float_array(leaf: Any) -> bool:
+    """Whether `leaf` is a NumPy or JAX float, of any shape."""
+    is_array = isinstance(leaf, np.ndarray | np.generic | jax.Array | jax.ShapeDtypeStruct)
+    return is_array and jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
 def as_arrays(name: str, tree: Any) -> Any:
@@ -67,6 +73,8 @@ def as_arrays(name: str, tree: Any) -> Any:
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, int | float):
             return float(leaf)
+        if is_key(leaf):
+            return leaf
         leaf = unmasked(name, leaf)
         try:
             traced = is_traced(leaf)
@@ -82,13 +90,12 @@ def as_arrays(name: str, tree: Any) -> Any:
             )
         return unshared(array)
 
-    return jax.tree.map(convert, tree, is_leaf=_is_number_list)
+    return jax.tree.map(convert, tree, is_leaf=is_number_list)
 
 
-def as_start(name: str, tree: Any) -> Any:
-    """Return `as_arrays`, with floats for integers that would not reach JAX whole."""
-    arrays = as_arrays(name, tree)
-    return jax.tree.map(lambda leaf: leaf.astype(float) if would_wrap(leaf) else leaf, arrays)
+def is_key(leaf: Any) -> bool:
+    """Whether `leaf` is an array of typed PRNG keys."""
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def unmasked(name: str, leaf: Any) -> Any:
@@ -115,12 +122,12 @@ def would_wrap(leaf: Any) -> bool:
     return int(leaf.min()) < kept.min or int(leaf.max()) > kept.max
 
 
-def _is_number_list(node: Any) -> bool:
+def is_number_list(node: Any) -> bool:
     """Whether `node` is a list, or nested lists, of Python or NumPy numbers."""
     return (
         isinstance(node, list)
         and bool(node)
-        and all(isinstance(each, numbers.Number) or _is_number_list(each) for each in node)
+        and all(isinstance(each, numbers.Number) or is_number_list(each) for each in node)
     )
 
 

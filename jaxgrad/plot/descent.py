@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,6 +15,7 @@ from jaxgrad.data.stores import Resident, Store
 from jaxgrad.optimize.objective import Objective, make_objective
 from jaxgrad.optimize.pytrees import layout_of
 from jaxgrad.optimize.result import Result
+from jaxgrad.optimize.start import read_start
 from jaxgrad.optimize.status import Status
 from jaxgrad.plot.canvas import INK, add_legend, frame_around, name_axes, open_axes
 from jaxgrad.plot.inputs import (
@@ -26,6 +28,7 @@ from jaxgrad.plot.inputs import (
     trace_of,
 )
 from jaxgrad.runtime.programs import jitted
+from jaxgrad.runtime.x64 import local_x64
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -80,14 +83,12 @@ def descent(
     runs = named_runs("result", result)
     paths = {name: _path(run) for name, run in runs.items()}
     first, path = next(zip(runs.values(), paths.values(), strict=True))
-    names = _entry_names(first.x)
-    if any(_entry_names(run.x) != names for run in runs.values()):
+    names = _entry_names(first.grad)
+    if any(_entry_names(run.grad) != names for run in runs.values()):
         raise ValueError("result holds runs whose x differ in shape. Pass runs of one function.")
     framed = np.vstack([each.points[: each.framed] for each in paths.values()])
     low, high = frame_around(framed, 0.2)
-    # The run may have been made under `enable_x64`, and be drawn outside it.
-    is_double = np.float64 in (first.value.dtype, jax.dtypes.canonicalize_dtype(float))
-    with jax.enable_x64(is_double):
+    with local_x64() if first.value.dtype == np.float64 else contextlib.nullcontext():
         surface = _surface_of(fun, args, data, first, path.points, path.values)
         axes = open_axes(ax)
         if len(names) == 1:
@@ -109,7 +110,7 @@ def _path(result: object) -> _DescentPath:
     if not isinstance(result, Result):
         raise TypeError(f"result is {type(result).__name__}. Pass the Result of a solver.")
     trace = trace_of("result", result)
-    if (size := sum(map(np.size, jax.tree.leaves(result.x)))) > 2:
+    if (size := sum(map(np.size, jax.tree.leaves(result.grad)))) > 2:
         raise ValueError(
             f"result.x has {size:,} numbers, and descent can draw 1 or 2. "
             "Use convergence(result), which takes any number."
@@ -203,9 +204,10 @@ def _surface_of(
     values: np.ndarray,
 ) -> _Surface:
     """Return `fun` as the solver read it, given the flat `path` of `result` and its `values`."""
-    layout, has_aux = layout_of(result.x), result.aux is not None
+    start = read_start("result.x", result.x)
+    reading = {"has_aux": result.aux is not None, "exact": True, "may_stream": True}
     objective = make_objective(
-        fun, layout, args, data, has_aux=has_aux, sign=1, squares=True, exact=True, may_stream=True
+        fun, start, layout_of(start.x), args, data, sign=1, squares=True, **reading
     )
     is_single = objective.outputs == 1
     probed = path[:_PROBED_STEPS], values[:_PROBED_STEPS]
@@ -225,7 +227,7 @@ def _was_squared(
     objective: Objective, result: Result, path: np.ndarray, values: np.ndarray
 ) -> bool:
     """A result does not name its solver, so see which reading of the function gives its values."""
-    end = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(result.x)])
+    end = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(read_start("x", result.x).x)])
     eps, value = np.finfo(objective.layout.dtype).eps, float(result.value)
     evaluated = _evaluate(objective, np.vstack([path, end, end * (1 + eps**0.5)]))
     along, at_end, nearby = evaluated[:, :-2], evaluated[:, -2], evaluated[:, -1]

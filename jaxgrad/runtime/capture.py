@@ -5,12 +5,19 @@ from the values that it closed over when it was first traced. Here a function is
 call. Its arrays and numbers become operands, and only the structure of what is left picks the
 compiled program. What JAX caches inside the function, such as the trace of a jitted callee, stays
 as stale as under a new `jax.jit`.
+
+A custom derivative is Python that may close over anything, so it is known by what it computes:
+
+1. each rule is traced alone, with all its inputs varied;
+2. if one cannot be, the whole function's derivative by its first argument is traced;
+3. if that cannot be either, the function itself is called, and compiles again on every call.
 """
 
+import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +29,27 @@ from jax.extend import core
 _CUSTOM_RULES = {"custom_jvp_call", "custom_vjp_call"}
 _CUSTOM_BODY = "call_jaxpr"
 
-# JAX keeps the jaxprs of jitted functions, its own among them, so each is described only once.
-_described: weakref.WeakKeyDictionary[Any, "_Key"] = weakref.WeakKeyDictionary()
+# The names of the rules that are being described, as one may call its own function. With None,
+# rules are left out.
+_Rules = tuple[str, ...] | None
+
+# JAX keeps the jaxprs of jitted functions, its own among them, so each is described only once:
+# with its rules, and without.
+_described: dict[bool, weakref.WeakKeyDictionary[Any, "_Key"]] = {
+    has_rules: weakref.WeakKeyDictionary() for has_rules in (False, True)
+}
+_notes: weakref.WeakKeyDictionary["_Key", dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+
+
+class _UntraceableRuleError(Exception):
+    """A custom derivative cannot be traced apart from the function that calls it."""
+
+
+class _Trace(NamedTuple):
+    jaxpr: core.Jaxpr  # Of the arrays, and then the arguments.
+    outputs: Any
+    first: slice  # Where the first argument's leaves are among its inputs.
+    function: Callable[..., Any] | None = None  # To be called, if the jaxpr cannot stand for it.
 
 
 class _Key:
@@ -36,7 +62,10 @@ class _Key:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Key) and self.description == other.description
+        try:
+            return isinstance(other, _Key) and self.description == other.description
+        except (TypeError, ValueError):  # Some object in it compares as an array does.
+            return False
 
 
 @jax.tree_util.register_dataclass
@@ -50,12 +79,33 @@ class Captured:
     program: _Key = dataclasses.field(metadata={"static": True})
 
     @property
-    def reverse_only(self) -> bool:
-        """Whether it calls a `jax.custom_vjp` function, which forward mode cannot pass."""
-        return _has_custom_vjp(self.program.item[0])
+    def jaxpr(self) -> core.Jaxpr:
+        """What it computes."""
+        return self.program.item.jaxpr
+
+    @property
+    def first_inputs(self) -> list[core.Var]:
+        """The variables of `jaxpr` that hold its first argument."""
+        return self.jaxpr.invars[self.program.item.first]
+
+    @property
+    def notes(self) -> dict[Hashable, Any]:
+        """A place for what is learned of its structure, which lasts as its programs do."""
+        return _notes.setdefault(self.program, {})
+
+    def constants(self) -> list[Any]:
+        """Return the arrays that it closes over, with those of the jitted functions in it."""
+        if "constants" not in self.notes:
+            parameters = (each for line in equations(self.jaxpr) for each in line.params.values())
+            self.notes["constants"] = [
+                array for each in parameters for array in getattr(each, "consts", ())
+            ]
+        return [*self.arrays, *self.notes["constants"]]
 
     def __call__(self, *args: Any) -> Any:
-        jaxpr, outputs = self.program.item
+        jaxpr, outputs, _, function = self.program.item
+        if function:
+            return jax.tree.map(jnp.asarray, function(*args))
         numbers = {dtype: iter(vector) for dtype, vector in self.numbers.items()}
         names, values, equations = [], [], []
         for equation in jaxpr.eqns:
@@ -71,46 +121,58 @@ class Captured:
         return jax.tree.unflatten(outputs, map(jnp.asarray, results))
 
 
-def capture(function: Callable[..., Any], *args: Any) -> tuple[Captured, Any]:
+def capture(
+    function: Callable[..., Any], *args: Any, is_differentiated: bool = True
+) -> tuple[Captured, Any]:
     """Trace `function` for arguments shaped like `args`; also return the shapes of its result."""
     # The wrapper is new each time, or JAX would answer from its own cache of traces.
     closed, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
-    numbers: dict[str, list[Any]] = {}
-    outputs = jax.tree.structure(shapes)
-    description = _describe_jaxpr(closed.jaxpr, (), numbers), outputs
-    vectors = {dtype: np.array(values, dtype) for dtype, values in numbers.items()}
     # JAX reuses its float32 copy of a NumPy array, stale or not, for as long as that copy lives.
     # So neither the program, which is cached, nor the arrays may keep it alive.
     bare = closed.jaxpr.replace(
         constvars=[], invars=[*closed.jaxpr.constvars, *closed.jaxpr.invars]
     )
     arrays = [np.array(each) if isinstance(each, np.ndarray) else each for each in closed.consts]
-    program = _Key(description, (bare, outputs))
-    return Captured(arrays, vectors, program), shapes  # type: ignore[arg-type]
+    first = slice(len(arrays), len(arrays) + len(jax.tree.leaves(args[0])))
+    trace = _Trace(bare, jax.tree.structure(shapes), first)
+
+    def described(rules: _Rules) -> Captured:
+        numbers: dict[str, list[Any]] = {}
+        description = _describe_jaxpr(bare, rules, numbers), trace.outputs, first.start, first.stop
+        vectors: Any = {dtype: np.array(values, dtype) for dtype, values in numbers.items()}
+        return Captured(arrays, vectors, _Key(description, trace))
+
+    with contextlib.suppress(_UntraceableRuleError):
+        return described(() if is_differentiated else None), shapes
+    captured = described(None)
+    for derivative in _pull_back, _push_forward:
+        with contextlib.suppress(Exception):
+            description = captured.program, _describe(_trace_whole(derivative, captured, args), None)
+            return dataclasses.replace(captured, program=_Key(description, trace)), shapes
+    # As when a rule closes over a value of the trace above, which has ended.
+    return Captured(arrays, {}, _Key(object(), trace._replace(function=function))), shapes
 
 
-def _has_custom_vjp(jaxpr: core.Jaxpr) -> bool:
-    for equation in jaxpr.eqns:
-        # Under `jax_custom_vjp3` and its like, the rule is an object that holds its own trace.
-        rule: Any = equation.params.get("_prim")
-        inner = [rule.traced.jaxpr] if hasattr(rule, "traced") else []
-        if (
-            equation.primitive.name == "custom_vjp_call"
-            or type(rule).__name__.startswith("CustomVJP")
-            or any(map(_has_custom_vjp, [*inner, *core.jaxprs_in_params(equation.params)]))
-        ):
-            return True
-    return False
+def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    """Yield the equations of `jaxpr` and of all that it calls, each once."""
+    pending, seen = [jaxpr], set()
+    while pending:
+        for equation in pending.pop().eqns:
+            yield equation
+            inner = {*core.jaxprs_in_params(equation.params)} - seen
+            pending.extend(inner)
+            seen |= inner
 
 
 def _is_operand(atom: Any, equation: core.JaxprEqn, index: int) -> bool:
     # A constant exponent stays one: XLA turns it into a product or a root, many times faster.
     is_exponent = equation.primitive.name == "pow" and index == 1
-    return isinstance(atom, core.Literal) and not np.ndim(atom.val) and not is_exponent
+    is_scalar = isinstance(atom, core.Literal) and not np.ndim(atom.val)
+    return is_scalar and not is_exponent and atom.aval.dtype != jax.dtypes.float0
 
 
 def _describe_jaxpr(
-    jaxpr: core.Jaxpr, rules: tuple[str, ...], numbers: dict[str, list[Any]] | None = None
+    jaxpr: core.Jaxpr, rules: _Rules, numbers: dict[str, list[Any]] | None = None
 ) -> Hashable:
     """Describe `jaxpr`. Its literals go to `numbers` if that is given, else in the description."""
     inputs = [*jaxpr.constvars, *jaxpr.invars]
@@ -137,19 +199,20 @@ def _describe_jaxpr(
     return (*lines, tuple(map(name, jaxpr.outvars)))
 
 
-def _describe_parameters(equation: core.JaxprEqn, rules: tuple[str, ...]) -> Hashable:
-    """`rules` names the custom derivatives being described, as a rule may call its own function."""
+def _describe_parameters(equation: core.JaxprEqn, rules: _Rules) -> Hashable:
     if equation.primitive.name not in _CUSTOM_RULES:
         return tuple((key, _describe(value, rules)) for key, value in equation.params.items())
     body = equation.params[_CUSTOM_BODY]
     name = body.jaxpr.debug_info.func_src_info
-    if name in rules:
+    if rules is None or name in rules:
         return _describe(body, rules)
-    return _describe(body, rules), _describe(_trace_derivative(equation), (*rules, name))
+    return _describe(body, rules), _describe(_trace_rule(equation), (*rules, name))
 
 
-def _trace_derivative(equation: core.JaxprEqn) -> core.ClosedJaxpr:
-    """Return what a custom rule computes: the rule is Python, and may close over anything."""
+def _trace_rule(equation: core.JaxprEqn) -> core.ClosedJaxpr:
+    """Return what a custom rule computes."""
+    if equation.params["symbolic_zeros"]:  # What it does depends on which inputs vary.
+        raise _UntraceableRuleError
     inputs: list[Any] = [core.Var(atom.aval) for atom in equation.invars]
     info = equation.params[_CUSTOM_BODY].jaxpr.debug_info
     alone = core.Jaxpr(
@@ -157,25 +220,49 @@ def _trace_derivative(equation: core.JaxprEqn) -> core.ClosedJaxpr:
     )
     fixed = equation.params["num_consts"]
 
-    def pull_back(*values: Array) -> Any:
-        def outputs(*varied: Array) -> list[Array]:
-            results = jax.core.eval_jaxpr(alone, [], *values[:fixed], *varied)
-            return [each for each in results if jnp.issubdtype(each.dtype, jnp.inexact)]
-
-        results, backward = jax.vjp(outputs, *values[fixed:])
-        return [each for each in backward(results) if each.dtype != jax.dtypes.float0]
+    def derivative(*values: Array) -> Any:
+        return _pull_back(
+            lambda varied: _floats(jax.core.eval_jaxpr(alone, [], *values[:fixed], *varied)),
+            values[fixed:],
+        )
 
     shapes = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in inputs]  # type: ignore
-    return jax.make_jaxpr(pull_back)(*shapes)
+    try:
+        return jax.make_jaxpr(derivative)(*shapes)
+    except Exception as error:
+        raise _UntraceableRuleError from error
 
 
-def _describe(value: Any, rules: tuple[str, ...]) -> Hashable:
+def _trace_whole(
+    derivative: Callable[..., Any], captured: Captured, args: tuple[Any, ...]
+) -> core.ClosedJaxpr:
+    def of_first(captured: Captured, first: Any, *rest: Any) -> Any:
+        return derivative(lambda first: _floats(captured(first, *rest)), first)
+
+    return jax.make_jaxpr(of_first)(captured, *args)
+
+
+def _pull_back(function: Callable[[Any], Any], point: Any) -> list[Array]:
+    results, backward = jax.vjp(function, point)
+    return _floats(backward(results))
+
+
+def _push_forward(function: Callable[[Any], Any], point: Any) -> list[Array]:
+    return jax.jvp(function, (point,), (point,))[1]
+
+
+def _floats(tree: Any) -> list[Array]:
+    return [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.inexact)]
+
+
+def _describe(value: Any, rules: _Rules) -> Hashable:
     if isinstance(value, core.ClosedJaxpr | core.Jaxpr):
-        if value not in _described:
+        known = _described[rules is not None]
+        if value not in known:
             jaxpr: Any = getattr(value, "jaxpr", value)
             constants = tuple(map(_describe_array, getattr(value, "consts", ())))
-            _described[value] = _Key((_describe_jaxpr(jaxpr, rules), constants))
-        return _described[value]
+            known[value] = _Key((_describe_jaxpr(jaxpr, rules), constants))
+        return known[value]
     if isinstance(value, tuple | list):
         return tuple(_describe(each, rules) for each in value)
     try:
@@ -186,6 +273,6 @@ def _describe(value: Any, rules: tuple[str, ...]) -> Hashable:
 
 
 def _describe_array(value: Any) -> Hashable:
-    if isinstance(value, jax.Array):
+    if not isinstance(value, np.ndarray | np.generic | int | float | complex):
         return _Key(id(value), value)  # It cannot change, and is kept so that its id stays its own.
     return np.asarray(value).tobytes()

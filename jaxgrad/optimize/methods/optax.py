@@ -1,6 +1,7 @@
 """Any Optax optimiser as a method: x += update(grad), clipped to the bounds."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +15,9 @@ from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Evaluation, Point, is_finite
 from jaxgrad.runtime.capture import Captured, capture
 from jaxgrad.runtime.programs import standard_jax
+
+# Nothing is differentiated through the steps.
+_capture = functools.partial(capture, is_differentiated=False)
 
 
 class OptaxState(NamedTuple):
@@ -121,8 +125,8 @@ def optax_method(
 
     vector, number = (jax.ShapeDtypeStruct(shape, layout.dtype) for shape in ((layout.size,), ()))
     try:
-        captured_begin, memory = capture(begin, vector)
-        captured_update, _ = capture(update, vector, number, vector, memory)
+        captured_begin, memory = _capture(begin, vector)
+        captured_update, _ = _capture(update, vector, number, vector, memory)
     except (TypeError, ValueError, AttributeError) as error:
         raise ValueError(
             f"method is an Optax optimiser that cannot be run here: {error}. Pass one that needs "
@@ -131,7 +135,7 @@ def optax_method(
     average = None
     # The average is inferred from the iterate, which clipping to a bound would falsify.
     if _parts(memory, optax.contrib.ScheduleFreeState) and not is_bounded:
-        average, _ = capture(_schedule_free_average(layout), vector, memory)
+        average, _ = _capture(_schedule_free_average(layout), vector, memory)
     return OptaxMethod(captured_begin, captured_update, average, Region(), is_stochastic)
 
 
