@@ -99,7 +99,7 @@ class Result:
             raise ValueError("std_err needs the covariance. Pass covariance=True to the solver.")
         batch = self.status.ndim
         one = jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct(leaf.shape[batch:], leaf.dtype), self.x
+            lambda leaf: jax.ShapeDtypeStruct(leaf.shape[batch:], leaf.dtype), self.grad
         )
         return _root_of_diagonal(self.covariance, layout_of(one))
 
