@@ -55,8 +55,9 @@ def gap(x, centre=CENTRE):
     ],
     ids=["lbfgs", "optax", "minibatches"],
 )
-def test_minimize(options):
-    result = jg.minimize(gap, [0, 0], **options)
+@pytest.mark.parametrize("x0", [[0, 0], np.zeros(2, np.float32)], ids=["float64", "float32"])
+def test_minimize(options, x0):
+    result = jg.minimize(gap, x0, **options)
     np.testing.assert_allclose(result.x, CENTRE, atol=2e-3)
     assert result.message in repr(result)
 

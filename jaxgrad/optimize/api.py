@@ -155,7 +155,10 @@ def run_solver(
     options = _completed(options) | GOALS[solver]
     # With x64 on, or a float64 run to resume, there is no other precision to fall back on.
     is_settled = jax.enable_x64.value or options["resume"] is not None
-    solve = standard_jax()(solve)
+
+    def solved(posed: tuple[Problem, Any, Schedule]) -> Result:
+        with standard_jax():
+            return solve(*posed)
 
     def run(data: Any, rest: Any) -> Result:
         given = options | {"data": data, "args": rest[1]}
@@ -163,8 +166,8 @@ def run_solver(
         if precision.asks_for_float64(start, options["resume"], options["batch_size"]):
             with local_x64():
                 if posed := pose() if is_settled else _unless_changed_by_x64(pose):
-                    return precision.in_numpy(solve(*posed))
-        return solve(*pose())
+                    return precision.in_numpy(solved(posed))
+        return solved(pose())
 
     return on_automatic_axes(run, options["data"], (start.x, options["args"]))
 

@@ -44,7 +44,9 @@ def along(function: Function, x: Array, vector: Array, bounds: Bounds) -> Array:
 
     def reach(lengths: Array) -> Array:
         """Return the step that moves no coordinate by more than its length."""
-        return jnp.where((direction != 0) & (lengths > 0), lengths / jnp.abs(direction), np.inf).min()
+        return jnp.where(
+            (direction != 0) & (lengths > 0), lengths / jnp.abs(direction), np.inf
+        ).min()
 
     relative = reach(jnp.abs(x))
     scales = jnp.stack([jnp.where(jnp.isfinite(relative), relative, 1), jnp.ones_like(relative)])

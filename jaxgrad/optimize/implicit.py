@@ -252,7 +252,9 @@ def covariance(objective: Objective, x: Array, free: Array) -> Array:
     if objective.modes.reverse_twice:
         return _covariance(objective, x, free)
     # Its own derivative would take one that the function lacks.
-    return undifferentiable(_covariance(*jax.lax.stop_gradient((objective, x)), free), (objective, x))
+    return undifferentiable(
+        _covariance(*jax.lax.stop_gradient((objective, x)), free), (objective, x)
+    )
 
 
 def _covariance(objective: Objective, x: Array, free: Array) -> Array:

@@ -48,7 +48,9 @@ def multistart(
         # A stationary start may be a peak or a saddle, which a run from beside it leaves.
         unmoved = np.asarray(batch.converged & (batch.steps == 0))
         if unmoved.any() and solver is not find_root:
-            return solve_each(_moved(stacked.x, unmoved, problem.objective.layout), problem, schedule)
+            return solve_each(
+                _moved(stacked.x, unmoved, problem.objective.layout), problem, schedule
+            )
         return batch
 
     first = dataclasses.replace(stacked, x=jax.tree.map(lambda leaf: leaf[0], stacked.x))

@@ -65,7 +65,10 @@ def prepare(
     """Check everything before any work is done; return the problem, the start and the schedule."""
     x0, layout = start.x, layout_of(start.x)
     if isinstance(resume, Result):
-        layout = dataclasses.replace(layout, dtype=jax.dtypes.canonicalize_dtype(resume.value.dtype))
+        dtype = jax.dtypes.canonicalize_dtype(resume.value.dtype)
+        layout = dataclasses.replace(layout, dtype=dtype)
+        if dtype != resume.value.dtype:  # A traced call cannot enable x64.
+            resume = jax.tree.map(_as_jax_would, resume)
     stochastic = batch_size is not None
     if data is None and (stochastic or epochs is not None):
         raise ValueError("batch_size and epochs count rows of data. Pass data=, or leave them out.")
@@ -119,7 +122,11 @@ def prepare(
         optimiser = decaying_adam(rate) if method is None else method
         is_bounded = region.bounds is not None
         optax = optax_method(
-            optimiser, layout, objective.reversible_value, is_bounded=is_bounded, is_stochastic=stochastic
+            optimiser,
+            layout,
+            objective.reversible_value,
+            is_bounded=is_bounded,
+            is_stochastic=stochastic,
         )
     plan = Plan(name, batch_size, seeks_root, bool(covariance))
     is_given = max_steps is not None or epochs is not None
@@ -134,6 +141,11 @@ def prepare(
             }
         )
     return Problem(plan, objective, region, tolerances, rate, optax, seed), x0, schedule
+
+
+def _as_jax_would(leaf: Any) -> Any:
+    is_numpy = isinstance(leaf, np.ndarray | np.generic)
+    return leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype)) if is_numpy else leaf
 
 
 def number(name: str, value: Any, dtype: np.dtype, *, positive: bool = False) -> Any:

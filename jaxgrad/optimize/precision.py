@@ -88,7 +88,9 @@ def _narrows(jaxpr: core.Jaxpr, varied: set[Any]) -> bool:
             pairs = zip(inner.invars, reached, strict=True)
             if _narrows(inner, {var for var, is_reached in pairs if is_reached and _is_wide(var)}):
                 return True
-        floats = [dtype for dtype in _dtypes(equation.outvars) if jnp.issubdtype(dtype, jnp.inexact)]
+        floats = [
+            dtype for dtype in _dtypes(equation.outvars) if jnp.issubdtype(dtype, jnp.inexact)
+        ]
         if not called and any(jnp.finfo(dtype).bits < 64 for dtype in floats):
             return True
         varied.update(filter(_is_wide, equation.outvars))

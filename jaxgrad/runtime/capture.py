@@ -28,6 +28,9 @@ from jax.extend import core
 # Of the parameters of a custom derivative only this one says the same on every trace.
 _CUSTOM_RULES = {"custom_jvp_call", "custom_vjp_call"}
 _CUSTOM_BODY = "call_jaxpr"
+# A JAX array inside a jitted callee is known by its entries up to this size, as libraries make
+# their small constants anew on each trace.
+_READ_ENTRIES = 1024
 
 # The names of the rules that are being described, as one may call its own function. With None,
 # rules are left out.
@@ -147,7 +150,10 @@ def capture(
     captured = described(None)
     for derivative in _pull_back, _push_forward:
         with contextlib.suppress(Exception):
-            description = captured.program, _describe(_trace_whole(derivative, captured, args), None)
+            description = (
+                captured.program,
+                _describe(_trace_whole(derivative, captured, args), None),
+            )
             return dataclasses.replace(captured, program=_Key(description, trace)), shapes
     # As when a rule closes over a value of the trace above, which has ended.
     return Captured(arrays, {}, _Key(object(), trace._replace(function=function))), shapes
@@ -265,14 +271,22 @@ def _describe(value: Any, rules: _Rules) -> Hashable:
         return known[value]
     if isinstance(value, tuple | list):
         return tuple(_describe(each, rules) for each in value)
+    if type(value).__name__ == "Flatten" and type(value).__module__.startswith("equinox."):
+        # New in each of Equinox's primitives, where it only notes the structure of the result.
+        return _describe(getattr(value, "treedef_out", object()), rules)
     try:
         hash(value)
-    except TypeError:
+    except Exception:
         return object()  # Equal to nothing, so it costs a compilation and is never stale.
     return value
 
 
 def _describe_array(value: Any) -> Hashable:
-    if not isinstance(value, np.ndarray | np.generic | int | float | complex):
-        return _Key(id(value), value)  # It cannot change, and is kept so that its id stays its own.
-    return np.asarray(value).tobytes()
+    if isinstance(value, np.ndarray | np.generic | int | float | complex):
+        return np.asarray(value).tobytes()
+    is_known = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+    if is_known and value.size <= _READ_ENTRIES and value.is_fully_addressable:
+        is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+        with jax.core.eval_context():
+            return np.asarray(jax.random.key_data(value) if is_key else value).tobytes()
+    return _Key(id(value), value)  # It cannot change, and is kept so that its id stays its own.

@@ -19,7 +19,7 @@ def test_new_values_are_seen_and_compile_nothing(compiled):
         def fun(x, extra):
             return jnp.square(x - closed - setting["shift"] - extra).sum() + jax.nn.relu(x[0] - 99)
 
-        return np.asarray(jg.minimize(fun, x0, args=(extra,), tol=tol, **method).x)
+        return np.asarray(jg.minimize(fun, np.float32(x0), args=(extra,), tol=tol, **method).x)
 
     def methods(rate):
         return [{}, {"method": "gd", "learning_rate": rate}, {"method": optax.sgd(rate, 0.5)}]

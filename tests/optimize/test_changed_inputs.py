@@ -13,6 +13,7 @@ import jaxgrad as jg
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 
 ROWS = np.random.default_rng(0).normal(3, 2, 200)
+ZERO = np.float32(0)
 
 
 def gap(x, value):
@@ -31,10 +32,10 @@ def gap(x, value):
     ids=["lbfgs", "step_tol", "gd", "optax", "lm"],
 )
 def test_resume_finds_the_new_solution_after_a_change_too_small_to_refuse(solver, fun, options):
-    done = pickle.loads(pickle.dumps(solver(fun, 0.0, data=ROWS, **options)))
-    same = solver(fun, 0.0, data=ROWS, resume=done, **options)
+    done = pickle.loads(pickle.dumps(solver(fun, ZERO, data=ROWS, **options)))
+    same = solver(fun, ZERO, data=ROWS, resume=done, **options)
     assert (same.x, same.steps, same.evaluations) == (done.x, done.steps, done.evaluations)
-    moved = solver(fun, 0.0, data=ROWS + 0.02, resume=done, **options)
+    moved = solver(fun, ZERO, data=ROWS + 0.02, resume=done, **options)
     assert moved.converged
     np.testing.assert_allclose(moved.x, ROWS.mean() + 0.02, atol=2e-4)
 
@@ -42,7 +43,7 @@ def test_resume_finds_the_new_solution_after_a_change_too_small_to_refuse(solver
 @pytest.mark.parametrize("wrap", [lambda solve: solve, jax.jit], ids=["plain", "jit"])
 def test_a_large_constant_in_the_loss_does_not_hide_a_change_from_resume(wrap):
     def solve(rows, resume=None):
-        return jg.minimize(lambda x, row: gap(x, row) + 1e4, 0.0, data=rows, resume=resume)
+        return jg.minimize(lambda x, row: gap(x, row) + 1e4, ZERO, data=rows, resume=resume)
 
     result = wrap(solve)(ROWS + 1, solve(ROWS))
     np.testing.assert_allclose(result.x, ROWS.mean() + 1, atol=1e-3)
@@ -61,8 +62,8 @@ def test_an_array_that_another_jit_has_used_is_read_anew(size):
     other = jax.jit(lambda x: x + values)
     other(1.0)
     values[:] = 5
-    np.testing.assert_allclose(jg.minimize(gap, 0.0, args=(values,)).x, 5, rtol=1e-4)
-    np.testing.assert_allclose(jg.minimize(gap, 0.0, data=values).x, 5, rtol=1e-4)
+    np.testing.assert_allclose(jg.minimize(gap, ZERO, args=(values,)).x, 5, rtol=1e-4)
+    np.testing.assert_allclose(jg.minimize(gap, ZERO, data=values).x, 5, rtol=1e-4)
     assert jg.minimize(gap, values, args=(5.0,), tol=1e-3).steps == 0
 
 

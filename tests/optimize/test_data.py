@@ -41,7 +41,7 @@ def test_a_normal_mean_has_its_standard_error_and_aux_is_averaged(x64):
 
 
 def test_least_squares_on_rows_gives_the_regression_table():
-    result = jg.least_squares(line_residual, [0, 0], data=(T, Y), covariance=True)
+    result = jg.least_squares(line_residual, jnp.zeros(2), data=(T, Y), covariance=True)
     line, covariance = np.polyfit(T, Y, 1, cov=True)
     np.testing.assert_allclose(result.x, line, rtol=1e-4)
     np.testing.assert_allclose(result.covariance, covariance, rtol=1e-3)
@@ -53,7 +53,7 @@ def test_parameters_that_the_data_leave_open_have_no_error_bar(solver):
         residual = line_residual((p[0], p[1] + 2 * p[2]), row)
         return residual if solver is jg.least_squares else residual**2
 
-    result = solver(fun, [0, 0, 0], data=(T, Y), covariance=True)
+    result = solver(fun, jnp.zeros(3), data=(T, Y), covariance=True)
     assert result.converged
     assert np.isnan(result.std_err).tolist() == [False, True, True]
 

@@ -19,7 +19,8 @@ def bowl(x):
 @pytest.mark.parametrize("x0", [3, True, np.int64(3), np.float16(3), [0, 0], (np.arange(2))])
 def test_any_real_start_is_solved_in_floats(x0):
     result = jg.minimize(bowl, x0)
-    assert (result.x.dtype, result.x.shape) == (np.float32, np.shape(x0))
+    dtype = np.float32 if isinstance(x0, np.float16) else np.float64
+    assert (result.x.dtype, result.x.shape) == (dtype, np.shape(x0))
     np.testing.assert_allclose(result.x, 1.5, rtol=1e-5)
 
 

@@ -43,7 +43,7 @@ def test_both_factorisations_solve_least_squares(x64, columns):
 
 @pytest.mark.parametrize("size", [2, 140])
 def test_newton_leaves_a_saddle_for_a_minimum(size):
-    x0 = np.random.default_rng(0).uniform(0.01, 0.1, size)
+    x0 = np.random.default_rng(0).uniform(0.01, 0.1, size).astype(np.float32)
     x0[0] = 2
     result = jg.minimize(lambda x: ((x**2 - 1) ** 2).sum(), x0, method="newton")
     assert result.converged
@@ -59,10 +59,10 @@ def test_bounds_and_l1_match_exact_solvers(seed, columns):
     def fun(x):
         return jnp.square(A @ x - b).sum()
 
-    boxed = jg.minimize(fun, np.zeros(columns), lower=-0.1, upper=0.3)
+    boxed = jg.minimize(fun, jnp.zeros(columns), lower=-0.1, upper=0.3)
     exact = scipy.optimize.lsq_linear(A, b, (-0.1, 0.3), method="bvls").x
     np.testing.assert_allclose(boxed.x, exact, atol=1e-3)
-    sparse = jg.minimize(fun, np.ones(columns), l1=30.0)
+    sparse = jg.minimize(fun, jnp.ones(columns), l1=30.0)
     exact = LassoLars(30 / 200, fit_intercept=False).fit(A, b).coef_
     np.testing.assert_allclose(sparse.x, exact, atol=1e-3)
     np.testing.assert_array_equal(sparse.x == 0, exact == 0)
@@ -71,7 +71,7 @@ def test_bounds_and_l1_match_exact_solvers(seed, columns):
 def test_least_squares_keeps_a_weak_parameter_off_its_plateau():
     t = np.array([1.0, 2, 4, 6, 9, 12])
     result = jg.least_squares(
-        lambda p: p[0] * (1 - jnp.exp(-p[1] * t)) - 300 * (1 - 0.6**t), [1, 1]
+        lambda p: p[0] * (1 - jnp.exp(-p[1] * t)) - 300 * (1 - 0.6**t), jnp.ones(2)
     )
     np.testing.assert_allclose(result.x, [300, -np.log(0.6)], rtol=1e-4)
 
@@ -82,7 +82,9 @@ def test_least_squares_keeps_a_weak_parameter_off_its_plateau():
 def test_a_system_converges_only_where_every_equation_is_zero(method, steepness):
     def solve(square):
         return jg.find_root(
-            lambda x: (steepness * (x[0] - 0.3), x[1] ** 2 - square), [1.0, 2.5], method=method
+            lambda x: (steepness * (x[0] - 0.3), x[1] ** 2 - square),
+            jnp.array([1, 2.5]),
+            method=method,
         )
 
     np.testing.assert_allclose(np.abs(solve(2.0).x), [0.3, 2**0.5], rtol=1e-4)
@@ -91,7 +93,9 @@ def test_a_system_converges_only_where_every_equation_is_zero(method, steepness)
 
 
 def test_an_optax_optimiser_may_search_for_itself():
-    result = jg.minimize(lambda x: jnp.cosh(x - 2).sum(), [0, 1], method=optax.lbfgs(), tol=1e-4)
+    result = jg.minimize(
+        lambda x: jnp.cosh(x - 2).sum(), jnp.arange(2.0), method=optax.lbfgs(), tol=1e-4
+    )
     np.testing.assert_allclose(result.x, 2, atol=1e-3)
 
 
@@ -99,7 +103,7 @@ def test_multistart_ranks_distinct_optima_and_warns_of_none():
     def fun(x, tilt):
         return -((x**2 - 1) ** 2) + tilt * x
 
-    starts = np.linspace(-2, 2, 20)
+    starts = np.linspace(-2, 2, 20, dtype=np.float32)
     peaks = jg.multistart(jg.maximize, fun, starts, args=(0.2,))
     exact = np.sort(np.roots([-4, 0, 4, 0.2]))[[2, 0]]
     np.testing.assert_allclose([peak.x for peak in peaks], exact, rtol=1e-4)

@@ -52,7 +52,7 @@ def by_hand(optimiser, params, loss, steps):
     ],
 )
 def test_a_zero_update_or_a_warm_up_does_not_meet_step_tol(method):
-    result = jg.minimize(gap, [3.0, 3.0], method=method, step_tol=1e-6, max_steps=50_000)
+    result = jg.minimize(gap, np.float32([3, 3]), method=method, step_tol=1e-6, max_steps=50_000)
     assert result.converged
     np.testing.assert_allclose(result.x, CENTRE, atol=1e-3)
 
@@ -114,7 +114,7 @@ def test_an_unguarded_optimiser_still_ends_at_a_bad_value_whose_gradient_is_fini
 
 def test_sophia_gets_the_function_for_its_curvature():
     result = jg.minimize(
-        gap, [3.0, 3.0], method=optax.contrib.sophia(0.01, weight_decay=0), tol=1e-2
+        gap, np.float32([3, 3]), method=optax.contrib.sophia(0.01, weight_decay=0), tol=1e-2
     )
     np.testing.assert_allclose(result.x, CENTRE, atol=1e-2)
 
