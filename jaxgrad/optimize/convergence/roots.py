@@ -71,9 +71,12 @@ def _leads_to_zero(problem: Problem, x: Array, left: Array, blur: Array, scale: 
     """Whether the residuals that are `left` fall to zero along Newton's step, or level off."""
     weights = left / largest(left)
 
-    @jax.value_and_grad
-    def height(x: Array) -> Array:
-        return dot(weights, problem.objective.residuals(problem.region.clip(x))[0])
+    def level(x: Array) -> tuple[Array, None]:
+        return dot(weights, problem.objective.residuals(problem.region.clip(x))[0]), None
+
+    def height(x: Array) -> tuple[Array, Array]:
+        (value, _), grad = problem.objective.modes.value_and_grad(level, x)
+        return value, grad
 
     start, grad = height(x)
     down = -scale * problem.region.projected_gradient(x, grad)
