@@ -20,7 +20,7 @@ Function = Callable[[Array], Array]
 Bounds = tuple[Array, Array] | None
 
 # The first is best if L is the scale that it multiplies. In float32 the rest reach from 1/3,000 of
-# that to 3,000 times it, and in float64 from 1e-8 to 1e7.
+# that to 1,000 times it, and in float64 from 1e-8 to 1e7.
 _POWERS = (1 / 3, 1 / 2, 2 / 3, 1 / 6)
 _STENCIL = (1, -1, 1 / 4, -1 / 4)
 LEAST_CALLS = len(_STENCIL)
@@ -62,7 +62,9 @@ def along(function: Function, x: Array, vector: Array, bounds: Bounds) -> Array:
         # The steps as they were rounded.
         spans = (points[::2, leading] - points[1::2, leading]) / direction[leading]
         wide, narrow = (values[::2] - values[1::2]) / spans[:, None]
-        gap = largest(wide - narrow) / largest(wide)
+        # Two coarsely rounded differences may agree by chance.
+        rounding = eps * largest(values[0]) / jnp.abs(spans[0])
+        gap = (largest(wide - narrow) + rounding) / largest(wide)
         # Where nothing changed the step may be too short, but no other may do better.
         gap = jnp.where((wide == 0).all(), 1, gap)
         return wide, jnp.where(jnp.isfinite(wide - narrow).all(), gap, np.inf).astype(x.dtype)

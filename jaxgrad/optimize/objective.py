@@ -137,9 +137,9 @@ class Objective:
         jacobian = differences.jacobian(lambda x: self.residuals(x)[0], x, self.bounds)
         # The least change that makes Jᵀr exact, so that the differences cannot move the solution.
         residuals, backward, aux = jax.vjp(self.residuals, x, has_aux=True)
-        along = residuals / largest(residuals)
+        along = _scaled(residuals)
         change = jnp.outer(along / dot(along, along), backward(along)[0] - dot(along, jacobian))
-        return jacobian + jnp.where(largest(residuals) > 0, change, 0), residuals, aux
+        return jacobian + jnp.where(along.any(), change, 0), residuals, aux
 
     def residuals(self, x: Array) -> tuple[Array, Any]:
         """Return the vector whose squares add up to the value, and aux."""
@@ -156,11 +156,10 @@ class Objective:
         def weighted(x: Array) -> tuple[Array, Array]:
             residuals = self.residuals(x)[0]
             fixed = jax.lax.stop_gradient(residuals)
-            size = largest(fixed)
-            return dot(fixed / size, residuals), size
+            return dot(_scaled(fixed), residuals), largest(fixed)
 
         (_, size), slopes = self.modes.value_and_grad(weighted, x)
-        return size, slopes
+        return size, jnp.where((size > 0) & jnp.isfinite(size), slopes, jnp.nan)
 
     @property
     def count_residuals(self) -> int:
@@ -215,6 +214,12 @@ class Objective:
         output, aux = self.function(self.layout.unflatten(x), row, self.args)
         output = self.layout.flatten(output)
         return output if self.unit is None else self.unit * output, aux
+
+
+def _scaled(residuals: Array) -> Array:
+    """Return them over the largest, or zeros: a reverse rule may raise an error at NaN."""
+    scaled = residuals / largest(residuals)
+    return jnp.where(jnp.isfinite(scaled), scaled, 0)
 
 
 def _sum_rows(tree: Any, real: Array | None) -> Any:

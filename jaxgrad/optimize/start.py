@@ -65,7 +65,7 @@ def read_start(name: str, tree: Any) -> Start:
     if not any(np.size(leaf) for leaf in arrays if leaf is not None):
         held = f"{type(leaves[min(rest)]).__name__} and no numbers to fit" if rest else "no numbers"
         raise ValueError(f"{name} holds {held}. Pass a number, an array or a pytree of them.")
-    typed = {leaf.dtype for leaf in arrays if has_precision(leaf)}
+    typed = {leaf.dtype for leaf in jax.tree.leaves(arrays) if has_precision(leaf)}
     is_double = not any(isinstance(leaf, jax.Array) for leaf in arrays) and (
         not typed or np.dtype(np.float64) in typed
     )

@@ -17,7 +17,7 @@ import contextlib
 import dataclasses
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -108,6 +108,9 @@ class Captured:
     def __call__(self, *args: Any) -> Any:
         jaxpr, outputs, _, function = self.program.item
         if function:
+            _unvaried(
+                self.arrays
+            )  # It reads them from its closure, so a change here would be lost.
             return jax.tree.map(jnp.asarray, function(*args))
         numbers = {dtype: iter(vector) for dtype, vector in self.numbers.items()}
         names, values, equations = [], [], []
@@ -124,6 +127,19 @@ class Captured:
         return jax.tree.unflatten(outputs, map(jnp.asarray, results))
 
 
+@jax.custom_jvp
+def _unvaried(arrays: list[Array]) -> None:
+    pass
+
+
+@_unvaried.defjvp
+def _refuse_derivative(primals: Any, tangents: Any) -> NoReturn:
+    raise TypeError(
+        "A custom derivative in this function closes over a traced value, so no derivative can be "
+        "taken by what the function itself closes over. Pass that in args."
+    )
+
+
 def capture(
     function: Callable[..., Any], *args: Any, is_differentiated: bool = True
 ) -> tuple[Captured, Any]:
@@ -135,7 +151,7 @@ def capture(
     bare = closed.jaxpr.replace(
         constvars=[], invars=[*closed.jaxpr.constvars, *closed.jaxpr.invars]
     )
-    arrays = [np.array(each) if isinstance(each, np.ndarray) else each for each in closed.consts]
+    arrays: Any = [np.array(one) if isinstance(one, np.ndarray) else one for one in closed.consts]
     first = slice(len(arrays), len(arrays) + len(jax.tree.leaves(args[0])))
     trace = _Trace(bare, jax.tree.structure(shapes), first)
 
@@ -161,7 +177,8 @@ def capture(
 
 def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
     """Yield the equations of `jaxpr` and of all that it calls, each once."""
-    pending, seen = [jaxpr], set()
+    pending = [jaxpr]
+    seen: set[core.Jaxpr] = set()
     while pending:
         for equation in pending.pop().eqns:
             yield equation
@@ -234,7 +251,7 @@ def _trace_rule(equation: core.JaxprEqn) -> core.ClosedJaxpr:
 
     shapes = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in inputs]  # type: ignore
     try:
-        return jax.make_jaxpr(derivative)(*shapes)
+        return _without_leaks(jax.make_jaxpr(derivative)(*shapes))
     except Exception as error:
         raise _UntraceableRuleError from error
 
@@ -245,7 +262,13 @@ def _trace_whole(
     def of_first(captured: Captured, first: Any, *rest: Any) -> Any:
         return derivative(lambda first: _floats(captured(first, *rest)), first)
 
-    return jax.make_jaxpr(of_first)(captured, *args)
+    return _without_leaks(jax.make_jaxpr(of_first)(captured, *args))
+
+
+def _without_leaks(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
+    if any(isinstance(each, jax.core.Tracer) for each in closed.consts):
+        raise _UntraceableRuleError
+    return closed
 
 
 def _pull_back(function: Callable[[Any], Any], point: Any) -> list[Array]:
@@ -254,7 +277,10 @@ def _pull_back(function: Callable[[Any], Any], point: Any) -> list[Array]:
 
 
 def _push_forward(function: Callable[[Any], Any], point: Any) -> list[Array]:
-    return jax.jvp(function, (point,), (point,))[1]
+    # Without `vmap`, a function that has only a reverse rule would fail later, when it is compiled.
+    return jax.vmap(lambda rate: jax.jvp(function, (point,), (rate,))[1])(
+        jax.tree.map(lambda leaf: leaf[None], point)
+    )
 
 
 def _floats(tree: Any) -> list[Array]:

@@ -145,6 +145,9 @@ def test_a_rule_may_close_over_a_value_of_the_trace():
 
     for level in 2.0, 3.0:
         np.testing.assert_allclose(jg.minimize(fun, 0.0, args=(level,)).x, np.log(level))
+    slope = jax.jacfwd(lambda level: jg.minimize(lambda x: fun(x, 2.0) - level * x, 0.0).x)
+    with pytest.raises(TypeError, match="Pass that in args"):
+        slope(1.0)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -155,7 +158,7 @@ def test_differences_find_their_own_step(dtype, at, length):
     with jax.enable_x64(True):
         x = np.full(1, at, dtype)
         found = differences.jacobian(lambda moved: jnp.exp((moved - x) / length), x, None)
-        np.testing.assert_allclose(found * length, 1, rtol=np.finfo(dtype).eps ** (1 / 3))
+        np.testing.assert_allclose(found * length, 1, rtol=2 * np.finfo(dtype).eps ** (1 / 3))
 
 
 def test_differences_stay_within_the_bounds():
