@@ -139,12 +139,12 @@ def test_calls_of_ever_new_shapes_keep_no_more_programs(call):
 
 @pytest.mark.usefixtures("small_cache")
 def test_an_array_that_a_jitted_function_holds_leaves_with_its_programs():
-    def solve():
-        values = jnp.asarray(np.ones(7, np.float32))
+    def solve(value):
+        values = jnp.asarray(np.full(7, value, np.float32))
         short_descent(jax.jit(lambda x: jnp.square(x - values).mean()), 0.0)
         return weakref.ref(values)
 
-    first, _, _ = solve(), solve(), solve()
+    first, _, _ = solve(1), solve(2), solve(3)
     gc.collect()
     assert first() is None
 

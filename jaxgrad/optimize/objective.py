@@ -22,7 +22,15 @@ from jaxgrad.data.stores import row_bytes, store
 from jaxgrad.optimize import differences, precision
 from jaxgrad.optimize.derivatives import Modes
 from jaxgrad.optimize.linalg import dot, dots, largest, triangulate
-from jaxgrad.optimize.pytrees import Layout, as_arrays, is_key, unmasked, unshared, with_leaves
+from jaxgrad.optimize.pytrees import (
+    Layout,
+    as_arrays,
+    is_key,
+    key_bits,
+    unmasked,
+    unshared,
+    with_leaves,
+)
 from jaxgrad.optimize.start import Start
 from jaxgrad.optimize.stepper import Evaluation
 from jaxgrad.runtime import backend
@@ -254,8 +262,7 @@ def make_objective(
     leaves = dict(enumerate(jax.tree.leaves(data)))
     kinds = {index: jax.random.key_impl(leaf) for index, leaf in leaves.items() if is_key(leaf)}
     if data is not None:
-        bits = {index: jax.random.key_data(leaves[index]) for index in kinds}
-        data = store(with_leaves(data, bits), may_stream=may_stream)
+        data = store(jax.tree.map(key_bits, data), may_stream=may_stream)
     args = jax.tree.map(functools.partial(unmasked, "args"), args)
     row = None if data is None else data.row
     # Floats and arrays are traced. Anything else may be a size, a name or a switch, and stays.

@@ -21,7 +21,7 @@ from jaxgrad.optimize.methods.adam import decaying_adam
 from jaxgrad.optimize.methods.optax import optax_method
 from jaxgrad.optimize.objective import make_objective
 from jaxgrad.optimize.problem import Plan, Problem, Schedule
-from jaxgrad.optimize.pytrees import Layout, is_traced, layout_of, unmasked
+from jaxgrad.optimize.pytrees import Layout, is_traced, key_bits, layout_of, unmasked
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.start import Start
@@ -132,10 +132,11 @@ def prepare(
     is_given = max_steps is not None or epochs is not None
     schedule = Schedule(limit, is_given, is_planned, trace, bool(progress), resume)
     if data is not None and objective.data.is_joint:
+        used = jax.tree.map(key_bits, (objective.args, objective.function))
         refuse_differences(
             {
                 "x0": x0,
-                "args, or the values that fun uses": (objective.args, objective.function),
+                "args, or the values that fun uses": used,
                 "resume": resume and resume.x,
                 "their options": (str(plan), region, tolerances, rate, optax, seed, limit, trace),
             }

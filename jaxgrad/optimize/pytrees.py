@@ -98,6 +98,11 @@ def is_key(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
+def key_bits(leaf: Any) -> Any:
+    """Return the integers of a typed key, and any other leaf as it is."""
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf
+
+
 def unmasked(name: str, leaf: Any) -> Any:
     """Return `leaf` without its mask, which JAX would ignore. A masked entry is refused."""
     refuse_masked(name, leaf)

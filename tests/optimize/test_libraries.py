@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 import scipy.integrate
 import scipy.optimize
-from flax import nnx
 
 import jaxgrad as jg
 from jaxgrad.runtime.capture import capture
@@ -106,19 +105,15 @@ def test_an_equinox_model_is_fitted_and_comes_back_whole():
     assert capped.x.network.layers[0].bias == 0.25
 
 
-class Normalised(nnx.Module):
-    def __init__(self):
-        rngs = nnx.Rngs(0)
-        self.norm = nnx.BatchNorm(
-            2, use_running_average=True, use_bias=False, use_scale=False, epsilon=0, rngs=rngs
-        )
-        self.linear = nnx.Linear(2, 1, rngs=rngs)
-
-
 def test_a_flax_model_has_only_its_params_fitted():
-    result = jg.least_squares(lambda model: model.linear(model.norm(X))[:, 0] - Y, Normalised())
+    # Flax uses JAX's private names, so it may not import under the newest JAX.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    rngs, plain = nnx.Rngs(0), {"use_bias": False, "use_scale": False, "epsilon": 0}
+    norm = nnx.BatchNorm(2, use_running_average=True, rngs=rngs, **plain)
+    model = nnx.Sequential(norm, nnx.Linear(2, 1, rngs=rngs))
+    result = jg.least_squares(lambda model: model(X)[:, 0] - Y, model)
     result = pickle.loads(pickle.dumps(result))
-    np.testing.assert_allclose(result.x.linear.kernel[...], [[2], [-1]], rtol=1e-4)
-    np.testing.assert_array_equal(result.x.norm.var[...], 1)
+    np.testing.assert_allclose(result.x.layers[1].kernel[...], [[2], [-1]], rtol=1e-4)
+    np.testing.assert_array_equal(result.x.layers[0].var[...], 1)
     with pytest.raises(TypeError, match=r"x0\.rngs.* is a PRNG key"):
         jg.minimize(lambda model: 0.0, nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
