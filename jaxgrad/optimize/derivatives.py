@@ -14,6 +14,7 @@ from jax import Array
 
 from jaxgrad.optimize import differences
 from jaxgrad.optimize.differences import Bounds, Function
+from jaxgrad.runtime.capture import jaxpr_of
 
 # A gradient in forward mode carries this many tangents at once, which bounds its memory.
 _TANGENTS = 256
@@ -140,7 +141,7 @@ class Modes:
 
         if name not in self.answers:
             try:
-                jax.make_jaxpr(derivative)(self.x, self.given)
+                jaxpr_of(derivative, self.x, self.given)
             except Exception:  # Each rule and each library has its own way to refuse.
                 self.answers[name] = False
             else:

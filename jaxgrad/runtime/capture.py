@@ -175,6 +175,12 @@ def capture(
     return Captured(arrays, {}, _Key(object(), trace._replace(function=function))), shapes
 
 
+def jaxpr_of(function: Callable[..., Any], *args: Any) -> core.ClosedJaxpr:
+    """Trace `function` by the leaves of `args`. JAX would keep their structure, and all in it."""
+    leaves, structure = jax.tree.flatten(args)
+    return jax.make_jaxpr(lambda *leaves: function(*jax.tree.unflatten(structure, leaves)))(*leaves)
+
+
 def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
     """Yield the equations of `jaxpr` and of all that it calls, each once."""
     pending = [jaxpr]
@@ -262,7 +268,7 @@ def _trace_whole(
     def of_first(captured: Captured, first: Any, *rest: Any) -> Any:
         return derivative(lambda first: _floats(captured(first, *rest)), first)
 
-    return _without_leaks(jax.make_jaxpr(of_first)(captured, *args))
+    return _without_leaks(jaxpr_of(of_first, captured, *args))
 
 
 def _without_leaks(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
