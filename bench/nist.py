@@ -93,8 +93,10 @@ def _theirs(result: scipy.optimize.OptimizeResult) -> tuple[Any, bool]:
 
 
 _SOLVERS: dict[str, Callable[[Dataset, np.ndarray], tuple[Any, bool]]] = {
-    "jaxgrad least_squares": lambda data, x0: _ours(jg.least_squares(data.residuals, x0)),
-    "jaxgrad minimize": lambda data, x0: _ours(jg.minimize(data.squares, x0)),
+    "jaxgrad least_squares": lambda data, x0: _ours(
+        jg.least_squares(data.residuals, jnp.asarray(x0))
+    ),
+    "jaxgrad minimize": lambda data, x0: _ours(jg.minimize(data.squares, jnp.asarray(x0))),
     "SciPy least_squares, lm": lambda data, x0: _theirs(
         scipy.optimize.least_squares(
             jax.jit(data.residuals), x0, jax.jit(jax.jacfwd(data.residuals)), method="lm"
@@ -150,7 +152,8 @@ def main() -> None:
         print(f"| {name} | {solved} | {unclaimed} | {' | '.join(lists)} |", flush=True)
     if options.only in "jaxgrad least_squares":
         fits = (
-            jg.least_squares(each.residuals, each.starts[1], covariance=True) for each in datasets
+            jg.least_squares(each.residuals, jnp.asarray(each.starts[1]), covariance=True)
+            for each in datasets
         )
         short = [
             f"{data.name} ({right:.1f})"

@@ -12,6 +12,7 @@ from jaxgrad.optimize import implicit
 from jaxgrad.optimize.convergence.roots import backward_error
 from jaxgrad.optimize.convergence.stopping import RUNAWAY
 from jaxgrad.optimize.linalg import largest, tolerance
+from jaxgrad.optimize.methods.levenberg_marquardt import Linearisation
 from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.result import Result, Trace
 from jaxgrad.optimize.status import Status
@@ -46,18 +47,32 @@ def finish(problem: Problem, start: Array, run: Run) -> Result:
     )
     stationary = jnp.where(failed, jnp.nan, vouched)
     route = start, problem.tolerances, problem.rate, problem.optax
+    unit = _unit(run.point.evaluation.curvature)
     x, (value, grad, aux, _) = implicit.differentiable(
-        (objective, region), route, point, scale, stationary, jnp.bool_(problem.plan.seeks_root)
+        (objective, region),
+        route,
+        point,
+        scale,
+        stationary,
+        jnp.bool_(problem.plan.seeks_root),
+        unit,
     )
 
-    matrix = None
+    matrix, kept = None, {"solution_tolerance": _solution_tolerance(fixed, run, point.x, scale)}
     if problem.plan.covariance:
         free = region.free(x, region.projected_gradient(x, grad))
-        matrix = implicit.covariance(objective, x, free & ~failed)
+        matrix, kept["std_err"] = implicit.covariance(objective, x, free & ~failed)
     x, value, grad = as_seen(problem, x, value, grad)
-    solution_tolerance = _solution_tolerance(fixed, run, point.x, scale)
-    state = {problem.plan.method: {"solution_tolerance": solution_tolerance}}
+    state = {problem.plan.method: kept}
     return Result(x, value, grad, run.steps, run.evaluations, status, aux, matrix, None, state)
+
+
+def _unit(model: Linearisation | None) -> tuple[Array, Array] | None:
+    """Return a factor for the residuals that makes their slopes about 1, and their weights."""
+    if model is None:
+        return None
+    steepest = largest(model.lengths)
+    return jnp.where(steepest > 0, 1 / steepest, 1), model.weights
 
 
 def calls_function(problem: Problem) -> bool:
@@ -122,10 +137,10 @@ def _has_blown_up(problem: Problem, x0: Array, x: Array) -> Array:
 
 def as_seen(problem: Problem, x: Any, value: Any, grad: Any) -> Trace:
     """Give flat vectors the user's shapes, and values the user's sign."""
-    seen, unflatten = problem.objective.as_seen, problem.objective.layout.unflatten
+    sign, unflatten = problem.objective.sign, problem.objective.layout.unflatten
     if x is None:
-        return Trace(None, seen(value), None)
-    return Trace(unflatten(x), seen(value), unflatten(seen(grad)))
+        return Trace(None, sign * value, None)
+    return Trace(unflatten(x), sign * value, unflatten(sign * grad))
 
 
 def _record_all(point: Point) -> Trace:

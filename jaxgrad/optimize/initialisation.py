@@ -6,16 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgrad.optimize.linalg import tolerance
 from jaxgrad.optimize.methods import FIXED_RATE_METHODS
 from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.stepper import Run, start
 from jaxgrad.runtime.programs import jitted
-
-
-def nudge(x: Any) -> Any:
-    xp = x.__array_namespace__()
-    return (3 + xp.cos(xp.arange(x.shape[-1], dtype=x.dtype))) * tolerance(x) * (1 + abs(x))
 
 
 @jitted

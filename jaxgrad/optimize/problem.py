@@ -63,7 +63,7 @@ class Problem(NamedTuple):
                 state.trial, count, self.seed, self.plan.batch_size
             )
         if self.plan.method == "lm":
-            return self.method.evaluate(self.objective, state)
+            return self._levenberg_marquardt.evaluate(self.objective, state)
         return self.objective.evaluate(state.trial)
 
     def bare(self) -> "Problem":
@@ -85,6 +85,14 @@ class Problem(NamedTuple):
         return Stopping(self.tolerances, self.region, bool(self.plan.batch_size))
 
     @property
+    def _levenberg_marquardt(self) -> LevenbergMarquardt:
+        data, equations = self.objective.data, None
+        if self.plan.seeks_root:
+            rows = 1 if data is None else len(jax.tree.leaves(data.whole()[0])[0])
+            equations = rows * self.objective.outputs
+        return LevenbergMarquardt(self.region, equations)
+
+    @property
     def method(self) -> Method:
         match self.plan.method:
             case "lbfgs":
@@ -92,8 +100,7 @@ class Problem(NamedTuple):
             case "newton":
                 return Descent(Newton(self.objective), self.region)
             case "lm":
-                equations = self.objective.count_residuals if self.plan.seeks_root else None
-                return LevenbergMarquardt(self.region, equations)
+                return self._levenberg_marquardt
             case "gd":
                 return Descent(SteepestDescent(), self.region)
             case "fixed_gd":

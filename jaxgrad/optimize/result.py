@@ -88,8 +88,8 @@ class Result:
     aux: Any
     covariance: Array | None
     trace: Trace | None
-    # One entry, under the method's name: the "solution_tolerance" of each entry of `x`, and the run
-    # as `resume.py` saves it.
+    # One entry, under the method's name: the "solution_tolerance" and any "std_err" of each entry of
+    # `x`, and the run as `resume.py` saves it.
     state: dict[str, dict[str, Any]]
 
     @property
@@ -104,9 +104,10 @@ class Result:
             raise ValueError("std_err needs the covariance. Pass covariance=True to the solver.")
         batch = self.status.ndim
         one = jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct(leaf.shape[batch:], leaf.dtype), self.x
+            lambda leaf: jax.ShapeDtypeStruct(leaf.shape[batch:], leaf.dtype), self.grad
         )
-        return _root_of_diagonal(self.covariance, layout_of(one))
+        (state,) = self.state.values()
+        return _shaped(state["std_err"], layout_of(one))
 
     @property
     def message(self) -> str:
@@ -141,14 +142,22 @@ class Result:
             lines = [f"  {name:<12} {_show(getattr(self, name))}" for name in names]
         return "\n".join(["Result", *lines])
 
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        # A result stored by 0.1.0 has only the covariance.
+        if fields["covariance"] is not None:
+            ((method, state),) = fields["state"].items()
+            roots = fields["covariance"].diagonal(axis1=-2, axis2=-1) ** 0.5
+            fields["state"] = {method: {"std_err": roots} | state}
+        vars(self).update(fields)
+
     def __getstate__(self) -> dict[str, Any]:
         # NumPy arrays open under any JAX, with any devices, and in their own precision.
         return jax.device_get(vars(self))
 
 
 @host_or_device()
-def _root_of_diagonal(covariance: Any, layout: Layout) -> Any:
-    return layout.unflatten(covariance.diagonal(axis1=-2, axis2=-1) ** 0.5)
+def _shaped(flat: Any, layout: Layout) -> Any:
+    return layout.unflatten(flat)
 
 
 def _show(tree: Any) -> str:

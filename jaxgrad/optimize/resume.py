@@ -4,9 +4,11 @@ A saved run is plain containers of arrays, with a format number:
 
     format 2: {"format": 2, "run": {field: {field: ... [arrays]}}, "setting": {name: array}}
     format 1: {"run": [the arrays in order], "setting": (the arrays in order)}, from 0.1.0.
+
+Of format 1, the point, the counts and a fixed rate's state are kept. The rest starts afresh.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -25,8 +27,8 @@ from jaxgrad.runtime.programs import jitted
 
 _FORMAT = 2
 _SETTING = ("lower", "upper", "l1", "batch_size", "seed", "number of rows in data")
-# The fields of a method's state that format 1 lacks. They start as in a new run.
-_SINCE_FORMAT_1 = {"OptaxState": ("length", "longest", "skipped", "skipped_in_a_row", "to_average")}
+# How many arrays its stop rule had. The first two are the tolerances and the first value.
+_FORMAT_1_RULE = 17
 _START_ANEW = "To go on from where it ended, pass x0=resume.x and leave resume out."
 
 
@@ -43,8 +45,15 @@ def restore(
     `evaluate` gives the objective at a point, rounded as the run itself would round it.
     """
     try:
-        state = _migrated(result.state[problem.plan.method], fresh)
-        run = _filled(fresh, state["run"])
+        state = result.state[problem.plan.method]
+        is_old = "format" not in state
+        if is_old:
+            run = _from_format_1(problem, fresh, result, state["run"])
+            state = {"setting": dict(zip(_SETTING, state["setting"], strict=True))}
+        elif is_traced(state["format"]) or np.all(state["format"] == _FORMAT):
+            run = _filled(fresh, state["run"])
+        else:
+            raise ValueError
     except (LookupError, ValueError):
         raise ValueError(
             "resume comes from a run with another method, shape or precision, or from a later "
@@ -56,8 +65,9 @@ def restore(
         pair = state["setting"][name], new
         changes[f"with another {name}"] = (jnp if is_traced(pair) else np).not_equal(*pair).any()
     if not problem.plan.batch_size:
+        is_old &= problem.plan.method not in FIXED_RATE_METHODS
         run, changes["on another function, or other args or data"] = _updated(
-            problem, run, evaluate(run.point.x), fresh.rule.asked
+            problem, run, evaluate(run.point.x), fresh.rule.asked, np.bool_(is_old)
         )
     for cause, changed in changes.items():
         if is_traced(changed):
@@ -72,7 +82,9 @@ _select = jitted(select)
 
 
 @jitted
-def _updated(problem: Problem, run: Run, now: Evaluation, asked: Array) -> tuple[Run, Array]:
+def _updated(
+    problem: Problem, run: Run, now: Evaluation, asked: Array, is_old: Array
+) -> tuple[Run, Array]:
     """Return `run` for the objective and the tolerances as they are `now`, and if it is another.
 
     A change that barely shows in the value may be rounding on another machine, or may have moved
@@ -80,19 +92,23 @@ def _updated(problem: Problem, run: Run, now: Evaluation, asked: Array) -> tuple
     """
     problem, run, now = jax.lax.stop_gradient((problem, run, now))
     (x, old), stopping, state = run.point, run.rule, run.method
-    allowed = tolerance(x) * jnp.abs(old.value) + tolerance(x) ** 2 * jnp.abs(stopping.first_value)
-    is_same = jnp.array_equal(now.value, old.value, equal_nan=True) & jnp.array_equal(
-        now.grad, old.grad, equal_nan=True
-    )
+    first = stopping.first_value ** (2 if problem.plan.method == "lm" else 1)
+    allowed = tolerance(x) * jnp.abs(old.value) + tolerance(x) ** 2 * jnp.abs(first)
+    is_same = ~is_old & jnp.array_equal(now.value, old.value, equal_nan=True)
+    is_same &= jnp.array_equal(now.grad, old.grad, equal_nan=True)
     is_other = jnp.abs(now.value - old.value) > allowed
     is_other |= jnp.isfinite(now.value) != jnp.isfinite(old.value)
     is_other |= (run.status == Status.NOT_FINITE) & jnp.isfinite(now.value + now.grad).all()
     if problem.plan.method != "optax":  # Its state would count the step twice.
-        unvisited = Point(x, old._replace(value=jnp.full_like(old.value, jnp.inf)))
+        if problem.plan.method == "lm":
+            state = state._replace(is_fresh=jnp.bool_(True))
+        unvisited = Point(x, now._replace(value=jnp.full_like(old.value, jnp.inf)))
         state = problem.method.advance(state._replace(trial=x), unvisited, now)
-    if problem.plan.method not in FIXED_RATE_METHODS:
-        new = problem.rule.init(x)
-        stopping = stopping._replace(failures=new.failures, failed_at=new.failed_at)
+    new = problem.rule.init(x)
+    stopping = stopping._replace(failures=new.failures, failed_at=new.failed_at)
+    if problem.plan.method == "lm":
+        # Its evaluation has new weights, so a run that is the same keeps its own.
+        now = now._replace(curvature=select(is_same, old.curvature, now.curvature))
     run = select(is_same, run, run._replace(method=state, rule=stopping))
     run = run._replace(point=Point(x, now))  # Its `aux` may have changed alone.
     ended = (run.status == Status.CONVERGED) | (run.status == Status.STALLED)
@@ -132,28 +148,30 @@ def _filled(blank: Any, stored: Any) -> Any:
     """Return `blank` with the arrays that `_by_name` stored of one like it."""
     if _is_record(blank):
         return type(blank)(*(_filled(getattr(blank, name), stored[name]) for name in blank._fields))
+    return _from_leaves(blank, stored)
+
+
+def _from_leaves(blank: Any, stored: list[Any]) -> Any:
     leaves, structure = jax.tree.flatten(blank)
     if [(each.shape, each.dtype) for each in stored] != [(b.shape, b.dtype) for b in leaves]:
         raise ValueError
     return jax.tree.unflatten(structure, stored)
 
 
-def _migrated(state: dict[str, Any], fresh: Run) -> dict[str, Any]:
-    """Return `state` in today's format."""
-    if "format" in state:
-        if not is_traced(state["format"]) and np.any(state["format"] != _FORMAT):
-            raise ValueError
-        return state
-
-    def take(blank: Any, arrays: Iterator[Any]) -> Any:
-        if not _is_record(blank):
-            return [each for _, each in zip(jax.tree.leaves(blank), arrays, strict=False)]
-        later = _SINCE_FORMAT_1.get(type(blank).__name__, ())
-        fields = zip(blank._fields, blank, strict=True)
-        return {name: _by_name(at) if name in later else take(at, arrays) for name, at in fields}
-
-    arrays = iter(state["run"])
-    run = take(fresh, arrays)
-    if list(arrays):
-        raise ValueError
-    return {"run": run, "setting": dict(zip(_SETTING, state["setting"], strict=True))}
+def _from_format_1(problem: Problem, fresh: Run, result: Result, arrays: list[Any]) -> Run:
+    """Return the run whose `arrays` were: the point, the method, the rule, and three counters."""
+    count = len(jax.tree.leaves(fresh.point._replace(evaluation=fresh.point.evaluation[:3])))
+    blank = fresh.point._replace(evaluation=fresh.point.evaluation._replace(curvature=None))
+    x, evaluation = _from_leaves(blank, arrays[:count])
+    # Residuals were scaled, so the value is taken from the result itself.
+    value = problem.objective.sign * result.value
+    point = Point(x, evaluation._replace(value=value, curvature=fresh.point.evaluation.curvature))
+    method, end = fresh.method, len(arrays) - 3
+    rule = fresh.rule._replace(best=fresh.rule.best and point)
+    if problem.plan.method in FIXED_RATE_METHODS:
+        kept, end = (method.trial, method.memory), end - count - 1  # Less the best point.
+        trial, memory = _from_leaves(kept, arrays[count:][: len(jax.tree.leaves(kept))])
+        method = method._replace(trial=trial, memory=memory)
+    asked, first = arrays[end - _FORMAT_1_RULE :][:2]
+    first = first ** (0.5 if problem.plan.method == "lm" else 1)
+    return Run(point, method, rule._replace(asked=asked, first_value=first), *arrays[-3:])

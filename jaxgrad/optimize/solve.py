@@ -127,7 +127,7 @@ def _trace_length(schedule: Schedule) -> int:
 
 
 def _report(show: Callable[..., None], problem: Problem, run: Run) -> None:
-    show(int(run.steps), value=float(problem.objective.as_seen(run.point.evaluation.value)))
+    show(int(run.steps), value=float(problem.objective.sign * run.point.evaluation.value))
 
 
 def run_eagerly(

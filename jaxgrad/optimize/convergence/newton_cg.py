@@ -130,5 +130,6 @@ def _change(
 ) -> Array:
     region, x = candidate.region, candidate.x
     slope = region.projected_gradient(x, grad)
+    move = jnp.where(jnp.isfinite(move), move, 0)
     change = gradient(region.confine(x + move, x, slope)) - grad
     return jnp.where(region.free(x, slope) & jnp.isfinite(change), change, 0)

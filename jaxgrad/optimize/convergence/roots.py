@@ -40,16 +40,17 @@ def backward_error(objective: Objective, region: Region, x: Array, scale: Array)
     terms = jnp.abs(slopes).sum(axis=1)
     errors = jnp.where(residuals == 0, 0, residuals / terms)
     left = jnp.where(jnp.abs(errors) > ROOT_ULPS * jnp.finfo(x.dtype).eps, errors, 0)
+    weights = left / largest(left) / terms
+    weights = jnp.where(jnp.isfinite(weights), weights, 0)
 
     def height(x: Array) -> Array:
-        weights = jnp.where(left == 0, 0, left / largest(left) / terms)
         return dot(weights, objective.residuals(region.clip(x))[0])
 
-    start, grad = jax.value_and_grad(height)(x)
+    (start, _), grad = objective.modes.value_and_grad(lambda x: (height(x), None), x)
     down = -scale * region.projected_gradient(x, grad)
     length = start / dot(down, down / largest(down))
     step = scale * down / largest(down) * length
     step = jnp.where(jnp.isfinite(step), step, 0)
     heights = jax.lax.map(lambda each: height(x + each * step), np.array(_MULTIPLES, x.dtype))
-    error = jnp.where((heights <= start / 2).any(), jnp.maximum(largest(errors), length), jnp.inf)
+    error = jnp.where((heights < start / 2).any(), jnp.maximum(largest(errors), length), jnp.inf)
     return jnp.where(largest(left) == 0, largest(errors), error)

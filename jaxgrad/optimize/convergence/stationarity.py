@@ -96,14 +96,22 @@ class Test(NamedTuple):
 def begin(probes: Array, scale: Array, rounding: Array, on_plateau: Array) -> Test:
     """Return a test whose first `probes` are the coordinates, if there are as many."""
     stage = _COORDINATES if len(probes) == len(scale) else _TURNED
-    found = ~on_plateau, on_plateau, rounding, scale, 0 * scale, tolerance(scale) * scale, np.int32(0)
+    found = (
+        ~on_plateau,
+        on_plateau,
+        rounding,
+        scale,
+        0 * scale,
+        tolerance(scale) * scale,
+        np.int32(0),
+    )
     return Test(probes, stage, *found, 0 * scale, np.False_, probes, np.int32(0), OPEN)
 
 
 def places(candidate: Candidate, grad: Array, test: Test) -> Array:
     """Return where to evaluate: at x, at x + S, and at x - S."""
     region, x, xp = candidate.region, candidate.x, candidate.x.__array_namespace__()
-    probes = xp.where(region.movable(x, grad), test.probes, 0)
+    probes = xp.where(region.movable(x, grad) & xp.isfinite(test.probes), test.probes, 0)
     offsets = xp.concatenate([xp.zeros_like(x)[None], probes, -probes])
     return region.confine(x + offsets, x, region.projected_gradient(x, grad))
 
@@ -281,10 +289,12 @@ def advance(
     outcome = xp.where(holds | is_fitted | is_flat, outcome, xp.where(has_failed, FAILED, OPEN))
 
     # The next probes aim at a rise that grows with each pass, and brackets Newton's step.
-    growth = eps ** (-test.passes.astype(x.dtype) / xp.where(candidate.is_stuck, 5, _PASSES).astype(x.dtype))
+    growth = eps ** (
+        -test.passes.astype(x.dtype) / xp.where(candidate.is_stuck, 5, _PASSES).astype(x.dtype)
+    )
     aim = xp.maximum(least * 2 ** test.passes.astype(x.dtype), eps * size * growth)
     aim = xp.maximum(aim, _PROBE_ULPS * xp.minimum(decrement, LOOSE * size))
-    visible = xp.maximum(aim, _PROBE_ULPS * blur)  # Downhill, at a fall that the value can show.
+    visible = xp.maximum(aim, _PROBE_ULPS * blur + tight * value)  # Downhill, at a fall that the value can show.
     shown = xp.maximum(model.own, 2 * (abs(model.rises).max(axis=0) - abs(model.slopes) - blur))
     factors = xp.sqrt(xp.where(model.outward.max(axis=0) > 0, aim, visible) / shown)
     is_sized = (factors < 1 / tight) & (model.own > _PROBE_ULPS * model.noise)

@@ -130,7 +130,8 @@ class LevenbergMarquardt(NamedTuple):
     def restart(self, state: DampedState, here: Point, restart: Restart) -> DampedState:
         """Start again with next to no damping, which may have been all that held the run."""
         fresh = self.init(self.region.clip(here.x + restart.sure))
-        return fresh._replace(damping=0 * state.damping, weights=state.weights)
+        damping = jnp.where(restart.sure.any(), fresh.damping, 0)
+        return fresh._replace(damping=damping, weights=state.weights)
 
     def bears(self, x: Array, evaluation: Evaluation, state: DampedState) -> Array:
         """Whether the run can go on from `evaluation`, whose squares may have overflowed."""
