@@ -19,6 +19,7 @@ from bench import tables
 from bench.baselines import logistic as baseline
 from bench.logistic_peers import EQUAL, fastest_peers, shortlist
 from bench.timing import Case, Contender
+from jaxgrad.data.sources import Source
 from jaxgrad.logistic.objective import PenalisedLoss, evaluate
 from jaxgrad.logistic.problem import prepare
 
@@ -33,7 +34,7 @@ EXCESS = "relative excess over the optimum"
 def one_pass(X: Any, y: Any, coef: np.ndarray) -> Callable[[], Any]:
     """Return a call that makes the fit's own pass over `X`, and gives the gradient by `coef`."""
     with jax.enable_x64(True):
-        problem = prepare(X, y.astype(np.int8), None, 2, intercept=True)
+        problem = prepare(Source.of(X).with_targets(y.astype(np.int8), None), 2, intercept=True)
         x = problem.centred(coef[None], np.zeros(1))
         objective = PenalisedLoss(problem.design, np.zeros_like(x))
 

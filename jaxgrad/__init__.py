@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxgrad import logistic, metrics
-from jaxgrad.data.processes import one_process
+from jaxgrad.data.distributed import one_process
 from jaxgrad.modes import Shift, mode_shift
 from jaxgrad.optimize.api import find_root, least_squares, maximize, minimize
 from jaxgrad.optimize.multistart import multistart

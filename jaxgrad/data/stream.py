@@ -1,20 +1,23 @@
-"""Read a user's batches pass after pass, or copy them to where any row is quick to reach."""
+"""Read a user's batches pass after pass, and spill a long stream of them to disk."""
 
 import contextlib
 import itertools
-import math
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from typing import IO, Any
+from typing import IO, TypeVar
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxgrad.data.frames import is_frame, native
-from jaxgrad.data.meshes import on_host
-from jaxgrad.data.pieces import Pieces
+from jaxgrad.data.blocks import Matrix, Tree
+from jaxgrad.data.distributed import on_host
+from jaxgrad.data.frames import Frame, is_frame, native
+from jaxgrad.data.sources import Source
 from jaxgrad.data.validation import as_matrix
-from jaxgrad.runtime import backend
+
+Found = TypeVar("Found")
+Take = Callable[[Frame, ArrayLike, ArrayLike | None], Found]
 
 _FRESH = (
     "The fit reads the batches several times. Pass a function that returns a new iterator over "
@@ -23,10 +26,10 @@ _FRESH = (
 _END = object()
 
 
-class Stream:
+class BatchReader:
     """The batches of `make_batches`: each is `(X, y)` or `(X, y, sample_weight)`."""
 
-    def __init__(self, make_batches: Any) -> None:
+    def __init__(self, make_batches: object) -> None:
         if isinstance(make_batches, Iterator):
             raise TypeError(f"make_batches is an iterator, which can be read only once. {_FRESH}")
         if not callable(make_batches) and not isinstance(make_batches, Iterable):
@@ -35,14 +38,14 @@ class Stream:
         # The user's code runs under the user's setting.
         self._x64 = bool(jax.enable_x64.value)
 
-    def read(self, take: Callable[[Any, Any, Any], Any]) -> Iterator[Any]:
+    def read(self, take: Take[Found]) -> Iterator[Found]:
         """Yield `take(X, y, sample_weight)` for each batch that has rows: a frame, or a matrix."""
         with jax.enable_x64(self._x64):
             batches = iter(self._open())
         for number in itertools.count():
             with _blaming(number):
                 with jax.enable_x64(self._x64):
-                    batch: Any = next(batches, _END)
+                    batch: object = next(batches, _END)
                 if batch is _END:
                     return
                 if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
@@ -53,11 +56,13 @@ class Stream:
                 taken = take(X if is_frame(X) else as_matrix(X), y, weights)
             yield taken
 
-    def again(self, marks: list[Any], mark: Callable[[Any], Any], code: Any) -> Iterator[Any]:
+    def again(
+        self, marks: list[Tree], mark: Callable[[Frame], Tree], code: Callable[[Frame], Found]
+    ) -> Iterator[Found]:
         """Yield `code(X)` for each batch, if `mark(X)` is what the first pass found."""
         expected = iter(marks)
 
-        def take(X: Any, *_: Any) -> Any:
+        def take(X: Frame, *_: object) -> Found:
             if mark(X) != next(expected, _END):
                 raise ValueError(f"It differs from the first pass. {_FRESH}")
             return code(X)
@@ -82,64 +87,31 @@ def _blaming(number: int) -> Iterator[None]:
         raise RuntimeError(f"{where}: {error!r}") from error
 
 
-def collected(table: Pieces) -> Any:
-    """Return one process's pieces as one matrix: in memory, or if large spilled to disk."""
-    count, width = table.shape
-    if table.nnz is None:
-        with _explained(table.nbytes), _Buffer(table.shape, table.dtype) as entries:
-            for _, piece in table.each():
-                entries.append(piece)
-            return entries.filled()
-    from scipy.sparse import csr_array
-
-    index = np.dtype(np.int32 if max(table.nnz, width) < 2**31 else np.int64)
-    ends = np.zeros(count + 1, index)
-    with (
-        _explained(table.nbytes + table.nnz * index.itemsize),
-        _Buffer((table.nnz,), table.dtype) as data,
-        _Buffer((table.nnz,), index) as columns,
-    ):
-        for start, piece in table.each():
-            data.append(piece.data)
-            columns.append(piece.indices)
-            ends[start : start + len(piece.indptr)] = ends[start] + piece.indptr
-        return csr_array((data.filled(), columns.filled(), ends), table.shape)
-
-
-class _Buffer:
-    """An array of at most this shape, filled from the top.
+def spilled(source: Source) -> Matrix:
+    """Return the rows of a stream as one matrix in temporary files, where any is quick to reach.
 
     A file is mapped only once it is written. On a full disk a write raises, where a store to a map
-    would kill the process with SIGBUS.
+    would kill the process with SIGBUS. It has no name, and is gone when the map is.
     """
+    index = np.dtype(np.int32 if max(source.nnz or 0, source.width) < 2**31 else np.int64)
+    nbytes, shape = source.nbytes + (source.nnz or 0) * index.itemsize, (source.count, source.width)
+    with _explained(nbytes), tempfile.TemporaryFile() as data, tempfile.TemporaryFile() as columns:
+        if not source.is_sparse:
+            data.writelines(np.ascontiguousarray(each, source.dtype).data for each in source.read())
+            return _mapped(data, source.dtype).reshape(shape)
+        from scipy.sparse import csr_array
 
-    def __init__(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        self.shape, self.dtype, self.length = shape, dtype, 0
+        ends = np.zeros(source.count + 1, index)
+        for start, piece in source.numbered():
+            data.write(np.ascontiguousarray(piece.data, source.dtype).data)
+            columns.write(np.ascontiguousarray(piece.indices, index).data)
+            ends[start : start + len(piece.indptr)] = ends[start] + piece.indptr
+        return csr_array((_mapped(data, source.dtype), _mapped(columns, index), ends), shape)
 
-    def __enter__(self) -> "_Buffer":
-        is_small = math.prod(self.shape) * self.dtype.itemsize <= backend.KEPT_BYTES
-        # The file has no name, and is gone when the map is.
-        self.store: np.ndarray | IO[bytes] = (
-            np.empty(self.shape, self.dtype) if is_small else tempfile.TemporaryFile()
-        )
-        return self
 
-    def __exit__(self, *_: object) -> None:
-        if not isinstance(self.store, np.ndarray):
-            self.store.close()
-
-    def append(self, rows: np.ndarray) -> None:
-        if isinstance(self.store, np.ndarray):
-            self.store[self.length : self.length + len(rows)] = rows
-        else:
-            self.store.write(np.ascontiguousarray(rows, self.dtype).data)
-        self.length += len(rows)
-
-    def filled(self) -> np.ndarray:
-        if isinstance(self.store, np.ndarray):
-            return self.store[: self.length]
-        self.store.flush()
-        return np.memmap(self.store, self.dtype, "r+", shape=(self.length, *self.shape[1:]))
+def _mapped(file: IO[bytes], dtype: np.dtype) -> np.ndarray:
+    file.flush()
+    return np.memmap(file, dtype, "r+") if file.tell() else np.zeros(0, dtype)
 
 
 @contextlib.contextmanager

@@ -201,8 +201,8 @@ def _parse(name: str, entries: np.ndarray, columns: list[Any] | None) -> np.ndar
 
 
 def is_sparse(table: object) -> bool:
-    """Whether `table` is a SciPy sparse matrix or array, or is made of them. Imports nothing."""
-    return hasattr(table, "tocsr") or getattr(table, "holds_sparse", False)
+    """Whether `table` is a SciPy sparse matrix or array. Imports nothing."""
+    return hasattr(table, "tocsr")
 
 
 def as_matrix(X: Any) -> Any:

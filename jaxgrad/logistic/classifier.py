@@ -10,9 +10,11 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.validation import check_is_fitted
 
-from jaxgrad.data import processes
+from jaxgrad.data import distributed
+from jaxgrad.data.blocks import Matrix, Vector
 from jaxgrad.data.encoding import Encoding
 from jaxgrad.data.one_hot import spread_columns
+from jaxgrad.data.sources import Source
 from jaxgrad.data.validation import check_count, check_number, on_host_if_cpu, refuse_masked, tidied
 from jaxgrad.logistic import inputs, labels, prediction
 from jaxgrad.logistic.problem import LogisticProblem, check_memory, prepare
@@ -123,7 +125,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         tags.input_tags.sparse = True
         return tags
 
-    def _predict(self, X: Any, from_margins: Callable[[Any], Any]) -> Any:
+    def _predict(self, X: Any, from_margins: Callable[[Vector], Vector]) -> Any:
         matrix = self._known_matrix(X)
         with prediction.arithmetic(matrix):
             margins = prediction.margins(matrix, self.coef_, self.intercept_, self._sizes)
@@ -132,7 +134,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
                 inputs.refuse_not_finite(matrix, self._coding)
         return answer
 
-    def _known_matrix(self, X: Any) -> Any:
+    def _known_matrix(self, X: Any) -> Matrix:
         if not self.__sklearn_is_fitted__():
             check_is_fitted(self)
         return inputs.known_matrix(X, self._coding, self.coef_.shape[1], type(self).__name__)
@@ -150,7 +152,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     def _read(
         self,
-        matrix: Any,
+        matrix: Matrix | Source,
         encoding: Encoding | None,
         y: Any,
         sample_weight: Any,
@@ -169,25 +171,20 @@ class Classifier(ClassifierMixin, BaseEstimator):
         if getattr(self, "warm_start", False):
             setting["the fit that warm_start goes on from"] = getattr(self, "coef_", None)
         matrix = tidied(on_host_if_cpu(matrix))
-        matrix, y, sample_weight = inputs.join_shares(matrix, y, sample_weight, setting)
-        classes, numbers, declared = labels.number_labels(y, matrix.shape[0], known, like)
-        weights = labels.weigh(classes, numbers, sample_weight, self.class_weight)
+        source, y, sample_weight = inputs.make_source(matrix, y, sample_weight, setting)
+        shares = source.shares
+        classes, numbers, declared = labels.number_labels(y, source.count, known, like)
+        weights = labels.weigh(classes, numbers, sample_weight, self.class_weight, shares)
         classes, numbers = labels.present_classes(
-            classes, numbers, weights if known is None else None
+            classes, numbers, weights if known is None else None, shares
         )
         if not declared:
-            labels.warn_of_strays(classes, numbers, weights)
-        if not isinstance(matrix, jax.Array):
+            labels.warn_of_strays(classes, numbers, weights, shares)
+        if not isinstance(source.whole, jax.Array):
             numbers = np.asarray(numbers)
-        processes.agreed(lambda: check_memory(matrix.shape[1], len(classes), solver, kept_fits))
-        problem = prepare(
-            matrix,
-            numbers,
-            weights,
-            len(classes),
-            intercept=self.fit_intercept,
-            centre=solver != "gd",
-        )
+        distributed.agreed(lambda: check_memory(source.width, len(classes), solver, kept_fits))
+        source = source.with_targets(numbers, weights)
+        problem = prepare(source, len(classes), intercept=self.fit_intercept, centre=solver != "gd")
         return Training(problem, classes, encoding)
 
     def _store(
@@ -196,7 +193,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         """Replace the fit in one step, once nothing more can go wrong."""
         (problem, classes, encoding), status = training, outcome.status
         if status is Status.NOT_FINITE:
-            inputs.refuse_not_finite(problem.X, encoding)
+            inputs.refuse_not_finite(problem.source, encoding)
         if status is Status.DIVERGED and not outcome.separated:
             raise ValueError("learning_rate is so large that the fit overflowed. Lower it.")
         if status is not Status.CONVERGED and not quiet:

@@ -1,17 +1,22 @@
 """`LogisticRegressionCV`: chooses the penalty by cross-validation."""
 
+import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 import jax
 import numpy as np
 from jax import Array
-from sklearn.model_selection import PredefinedSplit, check_cv
+from numpy.typing import ArrayLike
+from sklearn.model_selection import PredefinedSplit, StratifiedKFold, TimeSeriesSplit, check_cv
+from sklearn.utils import check_random_state
 from sklearn.utils.metadata_routing import get_routing_for_object
 
-from jaxgrad.data.agreement import refuse_differences
+from jaxgrad.data import distributed
 from jaxgrad.data.arrow import plain_series
-from jaxgrad.data.meshes import in_float64
+from jaxgrad.data.blocks import Matrix
+from jaxgrad.data.distributed import Shares, in_float64, refuse_differences
 from jaxgrad.data.validation import check_count, check_number, refuse_masked
 from jaxgrad.logistic import inputs
 from jaxgrad.logistic.classifier import Classifier
@@ -21,6 +26,13 @@ from jaxgrad.logistic.solvers.auto import MAX_STEPS, AutoSolver
 from jaxgrad.logistic.solvers.outcome import Outcome
 from jaxgrad.optimize.status import Status
 from jaxgrad.reporting import progress_bar, warn_unconverged
+
+# How many times each of this process's rows is trained on, and tested on.
+Fold = tuple[np.ndarray, ...]
+
+# Processes compare so many of their first groups, and of their last. Rows that were dealt out or
+# cut without regard to the groups show there, and comparing all would grow with the rows.
+_COMPARED_GROUPS = 256
 
 
 class LogisticRegressionCV(Classifier):
@@ -72,16 +84,12 @@ class LogisticRegressionCV(Classifier):
             # A fold's path is held, and again to be scored, beside that of the fold before.
             training = self._read(matrix, encoding, y, sample_weight, kept_fits=3 * len(alphas))
             problem, scores, missed = training.problem, [], 0
-            labels = np.asarray(problem.labels)
-            splitter = check_cv(self.cv, labels, classifier=True)
-            folds = splitter.get_n_splits(labels, labels, groups)
-            with progress_bar(self.progress, folds, "fold") as report:
-                for train, test in _folds(splitter, labels, groups, empty):
-                    if getattr(problem.X, "is_joint", False):
-                        refuse_differences({"the folds of cv": (folds, train, test)})
+            count, folds = _folds(self.cv, problem, groups, matrix, empty)
+            with progress_bar(self.progress, count, "fold") as report:
+                for train, test in folds:
                     path = _fit_path(problem, train, alphas, l1_ratio, tol, max_steps)
                     if path[-1].status is Status.NOT_FINITE:
-                        inputs.refuse_not_finite(problem.X, training.encoding)
+                        inputs.refuse_not_finite(problem.source, training.encoding)
                     scores.append(_score_path(problem, test, path))
                     missed += sum(outcome.status is not Status.CONVERGED for outcome in path)
                     report(len(scores))
@@ -116,20 +124,89 @@ class LogisticRegressionCV(Classifier):
 
 
 def _folds(
-    splitter: Any, labels: np.ndarray, groups: Any, empty: np.ndarray
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield the training and the test rows of each fold, numbered without the `empty` rows."""
-    # Folds that the user has listed count the empty rows. scikit-learn keeps such pairs in `cv`.
+    cv: object, problem: LogisticProblem, groups: Any, X: Matrix, empty: np.ndarray
+) -> tuple[int, Iterator[Fold]]:
+    """Return how many folds there are, and this process's part of each."""
+    shares, labels = problem.source.shares, np.asarray(problem.source.targets[0])
+    splitter = distributed.agreed(lambda: check_cv(cv, labels, classifier=True))
+    # Folds that the user has listed number all the rows. scikit-learn keeps such pairs in `cv`.
     is_listed = isinstance(splitter, PredefinedSplit) or isinstance(
         getattr(splitter, "cv", 0), list
     )
-    for train, test in splitter.split(labels, labels, groups):
-        refuse_masked("cv", train)
-        refuse_masked("cv", test)
-        if is_listed and len(empty):
-            places = np.insert(np.arange(len(labels)), empty - np.arange(len(empty)), -1)
-            train, test = (rows[rows >= 0] for rows in (places[train], places[test]))
-        yield train, test
+    given = shares.among(shares.own + len(empty))
+    has_all_groups = all(shares.gather(np.shape(groups)[:1] == (given.total,)))
+    # So does a splitter that needs to see every process's rows at once, and none of their labels.
+    of_all = is_listed or (
+        shares.is_joint and (has_all_groups or isinstance(splitter, TimeSeriesSplit))
+    )
+    seen = np.zeros(given.total, np.int8) if of_all else labels
+    count = distributed.agreed(lambda: splitter.get_n_splits(seen, seen, groups))
+    if shares.is_joint:
+        refuse_differences({"the folds of cv": (type(splitter).__name__, count, groups is None)})
+        if type(splitter) is StratifiedKFold:
+            return count, _stratified_folds(splitter, labels, problem.classes, shares)
+        if groups is not None and not of_all:
+            _refuse_shared_groups(groups, shares)
+
+    def times(rows: np.ndarray) -> np.ndarray:
+        refuse_masked("cv", rows)
+        counts = np.bincount(np.arange(len(seen))[rows], minlength=len(seen))
+        if not of_all:
+            return counts
+        if distributed.is_global(X):
+            return inputs.own_entries(counts, X)
+        return np.delete(counts[given.before :][: given.own], empty)
+
+    def folds() -> Iterator[Fold]:
+        pairs = ((pair, tuple(map(times, pair))) for pair in splitter.split(seen, seen, groups))
+        while True:
+            pair, fold = distributed.agreed(lambda: next(pairs, (None, None)))
+            if shares.is_joint:
+                refuse_differences({"the folds of cv": pair if of_all else pair is None})
+            if fold is None:
+                return
+            yield fold
+
+    return count, folds()
+
+
+def _stratified_folds(
+    splitter: StratifiedKFold, labels: np.ndarray, classes: int, shares: Shares
+) -> Iterator[Fold]:
+    """Fold the rows of several processes from each one's counts of the classes.
+
+    Unshuffled, these are scikit-learn's folds of all the rows: with the classes in order of first
+    appearance, rows are dealt out in turn, and each class's hands are then sorted.
+    """
+    present, firsts = np.unique(labels, return_index=True)
+    own = present[np.argsort(firsts)].tolist(), np.bincount(labels, minlength=classes)
+    orders, counts = zip(*shares.gather(own), strict=True)
+    size, random = splitter.n_splits, check_random_state(splitter.random_state)
+    folds, dealt = np.empty(len(labels), int), 0
+    for label in dict.fromkeys(itertools.chain(*orders)):
+        members = np.flatnonzero(labels == label)
+        among = Shares(tuple(each[label] for each in counts), shares.rank)
+        places = among.before + np.arange(among.own)
+        if splitter.shuffle:
+            folds[random.permutation(members)] = (dealt + places) % size
+        else:
+            hands = [len(range((fold - dealt) % size, among.total, size)) for fold in range(size)]
+            folds[members] = np.searchsorted(np.cumsum(hands), places, "right")
+        dealt += among.total
+    return ((folds != fold, folds == fold) for fold in range(size))
+
+
+def _refuse_shared_groups(groups: ArrayLike, shares: Shares) -> None:
+    """Refuse a group that lies on two processes, as far as their first and last groups show."""
+    distinct = distributed.agreed(lambda: np.unique(groups))
+    ends = {*distinct[:_COMPARED_GROUPS].tolist(), *distinct[-_COMPARED_GROUPS:].tolist()}
+    group, holders = Counter(itertools.chain(*shares.gather(list(ends)))).most_common(1)[0]
+    if holders > 1:
+        raise ValueError(
+            f"groups has {group!r} on {holders} processes, which each fold their own rows, so it "
+            "could be trained and tested on at once. Keep each group on one process, or give "
+            "every process the groups of all the rows."
+        )
 
 
 def _fit_path(
@@ -160,10 +237,10 @@ def _score_path(problem: LogisticProblem, rows: np.ndarray, path: list[Outcome])
 
 
 def _restricted(problem: LogisticProblem, rows: np.ndarray, role: str) -> LogisticProblem:
-    """Return the problem with weight on `rows` alone, so that a fold copies no row."""
-    counts = np.bincount(np.arange(problem.count)[rows], minlength=problem.count)
-    weights = counts * (1.0 if problem.weights is None else problem.weights)
-    totals = np.bincount(np.asarray(problem.labels), weights, problem.classes)
+    """Return the problem with each row counted `rows` times, so that a fold copies none."""
+    labels, weights = problem.source.targets
+    weights = rows * (1.0 if weights is None else np.asarray(weights))
+    totals = problem.source.shares.sum(np.bincount(np.asarray(labels), weights, problem.classes))
     if not (totals.all() if role == "training" else totals.any()):
         lack = f"class number {totals.argmin()}, in sorted order" if totals.any() else "any class"
         raise ValueError(

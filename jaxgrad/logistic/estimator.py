@@ -7,9 +7,11 @@ import numpy as np
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
-from jaxgrad.data import processes
+from jaxgrad.data import distributed
+from jaxgrad.data.blocks import Matrix
+from jaxgrad.data.distributed import in_float64
 from jaxgrad.data.encoding import Encoding
-from jaxgrad.data.meshes import in_float64
+from jaxgrad.data.sources import Source
 from jaxgrad.data.validation import (
     check_choice,
     check_count,
@@ -115,11 +117,11 @@ class LogisticRegression(Classifier):
         the same order. Each is `(X, y)` or `(X, y, sample_weight)`, with any `X` that `fit` takes.
         """
         options = self._check_options(self.solver)
-        matrix, encoding, y, weights, empty = inputs.read_batches(
+        source, encoding, y, weights, empty = inputs.read_batches(
             make_batches, baseline=options.baseline, at_random=options.solver == "sgd"
         )
         with in_float64(), counting_dropped(empty):
-            return self._fit(options, matrix, encoding, y, weights)
+            return self._fit(options, source, encoding, y, weights)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Make one epoch of "sgd" over these rows, going on from the model so far.
@@ -189,7 +191,7 @@ class LogisticRegression(Classifier):
             )
         filled = inputs.without_rows(inputs.empty_rows(X, y), X, y, sample_weight)
         with in_float64(), filled as (X, y, sample_weight):
-            matrix = X if is_stream and X.shape[1] == self.coef_.shape[1] else self._known_matrix(X)
+            matrix = distributed.agreed(lambda: self._known_matrix(X))
             problem, classes, _ = self._read(
                 matrix, self._coding, y, sample_weight, like=self.classes_
             )
@@ -203,7 +205,7 @@ class LogisticRegression(Classifier):
             try:
                 table, notes = summarise(problem, x, list(self.coef_names_), self.classes_)
             except FloatingPointError:
-                inputs.refuse_not_finite(matrix, self._coding)
+                inputs.refuse_not_finite(problem.source, self._coding)
         for note in notes:
             warn(note)
         return table
@@ -211,7 +213,7 @@ class LogisticRegression(Classifier):
     def _fit(
         self,
         options: FitOptions,
-        matrix: np.ndarray | None,
+        matrix: Matrix | Source,
         encoding: Encoding | None,
         y: Any,
         sample_weight: Any,
@@ -235,7 +237,7 @@ class LogisticRegression(Classifier):
             )
         if batch_size is not None and solver != "sgd":
             raise ValueError(f"batch_size does nothing for solver={solver!r}. Use 'sgd' with it.")
-        if solver == "sgd" and processes.are_joined():
+        if solver == "sgd" and distributed.are_joined():
             raise ValueError(
                 "solver='sgd' and partial_fit take their steps one after another, on one process. "
                 "Use solver='auto' on several, or fit apart under `with jaxgrad.one_process():`."
@@ -289,7 +291,7 @@ class LogisticRegression(Classifier):
             return None
         problem, classes, encoding = training
         same = (
-            self.coef_.shape[1] == problem.X.shape[1]
+            self.coef_.shape[1] == problem.source.width
             and np.array_equal(classes, self.classes_)
             and encoding == self._coding
         )

@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxgrad.data.chunks import Chunk
+from jaxgrad.data.blocks import Chunk
 from jaxgrad.logistic.likelihood import Terms
 
 # The kernel takes the rows in whole multiples of this, and always leaves the last ones to XLA.
@@ -58,7 +58,7 @@ def gradient_sums(
 
     done = (chunk.place[1] - 1) // TILE_ROWS * TILE_ROWS
     tiles = (done // strip[0]).astype(jnp.int32)
-    labels, weights = chunk.extras
+    labels, weights = chunk.targets
     signs = (labels,) if weights is None else (labels, weights.astype(jnp.float32))
     with jax.enable_x64(False):
         strips = plgpu.kernel(

@@ -5,21 +5,20 @@ The rows may come whole, in batches, or in shares on several devices or processe
 
 import contextlib
 import copy
-import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import jax
 import numpy as np
 
-from jaxgrad.data import frames, one_hot, processes
-from jaxgrad.data.agreement import have_same_rows, refuse_differences
+from jaxgrad.data import distributed, frames, one_hot
+from jaxgrad.data.blocks import Matrix, Tree, Vector
+from jaxgrad.data.distributed import Shares, is_global, on_host
 from jaxgrad.data.encoding import Encoding, TableStatistics
 from jaxgrad.data.frames import is_frame, spell_ends
-from jaxgrad.data.meshes import is_spread, on_host, shards_of
-from jaxgrad.data.pieces import Piece, Pieces, as_pieces
-from jaxgrad.data.stream import Stream, collected
+from jaxgrad.data.sources import Source
+from jaxgrad.data.stream import BatchReader, spilled
 from jaxgrad.data.validation import (
     as_matrix,
     as_vector,
@@ -41,7 +40,7 @@ _NO_ROWS = np.zeros(0, int)
 class Batches(NamedTuple):
     """The rows of a stream, less the empty ones."""
 
-    matrix: Any
+    source: Source
     encoding: Encoding | None
     y: labels.Numbered
     weights: np.ndarray | None
@@ -100,40 +99,40 @@ def without_rows(rows: np.ndarray, X: Any, *vectors: Any) -> Iterator[tuple[Any,
 
 def learn_matrix(
     X: Any, sample_weight: Any = None, *, baseline: bool
-) -> tuple[Any, Encoding | None]:
+) -> tuple[Matrix, Encoding | None]:
     """Return the matrix to fit, and the encoding of its columns if `X` is a frame."""
     if not is_frame(X):
-        return processes.agreed(lambda: as_matrix(X)), None
-    if processes.are_joined():
-        shares = processes.together(
+        return distributed.agreed(lambda: as_matrix(X)), None
+    if distributed.are_joined():
+        shares = distributed.together(
             lambda: TableStatistics.of(X, row_weights(sample_weight, len(X)) if baseline else None)
         )
         encoding = functools.reduce(TableStatistics.add, shares).encoding(baseline=baseline)
-        return coded(X, encoding), encoding
+        return distributed.agreed(lambda: coded(X, encoding)), encoding
     weigh = functools.partial(row_weights, sample_weight)
     X, encoding = one_hot.learn_and_encode(X, baseline=baseline, weigh=weigh)
     return as_matrix(X), encoding
 
 
-def known_matrix(X: Any, encoding: Encoding | None, width: int, owner: str) -> Any:
+def known_matrix(X: Any, encoding: Encoding | None, width: int, owner: str) -> Matrix | Source:
     """Return `X` as a matrix with the `width` columns that `owner` was fitted on."""
     if is_frame(X) and encoding is not None:
         return coded(X, encoding)
-    if encoding is not None and encoding["levels"]:
+    if encoding is not None and encoding["levels"] and not isinstance(X, Source):
         raise TypeError(
             f"X is not a data frame, but {owner} was fitted on one with text columns. "
             f"Pass a frame with the columns {encoding['labels']}."
         )
-    matrix = X if isinstance(X, Pieces) else as_matrix(X)
-    if matrix.shape[1] != width:
+    matrix = X if isinstance(X, Source) else as_matrix(X)
+    if (found := matrix.width if isinstance(matrix, Source) else np.shape(matrix)[1]) != width:
         raise ValueError(
-            f"X has {matrix.shape[1]} features, but {owner} is expecting {width} features as "
+            f"X has {found} features, but {owner} is expecting {width} features as "
             "input. Pass the columns that it was fitted on."
         )
     return matrix
 
 
-def coded(X: Any, encoding: Encoding | None) -> Any:
+def coded(X: Any, encoding: Encoding | None) -> Matrix:
     """Return the matrix of `X`, which is a frame if there is an `encoding`."""
     return as_matrix(X if encoding is None else one_hot.encode(X, encoding))
 
@@ -143,39 +142,42 @@ def coefficient_names(encoding: Encoding | None, width: int) -> list[str]:
     return [f"x{j}" for j in range(width)] if encoding is None else one_hot.coded_names(encoding)
 
 
-def refuse_not_finite(matrix: Any, encoding: Encoding | None) -> NoReturn:
+def refuse_not_finite(rows: Matrix | Source, encoding: Encoding | None) -> NoReturn:
     """Raise, after a pass came out NaN or infinite: a look for bad entries would cost another."""
     names = None if encoding is None else one_hot.coded_names(encoding)
 
     def search() -> None:
-        for start, piece in as_pieces(matrix).each():
+        for start, piece in rows.numbered() if isinstance(rows, Source) else [(0, rows)]:
             check_finite("X", piece, names, start)
 
-    processes.agreed(search)
-    raise ValueError(f"X has values too large to compute with in {matrix.dtype}. Rescale them.")
+    if isinstance(rows, Source) and rows.shares.is_joint:
+        distributed.agreed(search)
+    else:
+        search()
+    raise ValueError(f"X has values too large to compute with in {rows.dtype}. Rescale them.")
 
 
 def read_batches(
     make_batches: Any, *, baseline: bool, at_random: bool = False, encoding: Encoding | None = None
 ) -> Batches:
-    """Read a stream once, and return a matrix that reads it again on each pass.
+    """Read a stream once, and return a source that reads it again on each pass.
 
     Rows that are few, or are to be read `at_random`, are copied to where that is quick. The
     `encoding` of frames is learned unless it is given.
     """
-    stream = Stream(make_batches)
-    own, y, weights, marks, empty = processes.agreed(lambda: _first_pass(stream, baseline))
+    stream = BatchReader(make_batches)
+    own, y, weights, marks, empty = distributed.agreed(lambda: _first_pass(stream, baseline))
     sizes = np.cumsum([0, *(shape[0] for shape, _ in marks)])
     dropped = np.concatenate([start + rows for start, rows in zip(sizes, empty, strict=False)])
-    whole = functools.reduce(TableStatistics.add, processes.together(lambda: own))
+    whole = functools.reduce(TableStatistics.add, distributed.together(lambda: own))
     with counting_dropped(dropped):
         encoding = encoding or whole.encoding(baseline=baseline)
     dtype = whole.dtype(encoding)
 
-    def each() -> Iterator[Piece]:
-        start, empties = 0, iter(empty)
+    def each() -> Iterator[Matrix]:
+        empties = iter(empty)
 
-        def code(X: Any) -> Any:
+        def code(X: frames.Frame) -> Matrix | None:
             if len(rows := next(empties)) == np.shape(X)[0]:
                 return None
             with counting_dropped(_NO_ROWS), without_rows(rows, X) as (X,):
@@ -183,58 +185,78 @@ def read_batches(
 
         for piece in stream.again(marks, _mark, code):
             if piece is not None:
-                yield start, tidied(piece) if is_sparse(piece) else np.asarray(piece, dtype)
-                start += piece.shape[0]
+                yield tidied(piece) if is_sparse(piece) else np.asarray(piece, dtype)
 
     count, width, nnz = len(y.numbers), whole.width, own.nnz
     if encoding is not None:
         width = len(one_hot.coded_names(encoding))
         nnz = count * whole.width if one_hot.is_wide(width, whole.width) else None
-    matrix = Pieces(each, (count, width), dtype if nnz is None else np.dtype(float), nnz)
-    if at_random or matrix.nbytes <= backend.KEPT_BYTES:
-        matrix = processes.agreed(functools.partial(collected, matrix))
-    return Batches(matrix, encoding, y, weights, dropped)
+    source = Source(each, Shares((count,)), width, dtype if nnz is None else np.dtype(float), nnz)
+
+    def keep() -> Source:
+        if source.nbytes <= backend.KEPT_BYTES:
+            return Source.of(source.stacked())
+        return Source.of(spilled(source)) if at_random else source
+
+    return Batches(distributed.agreed(keep), encoding, y, weights, dropped)
 
 
-def join_shares(matrix: Any, y: Any, weights: Any, setting: dict[str, Any]) -> tuple[Any, Any, Any]:
-    """Join the rows of several devices or processes, which must agree on the `setting`.
+def make_source(
+    matrix: Matrix | Source, y: Any, weights: Any, setting: dict[str, Tree]
+) -> tuple[Source, Any, Any]:
+    """Return the source of the rows, with the labels and weights of this process's share of them.
 
-    The matrix stays where it lies. The labels and the weights are gathered, so every process draws
-    the same samples.
+    Processes that bring different rows make one table, and must agree on the `setting`.
     """
-    y, weights = on_host(y), on_host(weights)
-    if is_spread(matrix):
-        shards, is_global = shards_of(matrix), not matrix.is_fully_addressable
-        matrix = Pieces(lambda: shards, matrix.shape, matrix.dtype, None, True, is_global)
-        if is_global:
-            refuse_differences(setting | {"y": labels.number_share(y, matrix.shape[0]).numbers})
-            return matrix, y, weights
-    if not processes.are_joined():
-        return matrix, y, weights
-    own = as_pieces(matrix)
-    count, width = own.shape
-    y, weights = processes.agreed(
-        lambda: (labels.number_share(y, count), row_weights(weights, count))
+    source = matrix if isinstance(matrix, Source) else Source.of(matrix)
+    if isinstance(matrix, jax.Array) and is_global(matrix):
+        y, weights = _own_targets(matrix, y, weights)
+    else:
+        y, weights = on_host(y), on_host(weights)
+        if not distributed.are_joined():
+            return source, y, weights
+    own = source.count
+    y, weights = distributed.agreed(
+        lambda: (labels.number_share(y, own), row_weights(weights, own))
     )
-    if have_same_rows([own, y.classes.astype(str), y.numbers, *[weights] * (weights is not None)]):
-        return matrix, y, weights
-    refuse_differences({"the number of columns": width, "being sparse": own.holds_sparse} | setting)
-    found = processes.together(lambda: (y, weights, own.dtype, own.nnz))
-    ys, all_weights, dtypes, nnzs = zip(*found, strict=True)
-    counts = [len(each.numbers) for each in ys]
-    before = sum(counts[: jax.process_index()])
-    whole = dataclasses.replace(
-        own,
-        each=lambda: ((before + start, piece) for start, piece in own.each()),
-        shape=(sum(counts), width),
-        dtype=np.result_type(*dtypes),
-        nnz=sum(nnzs) if own.holds_sparse else None,
-        is_joint=True,
-    )
-    return whole, *labels.joined(ys, all_weights)
+    labelled = source.with_targets(y.numbers, weights)
+    if not (is_global(matrix) or labelled.is_one_of_several(y.classes.astype(str))):
+        return source, y, weights
+    form = {"the number of columns": source.width, "being sparse": source.is_sparse}
+    source = source.joined(form | setting)
+    return source, *labels.among_processes(y, weights, source.shares)
 
 
-def _first_pass(stream: Stream, baseline: bool) -> _FirstPass:
+def own_entries(vector: Vector, X: jax.Array) -> np.ndarray:
+    """Return the entries for this process's rows of `X`, which lies on several processes."""
+    shards = map(np.asarray, distributed.own_shards(vector, X))
+    return np.concatenate([np.zeros(0, vector.dtype), *shards])
+
+
+def _own_targets(X: jax.Array, y: Any, weights: Any) -> tuple[Any, np.ndarray | None]:
+    """Pick this process's labels and weights. Each is sharded too, or whole on every process."""
+
+    def checked(name: str, given: Any, check_whole: Callable[[Any, int], Any]) -> Any:
+        return (
+            as_vector(name, given, len(X))
+            if is_global(given)
+            else check_whole(on_host(given), len(X))
+        )
+
+    y, weights = distributed.agreed(
+        lambda: (
+            checked("y", y, labels.number_share),
+            checked("sample_weight", weights, row_weights),
+        )
+    )
+    numbers = y if is_global(y) else y.numbers
+    distributed.refuse_differences({"y": numbers, "sample_weight": weights})
+    own = own_entries(numbers, X)
+    y = own if is_global(y) else y._replace(numbers=own)
+    return y, None if weights is None else own_entries(weights, X)
+
+
+def _first_pass(stream: BatchReader, baseline: bool) -> _FirstPass:
     found: list[TableStatistics] = []
     ys, all_weights = [], []
 

@@ -1,4 +1,7 @@
-"""Check labels, number the classes, and weigh the rows. Labels on a GPU stay there."""
+"""Check labels, number the classes, and weigh the rows. Labels on a GPU stay there.
+
+Each process has the labels and weights of its own rows. They exchange classes and their totals.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,9 +12,10 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxgrad.data.blocks import Vector, pick, scattered
+from jaxgrad.data.distributed import Shares
 from jaxgrad.data.encoding import find_levels
 from jaxgrad.data.frames import is_category
-from jaxgrad.data.picking import pick, scattered
 from jaxgrad.data.text import case_twins, tidy
 from jaxgrad.data.validation import (
     are_numbers,
@@ -48,7 +52,7 @@ class Numbered(NamedTuple):
 def number_labels(
     y: Any, count: int, known: ArrayLike | None = None, like: np.ndarray | None = None
 ) -> Numbered:
-    """Number the labels of all the rows. The classes are `known`, if that is given.
+    """Settle the classes of a table of `count` rows. They are `known`, if that is given.
 
     Otherwise they are those of `y`, spelled as in `like` if they are the same but for that.
     """
@@ -104,6 +108,8 @@ def spelled_as(y: Any, classes: np.ndarray) -> Any:
 
 def number_share(y: Any, count: int) -> Numbered:
     """Number the labels of some of the rows, on the host."""
+    if not count and not isinstance(y, Numbered):
+        return Numbered(y[:0], np.zeros(0, np.int8))
     share = y if isinstance(y, Numbered) else _number(y, count)
     return share._replace(numbers=np.asarray(share.numbers))
 
@@ -112,7 +118,7 @@ def joined(
     ys: Sequence[Numbered], weights: Sequence[np.ndarray | None]
 ) -> tuple[Numbered, np.ndarray | None]:
     """Return the labels and the weights of several shares of the rows, end to end."""
-    if len({isinstance(each.classes[0], str) for each in ys}) > 1:
+    if len({isinstance(first, str) for each in ys for first in each.classes[:1]}) > 1:
         raise ValueError(_MIXED)
     classes = _classes(np.concatenate([each.classes for each in ys]))
     numbers = np.concatenate([_numbers(own, classes)[numbers] for own, numbers, _ in ys])
@@ -122,6 +128,16 @@ def joined(
     pairs = zip(ys, weights, strict=True)
     filled = [np.ones(len(y.numbers)) if each is None else each for y, each in pairs]
     return whole, np.concatenate(filled)
+
+
+def among_processes(
+    y: Numbered, weights: np.ndarray | None, shares: Shares
+) -> tuple[Numbered, np.ndarray | None]:
+    """Number this process's labels among the classes of all. If any has weights, each gets some."""
+    bare = y._replace(numbers=y.numbers[:0]), None if weights is None else weights[:0]
+    found = shares.gather(bare)
+    found[shares.rank] = y, weights
+    return joined(*zip(*found, strict=True))
 
 
 def _number(y: Any, count: int) -> Numbered:
@@ -160,22 +176,26 @@ def _renumbered(labels: Numbered, classes: np.ndarray) -> np.ndarray | jax.Array
 
 
 def weigh(
-    classes: np.ndarray, labels: Any, sample_weight: Any, class_weight: object
+    classes: np.ndarray,
+    labels: Vector,
+    sample_weight: ArrayLike | None,
+    class_weight: object,
+    shares: Shares,
 ) -> np.ndarray | None:
     """Return each row's weight in float64, or None if all are 1."""
     weights = row_weights(sample_weight, len(labels))
     if class_weight is not None:
-        factors = _class_factors(classes, np.asarray(labels), weights, class_weight)
+        factors = _class_factors(classes, np.asarray(labels), weights, class_weight, shares)
         weights = factors[np.asarray(labels)] * (1 if weights is None else weights)
     return weights
 
 
 def present_classes(
-    classes: np.ndarray, labels: Any, weights: np.ndarray | None
-) -> tuple[np.ndarray, Any]:
+    classes: np.ndarray, labels: Vector, weights: np.ndarray | None, shares: Shares
+) -> tuple[np.ndarray, Vector]:
     """Drop the classes that have no weight, as dropping their rows would. Two must be left."""
     if weights is not None:
-        kept = np.bincount(np.asarray(labels), weights, len(classes)) > 0
+        kept = shares.sum(np.bincount(np.asarray(labels), weights, len(classes))) > 0
         if not kept.any():
             raise ValueError("Every sample weight is zero. Give some rows a weight above zero.")
         if not kept.all():
@@ -190,7 +210,9 @@ def present_classes(
     return classes, labels
 
 
-def warn_of_strays(classes: np.ndarray, labels: Any, weights: np.ndarray | None) -> None:
+def warn_of_strays(
+    classes: np.ndarray, labels: Vector, weights: np.ndarray | None, shares: Shares
+) -> None:
     """Warn of labels that stand in one row each, where all other classes, two or more, are common.
 
     That is how a typing slip or a row of totals looks. Rows without weight do not count.
@@ -200,18 +222,21 @@ def warn_of_strays(classes: np.ndarray, labels: Any, weights: np.ndarray | None)
     labels = np.asarray(labels)
     kept = labels if weights is None else labels[weights > 0]
     glance = kept[scattered(len(kept), min(len(kept), _GLANCE_ROWS))]
-    if np.bincount(glance, minlength=len(classes)).min() > 1:
+    if shares.sum(np.bincount(glance, minlength=len(classes))).min() > 1:
         return
-    sizes = np.bincount(kept, minlength=len(classes))
+    sizes = shares.sum(np.bincount(kept, minlength=len(classes))).astype(int)
     others = sizes[sizes > 1]
     if not 2 <= len(others) < len(classes) or others.min() < _COMMON_ROWS:
         return
     rows = np.flatnonzero((sizes == 1)[labels] & (True if weights is None else weights > 0))
-    names = classes.tolist()
-    found = [
-        f"{names[labels[row]]!r} only in {describe_rows(1, row)}" for row in rows[:_NAMED_STRAYS]
+    names, whose = classes.tolist(), f" of process {shares.rank}" * shares.is_joint
+    own = [
+        f"{names[labels[row]]!r} only in {describe_rows(1, row)}{whose}"
+        for row in rows[:_NAMED_STRAYS]
     ]
-    found += [f"and {len(rows) - len(found):,} more such"] * (len(rows) > len(found))
+    found = [text for each in shares.gather(own) for text in each][:_NAMED_STRAYS]
+    if more := np.count_nonzero(sizes == 1) - len(found):
+        found.append(f"and {more:,} more such")
     warn(
         f"y has the label {', '.join(found)}, while every other class has {others.min():,} rows or "
         "more. If that is a typing slip or a row of totals, correct or drop the row. If it is a "
@@ -227,10 +252,14 @@ def warn_if_column(y: Any, category: type[Warning]) -> None:
 
 
 def _class_factors(
-    classes: np.ndarray, labels: np.ndarray, weights: np.ndarray | None, class_weight: object
+    classes: np.ndarray,
+    labels: np.ndarray,
+    weights: np.ndarray | None,
+    class_weight: object,
+    shares: Shares,
 ) -> np.ndarray:
     if isinstance(class_weight, str) and class_weight == "balanced":
-        totals = np.bincount(labels, weights, len(classes))
+        totals = shares.sum(np.bincount(labels, weights, len(classes)))
         return totals.sum() / max(np.count_nonzero(totals), 1) / np.where(totals > 0, totals, 1)
     cure = "Pass 'balanced', or a dict from labels to weights of 0 or more."
     if not isinstance(class_weight, Mapping):
@@ -286,7 +315,7 @@ def _refuse_twins(names: list[str]) -> None:
             )
 
 
-def _numbers(y: Any, classes: np.ndarray) -> Any:
+def _numbers(y: Vector, classes: np.ndarray) -> Vector:
     """Return each label's place among `classes`, or -1."""
     dtype = np.min_scalar_type(-len(classes) - 1)
     if len(classes) > _COMPARED_CLASSES:

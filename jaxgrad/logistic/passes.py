@@ -8,18 +8,16 @@ gap and held-out scores differ only in that function.
 import functools
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgrad.data.blocks import block_rows
-from jaxgrad.data.chunks import Chunk
+from jaxgrad.data.blocks import Chunk, Matrix, SparseChunk, Targets, Tree, block_rows
 from jaxgrad.data.padding import padded
-from jaxgrad.data.rows import Part, Parts
-from jaxgrad.data.sparse import SparseChunk
+from jaxgrad.data.sources import Source
 from jaxgrad.logistic.likelihood import (
     Floats,
     Terms,
@@ -32,9 +30,7 @@ from jaxgrad.runtime import backend
 from jaxgrad.runtime.programs import outermost
 
 # (margins, labels, weights, parameters) -> Terms. It is a static argument: define it once.
-RowTerms = Callable[[Array, Array, Array, Any], Terms]
-# The labels of some rows, and their weights or None for all ones.
-Extras = tuple[Array, Array | None]
+RowTerms = Callable[[Array, Array, Array, Tree], Terms]
 
 # An outer product is bound by arithmetic, which is fast only on blocks of this many rows.
 _OUTER_TERMS, _OUTER_ROWS = (hessian_terms, covariance_terms), 1024
@@ -49,7 +45,7 @@ class Design(NamedTuple):
     product afterwards would lose the digits of a column such as a timestamp.
     """
 
-    rows: Part | Parts
+    rows: Chunk | SparseChunk | Source
     center: np.ndarray
     constant: float  # 1, or 0 for a model with no intercept.
 
@@ -63,14 +59,16 @@ class Design(NamedTuple):
         """The coefficients of one output: one for each column, and the intercept."""
         return len(self.center) + 1
 
-    def sweep(self, row_terms: RowTerms, coefs: Floats, parameters: Any = None) -> Terms:
+    def sweep(self, row_terms: RowTerms, coefs: Floats, parameters: Tree = None) -> Terms:
         """Sum `row_terms` in float64, at the margins of `coefs`: (outputs, columns + 1)."""
 
-        def score(part: Part) -> Terms:
-            sweep: Any = _sweep_sparse if isinstance(part, SparseChunk) else _sweep_dense
-            return sweep(part, self.center, self.constant, row_terms, coefs, parameters)
+        def score(chunk: Chunk | SparseChunk) -> Terms:
+            sweep: Callable[..., Terms] = (
+                _sweep_sparse if isinstance(chunk, SparseChunk) else _sweep_dense
+            )
+            return sweep(chunk, self.center, self.constant, row_terms, coefs, parameters)
 
-        return self.rows.sum(score) if isinstance(self.rows, Parts) else score(self.rows)
+        return self.rows.sum(score) if isinstance(self.rows, Source) else score(self.rows)
 
     def in_float64(self) -> "Design":
         """Return the same design, computed in float64."""
@@ -79,17 +77,23 @@ class Design(NamedTuple):
 
 @functools.partial(outermost, static=["row_terms"])
 def _sweep_dense(
-    chunk: Chunk, center: Array, constant: Array, row_terms: RowTerms, coefs: Array, parameters: Any
+    chunk: Chunk,
+    center: Array,
+    constant: Array,
+    row_terms: RowTerms,
+    coefs: Array,
+    parameters: Tree,
 ) -> Terms:
     dtype = center.dtype
     slopes, intercepts = coefs[:, :-1].astype(dtype), (coefs[:, -1:] * constant).astype(dtype)
     by_column = chunk.order == "columns"
     n, d = ("dn", "en") if by_column else ("nd", "ne")
 
-    def score(cells: Array, extras: Extras, real: Array) -> Terms:
+    def score(block: tuple[Array, Targets], real: Array) -> Terms:
+        cells, targets = block
         X = cells.astype(dtype) - (center[:, None] if by_column else center)
         margins = product(f"ad,{n}->an", slopes, X) + intercepts
-        terms = _weighted(row_terms, margins, extras, real, parameters)
+        terms = _weighted(row_terms, margins, targets, real, parameters)
 
         def times(factors: Array, X: Array) -> tuple[Array, Array]:
             return product(f"an,{n}->ad", factors, X), product(
@@ -126,16 +130,16 @@ def _sweep_sparse(
     constant: float,
     row_terms: RowTerms,
     coefs: Floats,
-    parameters: Any,
+    parameters: Tree,
 ) -> Terms:
     slopes, intercepts = np.ascontiguousarray(coefs[:, :-1].T), coefs[:, -1] * constant
 
     def score(block: SparseChunk) -> Terms:
         X, count = block.cells, block.cells.shape[0]
-        margins = padded(X @ slopes + intercepts, len(block.extras[0]))
-        terms = jax.device_get(_sparse_terms(row_terms, margins, block.extras, count, parameters))
+        margins = padded(X @ slopes + intercepts, len(block.targets[0]))
+        terms = jax.device_get(_sparse_terms(row_terms, margins, block.targets, count, parameters))
 
-        def times(factors: np.ndarray, X: Any) -> tuple[np.ndarray, np.ndarray]:
+        def times(factors: np.ndarray, X: Matrix) -> tuple[np.ndarray, np.ndarray]:
             return factors[:, :count] @ X, factors.sum(axis=1)
 
         def outer(factors: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -162,17 +166,17 @@ def _sweep_sparse(
 
 @functools.partial(outermost, static=["row_terms"])
 def _sparse_terms(
-    row_terms: RowTerms, margins: Array, extras: Extras, count: Array, parameters: Any
+    row_terms: RowTerms, margins: Array, targets: Targets, count: Array, parameters: Tree
 ) -> Terms:
-    return _weighted(row_terms, margins.T, extras, jnp.arange(len(margins)) < count, parameters)
+    return _weighted(row_terms, margins.T, targets, jnp.arange(len(margins)) < count, parameters)
 
 
 def _weighted(
-    row_terms: RowTerms, margins: Array, extras: Extras, real: Array, parameters: Any
+    row_terms: RowTerms, margins: Array, targets: Targets, real: Array, parameters: Tree
 ) -> Terms:
-    labels, weights = extras
+    labels, weights = targets
     weights = jnp.where(real, 1 if weights is None else weights, 0).astype(margins.dtype)
-    return row_terms(margins, labels, weights, parameters)
+    return row_terms(margins, jnp.asarray(labels), weights, parameters)
 
 
 def _bordered(xp: ModuleType, sums: Terms, constant: Array | float) -> Terms:

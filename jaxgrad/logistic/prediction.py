@@ -2,12 +2,11 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
 
-from jaxgrad.data.blocks import block_rows
+from jaxgrad.data.blocks import Matrix, block_rows
 from jaxgrad.data.validation import is_sparse
 from jaxgrad.logistic.likelihood import Floats
 from jaxgrad.runtime.programs import host_or_device, jitted
@@ -19,7 +18,7 @@ _PYTHON_BLOCKS = 4
 
 
 @contextlib.contextmanager
-def arithmetic(X: Any) -> Iterator[None]:
+def arithmetic(X: Matrix) -> Iterator[None]:
     """Set the library of `X` up for the functions here: every digit, and no warnings."""
     if isinstance(X, jax.Array):
         with jax.enable_x64(True), jax.default_matmul_precision("highest"):
@@ -29,7 +28,7 @@ def arithmetic(X: Any) -> Iterator[None]:
             yield
 
 
-def margins(X: Any, coef: np.ndarray, intercept: np.ndarray, sizes: np.ndarray) -> Floats:
+def margins(X: Matrix, coef: np.ndarray, intercept: np.ndarray, sizes: np.ndarray) -> Floats:
     """Return (rows, outputs) in the type of `X`. `sizes` are its columns' usual magnitudes."""
     if is_sparse(X) or X.dtype == np.float64 or (np.abs(coef) @ sizes).max() < _MOST_FLOAT32_TERMS:
         return _product(X, coef.astype(X.dtype), intercept.astype(X.dtype))
@@ -41,7 +40,7 @@ def margins(X: Any, coef: np.ndarray, intercept: np.ndarray, sizes: np.ndarray) 
 
 
 @host_or_device()
-def _product(X: Any, coef: Floats, intercept: Floats) -> Floats:
+def _product(X: Matrix, coef: Floats, intercept: Floats) -> Floats:
     return X @ coef.T + intercept
 
 

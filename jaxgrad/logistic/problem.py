@@ -1,13 +1,11 @@
 """Checked data, laid out for passes, and the way between its coordinates and the user's."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 
-from jaxgrad.data.picking import pick, scattered
-from jaxgrad.data.pieces import Pieces
-from jaxgrad.data.rows import lay_out, with_extras
+from jaxgrad.data.blocks import Chunk, Matrix, Vector
+from jaxgrad.data.sources import Source
 from jaxgrad.data.validation import is_sparse
 from jaxgrad.logistic.likelihood import Floats
 from jaxgrad.logistic.objective import Penalty
@@ -29,11 +27,9 @@ _COEFFICIENT_COPIES = {"auto": 100, "gd": 100, "sgd": 60}
 
 @dataclasses.dataclass(frozen=True)
 class LogisticProblem:
-    """The rows to fit. `X`, `labels` and `weights` are as given, to draw samples from."""
+    """The rows to fit. All but `source.targets` is the same on every process."""
 
-    X: Any
-    labels: Any  # Class numbers.
-    weights: Any  # None for all ones.
+    source: Source  # The rows as given, with class numbers and weights, to draw samples from.
     classes: int
     total_weight: float
     design: Design
@@ -41,22 +37,23 @@ class LogisticProblem:
 
     @property
     def count(self) -> int:
-        return self.X.shape[0]
+        return self.source.count
 
     @property
     def shape(self) -> tuple[int, int]:
         """That of the coefficients: outputs, and columns with the intercept."""
-        return 1 if self.classes == 2 else self.classes, self.X.shape[1] + 1
+        return 1 if self.classes == 2 else self.classes, self.source.width + 1
 
     @property
     def free_coefficients(self) -> int:
         """How many the probabilities depend on."""
-        return (self.classes - 1) * (self.X.shape[1] + int(self.design.constant))
+        return (self.classes - 1) * (self.source.width + int(self.design.constant))
 
     @property
     def weighted_rows(self) -> int:
-        """How many rows have any weight."""
-        return self.count if self.weights is None else int(np.count_nonzero(self.weights))
+        """How many rows have any weight. Every process must ask."""
+        shares, (_, weights) = self.source.shares, self.source.targets
+        return self.count if weights is None else int(shares.sum(np.count_nonzero(weights)))
 
     def penalty(self, alpha: float, l1_ratio: float) -> Penalty:
         """Return the elastic net. It spares the intercept, or holds an unwanted one at zero."""
@@ -66,11 +63,12 @@ class LogisticProblem:
 
     def reweighted(self, weights: np.ndarray) -> "LogisticProblem":
         """Return the same rows under other weights."""
-        rows = with_extras(self.design.rows, self.X, (self.labels, weights))  # type: ignore[arg-type]
-        design = self.design._replace(rows=rows)
-        return dataclasses.replace(
-            self, weights=weights, total_weight=float(weights.sum()), design=design
+        source, rows = self.source.with_targets(self.source.targets[0], weights), self.design.rows
+        design = self.design._replace(
+            rows=rows.reweighted(weights) if isinstance(rows, Chunk) else source
         )
+        total = float(source.shares.sum(weights.sum()))
+        return dataclasses.replace(self, source=source, total_weight=total, design=design)
 
     def centred(self, coef: np.ndarray, intercept: np.ndarray) -> np.ndarray:
         """Return the user's coefficients as the stepper's vector."""
@@ -94,43 +92,52 @@ def check_memory(columns: int, classes: int, solver: str, kept_fits: int = 0) ->
 
 
 def prepare(
-    X: Any, labels: Any, weights: Any, classes: int, *, intercept: bool, centre: bool = True
+    source: Source, classes: int, *, intercept: bool, centre: bool = True
 ) -> LogisticProblem:
     """Lay out the rows. They are centred, unless no intercept could make up for that."""
-    count = X.shape[0]
-    if hasattr(X, "toarray") and count * X.shape[1] <= _DENSE_CELLS:
-        X = X.toarray()
-    total = count if weights is None else weights.sum()
-    size = min(_PROBE_ROWS, max(_PROBE_CELLS // X.shape[1], _LEAST_PROBE_ROWS))
-    probed = scattered(count, min(count, size))
-    if weights is not None and total and not weights[probed].all():
-        kept = np.flatnonzero(weights)
-        probed = kept[scattered(len(kept), min(len(kept), size))]
-    probe = X[probed].toarray() if is_sparse(X) else np.asarray(pick(X, probed))
-    center = np.zeros(X.shape[1], X.dtype)
+    (labels, weights), cells = source.targets, source.count * source.width
+    if is_sparse(source.whole) and cells <= _DENSE_CELLS:
+        source = source.map(lambda matrix: matrix.toarray())
+    total = source.count if weights is None else float(source.shares.sum(weights.sum()))
+    probe, center = _probe(source, weights if total else None), np.zeros(source.width, source.dtype)
     if intercept and centre:
-        if is_sparse(X):
-            X, center = _centre_sparse(X, probe)
+        if source.is_sparse:
+            source, center = _centre_sparse(source, probe)
         else:
             center = np.sort(probe, axis=0)[len(probe) // 2]
-    if isinstance(X, np.ndarray) and X.size <= _TINY_CELLS:
-        rows = lay_out(X.astype(float), (labels, np.ones(count) if weights is None else weights))
-    else:
-        rows = lay_out(X, (labels, weights))
-    design = Design(rows, center, np.float64(intercept))
-    return LogisticProblem(X, labels, weights, classes, float(total), design, probe)
+    laid = source
+    if isinstance(source.whole, np.ndarray) and cells <= _TINY_CELLS:
+        ones = np.ones(source.count) if weights is None else weights
+        laid = Source.of(source.whole.astype(float)).with_targets(labels, ones)
+    design = Design(laid.laid_out(), center, np.float64(intercept))
+    return LogisticProblem(source, classes, float(total), design, probe)
 
 
-def _centre_sparse(X: Any, probe: np.ndarray) -> tuple[Any, np.ndarray]:
+def _probe(source: Source, weights: Vector | None) -> np.ndarray:
+    """Return a few scattered rows that have weight. Each process gives its share of them."""
+    shares, size = (
+        source.shares,
+        min(_PROBE_ROWS, max(_PROBE_CELLS // source.width, _LEAST_PROBE_ROWS)),
+    )
+    indices = shares.draw(size)
+    if weights is not None and shares.sum(not weights[indices].all()):
+        kept = np.flatnonzero(weights)
+        indices = kept[shares.among(len(kept)).draw(size)]
+    own = source.at(indices)
+    own = own.toarray() if source.is_sparse else np.asarray(own)
+    return np.concatenate(shares.gather(own), dtype=source.dtype)
+
+
+def _centre_sparse(source: Source, probe: np.ndarray) -> tuple[Source, np.ndarray]:
     low, high = probe.min(axis=0), probe.max(axis=0)
     far = np.abs(low) > _FAR_SPREADS * (high - low)
     if not far.any():
-        return X, np.zeros(len(far))
+        return source, np.zeros(len(far))
     from scipy.sparse import csr_array
 
     center = np.where(far, low, 0)
 
-    def centre(rows: Any) -> Any:
+    def centre(rows: Matrix) -> Matrix:
         return rows - csr_array(np.ones((rows.shape[0], 1))) @ csr_array(center[None])
 
-    return X.mapped(centre) if isinstance(X, Pieces) else centre(X), center
+    return source.map(centre), center

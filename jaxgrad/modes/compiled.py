@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxgrad.data.blocks import pick
 from jaxgrad.data.padding import padded, power_of_two, round_up
-from jaxgrad.data.picking import pick
 from jaxgrad.data.validation import Table
 from jaxgrad.metrics.euclidean import Position
 from jaxgrad.metrics.sphere import Sphere, along_sphere

@@ -24,7 +24,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxgrad.data.meshes import without_mesh
+from jaxgrad.data.distributed import without_mesh
 from jaxgrad.data.validation import Table
 from jaxgrad.metrics.choice import MetricLike, open_space
 from jaxgrad.metrics.euclidean import Euclidean

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from jaxgrad.data.meshes import on_automatic_axes
+from jaxgrad.data.distributed import on_automatic_axes
 from jaxgrad.optimize.options import prepare
 from jaxgrad.optimize.problem import Problem, Schedule
 from jaxgrad.optimize.result import Result

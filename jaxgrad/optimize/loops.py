@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgrad.data import processes
+from jaxgrad.data import distributed
 from jaxgrad.optimize import packing
 from jaxgrad.optimize.stepper import (
     Point,
@@ -74,7 +74,7 @@ def run_compiled(
 
 def chunk_lengths(foreign: Hashable) -> Iterator[int]:
     """Return the turns of each chunk, for work that is `foreign` as in `run_compiled`."""
-    if processes.are_joined():
+    if distributed.are_joined():
         # Processes must launch the same programs, and their clocks differ.
         return itertools.repeat(_QUICK_TURNS)
     return paced(_QUICK_TURNS) if foreign is None else paced(1, foreign)

@@ -17,8 +17,8 @@ import numpy as np
 from jax import Array
 
 from jaxgrad.data import minibatches
-from jaxgrad.data.blocks import block_rows
-from jaxgrad.data.stores import row_bytes, store
+from jaxgrad.data.blocks import block_rows, row_bytes
+from jaxgrad.data.sources import as_operand
 from jaxgrad.optimize.linalg import dot, dots, largest, triangulate
 from jaxgrad.optimize.pytrees import Layout, as_arrays, unmasked, unshared, with_leaves, would_wrap
 from jaxgrad.optimize.stepper import Evaluation
@@ -48,7 +48,7 @@ class Objective:
 
     function: Captured
     args: Any
-    data: Any  # A `Store`, or None.
+    data: Any  # An `Operand`, or None.
     layout: Layout
     # Negative to maximise. It turns the objective over, so no method has to know.
     sign: int = dataclasses.field(metadata={"static": True})
@@ -142,7 +142,7 @@ class Objective:
         if self.data is None:
             return measure(lambda x: self._scalar(x, None))
         size = max(block_rows(row_bytes(self.data.row)), min(self.layout.size, _AMPLE_ROWS))
-        total = self.data.total(
+        total = self.data.sum(
             lambda rows, real: measure(functools.partial(self._total, rows=rows, real=real)),
             min(size, _MOST_ROWS),
         )
@@ -187,7 +187,7 @@ def make_objective(
     if not isinstance(args, tuple):
         raise TypeError(f"args is {type(args).__name__}. Pass a tuple, as in args=(value,).")
     hint = _pandas_hint(args, data)
-    data = None if data is None else store(_check_data(data), may_stream=may_stream)
+    data = None if data is None else as_operand(_check_data(data), may_stream=may_stream)
     args = jax.tree.map(functools.partial(unmasked, "args"), args)
     _check_integers("args", args)
     row = None if data is None else data.row

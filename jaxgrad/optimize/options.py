@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad.data.agreement import refuse_differences
+from jaxgrad.data.distributed import refuse_differences
 from jaxgrad.data.minibatches import steps_per_epoch
 from jaxgrad.data.validation import check_count, check_number
 from jaxgrad.optimize.convergence.stopping import Tolerances

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from jaxgrad.data.stores import Store
+from jaxgrad.data.sources import Operand
 from jaxgrad.optimize.convergence.stopping import Stopping, Tolerances
 from jaxgrad.optimize.methods import FIXED_RATE_METHODS
 from jaxgrad.optimize.methods.descent import Descent
@@ -71,7 +71,7 @@ class Problem(NamedTuple):
         dropped: dict[str, Any] = dict.fromkeys(("function", "args", "data", "outputs"))
         return self._replace(objective=dataclasses.replace(self.objective, **dropped))
 
-    def with_data(self, data: Store) -> "Problem":
+    def with_data(self, data: Operand) -> "Problem":
         """Return it with its rows in another store."""
         return self._replace(objective=dataclasses.replace(self.objective, data=data))
 

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxgrad.data.stores import Hosted
+from jaxgrad.data.sources import Callback
 from jaxgrad.optimize import chunked_vmap, implicit, loops, packing
 from jaxgrad.optimize.convergence import confirm
 from jaxgrad.optimize.finish import RECORDS, calls_function, finish, make_trace
@@ -48,7 +48,7 @@ def _solve(problem: Problem, x0: Any, schedule: Schedule) -> Result:
     problem, x0, run = initialise(problem, x0)
     traced = is_traced((problem, x0, run, schedule.max_steps, schedule.resume))
     data = problem.objective.data
-    if traced and isinstance(data, Hosted) and not is_traced(data):
+    if traced and isinstance(data, Callback) and not is_traced(data):
         # The caller's program may run long after this call, so it has to hold the rows itself.
         with unshared_programs():
             return _go_on(problem.with_data(data.kept_alive()), x0, run, schedule, traced)

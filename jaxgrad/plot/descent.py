@@ -10,7 +10,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxgrad.data.stores import Resident, Store
+from jaxgrad.data.blocks import Shards
+from jaxgrad.data.sources import Operand
 from jaxgrad.optimize.objective import Objective, make_objective
 from jaxgrad.optimize.pytrees import layout_of
 from jaxgrad.optimize.result import Result
@@ -215,7 +216,7 @@ def _surface_of(
     if data is not None:
         rows = sample_rows(objective.rows, _MOST_ROWS)
         label = f"mean {label}\n{sample_note(len(rows), objective.rows, 'rows')}".strip()
-        sample = Resident(_rows_at(objective.data, rows), (len(rows),))
+        sample = Shards(_rows_at(objective.data, rows), (len(rows),))
         objective = dataclasses.replace(objective, data=sample)
     objective = dataclasses.replace(objective, squares=squares and not is_residual)
     return _Surface(objective, label, is_residual)
@@ -265,7 +266,7 @@ def _evaluate(objective: Objective, points: np.ndarray) -> np.ndarray:
 
 
 @jitted
-def _rows_at(data: Store, rows: Array) -> Any:
+def _rows_at(data: Operand, rows: Array) -> Any:
     return data.at(rows)
 
 

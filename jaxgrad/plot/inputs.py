@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxgrad.data.blocks import scattered
 from jaxgrad.data.frames import (
     Text,
     by_position,
@@ -15,7 +16,6 @@ from jaxgrad.data.frames import (
     read_columns,
     speaking_of,
 )
-from jaxgrad.data.picking import scattered
 from jaxgrad.data.validation import column_names
 from jaxgrad.optimize.result import Result, Trace
 

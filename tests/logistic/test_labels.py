@@ -11,6 +11,7 @@ import pytest
 
 import jaxgrad as jg
 from bench import tables
+from jaxgrad.data.distributed import Shares
 from jaxgrad.logistic import labels
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
@@ -28,7 +29,7 @@ CATEGORIES = [
 def check(y, weights=None):
     classes, numbers, declared = labels.number_labels(y, len(y))
     if not declared:
-        labels.warn_of_strays(classes, numbers, weights)
+        labels.warn_of_strays(classes, numbers, weights, Shares((len(y),)))
     return classes
 
 

@@ -27,8 +27,20 @@ def test_rows_sharded_over_four_devices_reach_the_optimum():
     run([])
 
 
-def test_two_processes_with_unequal_rows_end_with_the_same_optimum():
+def run_two(check):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    first, second = (each.splitlines()[-1] for each in run([address, "0"], [address, "1"]))
+    return run([address, "0", check], [address, "1", check])
+
+
+def test_two_processes_with_unequal_rows_end_with_the_same_optimum():
+    first, second = (each.splitlines()[-1] for each in run_two("on_two_processes"))
     assert bytes.fromhex(first) == bytes.fromhex(second)
+
+
+def test_shares_that_lack_a_class_weights_or_rows_give_the_fit_and_folds_of_the_whole():
+    run_two("with_lopsided_shares")
+
+
+def test_what_a_process_holds_and_exchanges_does_not_grow_with_the_others_rows():
+    run_two("as_the_other_grows")

@@ -17,7 +17,8 @@ from scipy import sparse
 import jaxgrad as jg
 from bench import tables
 from bench.baselines import logistic as baseline
-from jaxgrad.data.shuffling import shuffled_slabs
+from jaxgrad.data.minibatches import shuffled_slabs
+from jaxgrad.data.sources import Source
 from jaxgrad.runtime import backend
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
@@ -105,7 +106,7 @@ def test_an_epoch_of_a_file_has_every_row_once_and_mixes_its_ends(tmp_path, monk
     monkeypatch.setattr(backend, "_CPU", backend.tuning()._replace(slab_bytes=1 << 14))
     rows = np.memmap(tmp_path / "rows", np.float32, "w+", shape=(count, 1))
     rows[:, 0] = np.arange(count)
-    slabs = shuffled_slabs(rows, (np.zeros(count),), 64, 0, 1)
+    slabs = shuffled_slabs(Source.of(rows).with_targets(np.zeros(count), None), 64, 0, 1)
     seen = [np.asarray(slab.cells)[:filled, 0] for slab, filled, _ in slabs]
     np.testing.assert_array_equal(np.sort(np.concatenate(seen)), range(count))
     assert all(abs(each[:256].mean() / count - 0.5) < 0.1 for each in seen)

@@ -18,7 +18,6 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxgrad.data.validation import is_sparse
 from jaxgrad.logistic.likelihood import Floats, diagonal_terms, gradient_terms, hessian_terms
 from jaxgrad.logistic.objective import (
     Moments,
@@ -111,11 +110,11 @@ def stages(problem: LogisticProblem, penalty: Penalty) -> Iterator[Stage]:
 
 
 def _stages_by_cost(problem: LogisticProblem, penalty: Penalty) -> Iterator[Stage]:
-    X, count, (outputs, width) = problem.X, problem.count, problem.shape
-    size, nbytes = outputs * width, _SPARSE_BYTES * X.nnz if is_sparse(X) else X.nbytes
-    nbytes *= 1 + _OUTPUT_SHARE * (outputs - 1)
-    pass_flops = (nbytes + _PASS_OVERHEAD) * backend.tuning().flops_per_byte
-    filled = min(_SPARSE_CELLS * X.nnz / count + 1, width) if is_sparse(X) else width
+    X, count, (outputs, width) = problem.source, problem.count, problem.shape
+    size, nbytes = outputs * width, X.nbytes if X.nnz is None else _SPARSE_BYTES * X.nnz
+    read = nbytes * (1 + _OUTPUT_SHARE * (outputs - 1))
+    pass_flops = (read + _PASS_OVERHEAD) * backend.tuning().flops_per_byte
+    filled = width if X.nnz is None else min(_SPARSE_CELLS * X.nnz / count + 1, width)
 
     def hessian_flops(rows: int) -> float:
         rows = count if is_whole(problem, rows) else rows
@@ -131,9 +130,9 @@ def _stages_by_cost(problem: LogisticProblem, penalty: Penalty) -> Iterator[Stag
     worth = _RIDGE_PASSES if penalty.l2[0] else _LASSO_PASSES
     if size > _MOST_DENSE or (penalty.bounds_the_fit and setup > worth):
         # Most columns of a sparse matrix are missing from any small sample.
-        few = count if is_sparse(X) else usual_size(problem, width if outputs > 1 else 0)
+        few = count if X.is_sparse else usual_size(problem, width if outputs > 1 else 0)
         steps = max(setup / 2, _LEAST_STEPS)
-        yield Stage(dense=False, rows=few, steps=steps, in_float64=False, renewed=is_sparse(X))
+        yield Stage(dense=False, rows=few, steps=steps, in_float64=False, renewed=X.is_sparse)
     if size > _MOST_DENSE:
         yield newton._replace(dense=False)
         return
@@ -296,7 +295,7 @@ class AutoSolver:
         self, moments: Moments, penalty: Penalty, decorrelation: Floats | None
     ) -> Preconditioner:
         problem, plain = self.problem, Preconditioner(moments, decorrelation)
-        wide = problem.count < problem.shape[1] and not is_sparse(problem.X)
+        wide = problem.count < problem.shape[1] and not problem.source.is_sparse
         return plain.for_few_rows(problem.count) if wide and penalty.l1 is None else plain
 
     def _decorrelation(self, sample: Sample, penalty: Penalty) -> np.ndarray | None:

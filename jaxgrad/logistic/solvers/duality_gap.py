@@ -127,7 +127,7 @@ class GapTest:
         # A factorisation cannot see a flatter direction than this, relative to its columns.
         self.resolution = max(_FINEST, _FINEST_EACH * outputs * width)
         # Columns that agree more closely than this differ by rounding alone.
-        self.floor = max(_FLOAT32_FLOOR * (problem.X.dtype == np.float32), self.resolution)
+        self.floor = max(_FLOAT32_FLOOR * (problem.source.dtype == np.float32), self.resolution)
         # For each coefficient, about the upper quartile of its column's distance from the centre,
         # or 1 if that is less. No outlier moves it.
         distances = np.sort(np.abs(problem.probe - problem.design.center), axis=0)

@@ -2,15 +2,15 @@
 
 It is drawn without regard to the rows' values, except that a rare class is oversampled. Each row's
 weight is multiplied by its inverse sampling weight: one over the share of its class that was drawn,
-which for the common classes is taken to be the share of all rows.
+which for the common classes is taken to be the share of all rows. Each process draws its own part,
+and only counts are exchanged.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxgrad.data.picking import pick, scattered
-from jaxgrad.data.rows import take
+from jaxgrad.data.blocks import pick
 from jaxgrad.logistic.passes import Design
 from jaxgrad.logistic.problem import LogisticProblem
 
@@ -39,26 +39,27 @@ def draw(problem: LogisticProblem, size: int) -> Sample:
     design = problem.design.in_float64()
     if is_whole(problem, size):
         return Sample(design, problem.count, np.ones(problem.classes), np.zeros(problem.shape[1]))
-    indices = scattered(problem.count, size)
-    labels = np.asarray(pick(problem.labels, indices))
+    shares, (all_labels, all_weights) = problem.source.shares, problem.source.targets
+    indices = shares.draw(size)
+    labels = np.asarray(pick(all_labels, indices))
     inverse_weights = np.full(problem.classes, problem.count / size)
     even = size / problem.classes
-    drawn = np.bincount(labels, minlength=problem.classes)
+    drawn = shares.sum(np.bincount(labels, minlength=problem.classes))
     for label in np.flatnonzero(drawn < _RARE_SHARE * even):
-        members = np.flatnonzero(np.asarray(problem.labels) == label)
-        chosen = members[scattered(len(members), min(len(members), int(_RAISED_SHARE * even) + 1))]
-        others = labels != label
+        members = np.flatnonzero(np.asarray(all_labels) == label)
+        among, wanted = shares.among(len(members)), int(_RAISED_SHARE * even) + 1
+        chosen, others = members[among.draw(wanted)], labels != label
         indices = np.append(indices[others], chosen)
         labels = np.append(labels[others], np.full(len(chosen), label, labels.dtype))
-        inverse_weights[label] = max(len(members), 1) / max(len(chosen), 1)
+        inverse_weights[label] = max(among.total / wanted, 1)
     order = np.argsort(indices, kind="stable")
     indices, labels = indices[order], labels[order]
     weights = inverse_weights[labels]
-    if problem.weights is not None:
-        weights *= np.asarray(pick(problem.weights, indices))
-    totals = np.bincount(labels, weights, problem.classes)
+    if all_weights is not None:
+        weights *= np.asarray(pick(all_weights, indices))
+    totals = shares.sum(np.bincount(labels, weights, problem.classes))
     logs = np.log(totals + problem.total_weight / problem.count)
-    design = design._replace(rows=take(problem.X, (labels, weights), indices))
+    design = design._replace(rows=problem.source.take(indices, (labels, weights)))
     rare = np.append((problem.probe == problem.probe[0]).all(axis=0), False)
     missed = problem.total_weight / size * rare
     log_odds = (logs - logs[0])[-problem.shape[0] :]

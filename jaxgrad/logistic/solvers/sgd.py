@@ -24,11 +24,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgrad.data.minibatches import steps_per_epoch
+from jaxgrad.data.minibatches import Slab, shuffled_slabs, steps_per_epoch
 from jaxgrad.data.padding import power_of_two
-from jaxgrad.data.rows import Part
-from jaxgrad.data.shuffling import shuffled_slabs
-from jaxgrad.data.validation import is_sparse
 from jaxgrad.logistic.likelihood import Floats, Terms, gradient_terms, log_probabilities, logits
 from jaxgrad.logistic.objective import PenalisedLoss, Penalty, evaluate
 from jaxgrad.logistic.passes import Design
@@ -111,7 +108,7 @@ class EpochSetup(NamedTuple):
     rate: float | None
     batch_size: int
     spread_at: Callable[[np.ndarray], Spread]
-    slabs: Iterator[tuple[Part, int, bool]]
+    slabs: Iterator[Slab]
 
 
 def descend(
@@ -184,9 +181,9 @@ def _set_up(
     problem: LogisticProblem, penalty: Penalty, history: SgdHistory, options: SgdOptions
 ) -> EpochSetup:
     size = min(options.batch_size or _default_batch(problem.count), problem.count)
-    extras, seen = (problem.labels, problem.weights), problem.total_weight + history.get("seen", 0)
+    seen = problem.total_weight + history.get("seen", 0)
     # First, so that another thread shuffles while the columns are measured.
-    slabs = shuffled_slabs(problem.X, extras, size, options.seed, options.epochs)
+    slabs = shuffled_slabs(problem.source, size, options.seed, options.epochs)
     sample = _sample_with_tails(problem)
     earlier = Spread(*history["spread"]) if "spread" in history else None
 
@@ -214,7 +211,7 @@ def _epoch(setup: EpochSetup, state: SgdState, snapshot: Snapshot, trust: float)
     shared = jax.tree.map(lambda each: each / seen, penalty)
     weight = np.float64(size * problem.total_weight / problem.count)
     # A loop on the host hands these to a program at every step.
-    keep = jax.device_put if is_sparse(problem.X) else lambda tree: tree
+    keep = jax.device_put if problem.source.is_sparse else lambda tree: tree
     shared, weight, snapshot = keep((shared, weight, snapshot))
     until_renewal, ends_epoch = 0, False
     while not ends_epoch:
