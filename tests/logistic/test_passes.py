@@ -6,13 +6,19 @@ Newton's method. So only these counts show it.
 
 import collections
 
+import jax
 import numpy as np
 import pytest
 from scipy import sparse
 
 import jaxgrad as jg
 from bench import tables
+from jaxgrad.data.sources import Source
+from jaxgrad.logistic.likelihood import hessian_terms
+from jaxgrad.logistic.objective import PenalisedLoss, evaluate
 from jaxgrad.logistic.passes import Design
+from jaxgrad.logistic.problem import prepare
+from jaxgrad.logistic.solvers.newton import NewtonOrBfgs, fit_roughly, newton_step
 from jaxgrad.runtime import backend
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
@@ -71,3 +77,20 @@ def test_a_large_fit_takes_few_passes_and_no_hessian_of_all_rows(
 def test_a_small_fit_takes_a_few_newton_steps(count_passes):
     passes, _ = count_passes(*tables.dense(400, 3, "raw"))
     assert passes <= 10
+
+
+@pytest.mark.parametrize("l1_ratio", [0, 0.5])
+def test_a_rough_fit_recovers_from_newton_steps_that_overshoot(l1_ratio):
+    X, y = tables.dense(400, 3)
+    best = jg.LogisticRegression(l1_ratio=l1_ratio).fit(X, y)
+    with jax.enable_x64(True):
+        source = Source.of(X.astype(float)).with_targets(y.astype(np.int8), None)
+        problem = prepare(source, 2, intercept=True)
+        penalty, x = problem.penalty(1, l1_ratio), problem.centred(best.coef_, best.intercept_)
+        objective = PenalisedLoss(problem.design, penalty.l2, hessian_terms)
+        model, start = NewtonOrBfgs(None, penalty, 1e-12, 1), x + np.array([0, 0, 0, 12])
+        here = evaluate(objective, start)
+        step, _ = newton_step(model, here.curvature, start, here.grad)
+        assert evaluate(objective, start + step).value > 10 * here.value
+        found, _ = fit_roughly(objective, model, start, 14, 1e-9)
+    np.testing.assert_allclose(found, x, atol=1e-4)

@@ -56,34 +56,43 @@ MAX_STEPS = 10_000
 _MOST_DENSE = 8192
 
 # The cost model of `_stages_by_cost`. It chooses the stages, and has no say in the stop test.
-# A Hessian of all the rows that takes so few operations is worth having at every step.
+# Each constant was halved and doubled on two AVX-512 cores, on tables of `bench/tables.py` whose
+# stages that changes. In brackets is such a table, and how much longer its warm fit then took.
+# A Hessian of all the rows that takes so few operations is worth having at every step
+# (3,000 × 50 of 4 classes, doubled: 6 times).
 _SMALL_FLOPS = 1e8
-# But a start from a sample is quicker once the rows would fill this many. Without a penalty the
-# time is spent all the same, as every digit of such a fit is printed and compared.
+# But a start from a sample is quicker once the rows would fill this many (10,000 × 50, doubled: 2.6
+# times), though it compiles more. Without a penalty the time is spent all the same, as every digit
+# of such a fit is printed and compared.
 _SMALL_SAMPLES = 3
-# Any pass costs as much as reading this many bytes more.
+# Any pass costs as much as reading this many bytes more (10,000 × 100, doubled: 0.7 times).
 _PASS_OVERHEAD = 4e6
-# Each output after the first adds this share to the cost of a pass.
+# Each output after the first adds this share to the cost of a pass (500,000 × 100 of 4 classes,
+# doubled: 1.4 times).
 _OUTPUT_SHARE = 0.25
-# A stored entry of a sparse matrix costs as much as this many dense bytes in a pass, or dense
-# entries in each factor of an outer product.
+# A stored entry of a sparse matrix costs as much as this many dense bytes in a pass (30,000 × 200,
+# doubled: 1.5 times), or dense entries in each factor of an outer product (a lasso on 10,000 × 500,
+# doubled: 0.2 times).
 _SPARSE_BYTES, _SPARSE_CELLS = 40, 7
-# L-BFGS is tried only if the Hessians cost more passes than this, with a ridge and with none.
+# L-BFGS is tried only if the Hessians cost more passes than this, with a ridge (30,000 × 100,
+# halved: 2.3 times) and with none (3,000 × 100 of 4 classes, doubled: 1.7 times).
 _RIDGE_PASSES, _LASSO_PASSES = 6, 200
-# Newton's method takes about this many Hessians, and a sample's rough fit half as many.
+# Newton's method takes about this many Hessians, and a sample's rough fit half as many. Doubling it
+# chooses as halving those two does.
 _HESSIANS = 6
-# Each further sample has this many times the rows: few stages, none much larger than it need be.
+# Each further sample has this many times the rows (60,000 × 20 with long tails, doubled: 17 steps
+# for 14).
 _GROWTH = 8
-# The fewest steps of any stage, and the most of the last: after a stall it seldom succeeds late.
-_LEAST_STEPS, _LAST_STEPS = 14, 200
+# The fewest steps that a stage may take, and the most of a sample's fit (60,000 × 300, doubled: 33
+# steps for 20).
+_LEAST_STEPS = 14
 
-# The most steps of a sample's fit. It is only a start, so more would buy little.
-_SAMPLE_STEPS = 20
-# The curvature credited to a row that a sample may have missed.
+# Limits on work that seldom succeeds late: the steps after Newton's method has stalled, and the
+# products of the matrix-free gap.
+_LAST_STEPS, _MOST_PRODUCTS = 200, 500
+# The curvature credited to a row that a sample may have missed. Measured on one-hot columns with
+# rare levels, where none costs a step more.
 _MISSED_CURVATURE = 0.05
-# The matrix-free gap may make as many products as its stage may take steps, or on a small sample
-# this many times more; and never more than the second.
-_CHEAP_PRODUCTS, _MOST_PRODUCTS = 8, 500
 
 
 class Stage(NamedTuple):
@@ -232,8 +241,8 @@ class AutoSolver:
             moments = curvature if stage.renewed else _moments(sample, point.x)
             decorrelation = model.preconditioner.decorrelation if model.preconditioner else None
             preconditioner = self._preconditioner(moments, penalty, decorrelation)
-            each = min(sample.inverse_weights.max(), _CHEAP_PRODUCTS)
-            most = int(min(stage.steps * each, _MOST_PRODUCTS))
+            # The products, which read only the sample, may cost as much as the stage's passes.
+            most = int(min(stage.steps * sample.inverse_weights.max(), _MOST_PRODUCTS))
             return matrix_free_gap(sample, point, preconditioner, penalty, self.test, most)
         if hessian is None:
             least = self.test.least_curvature(np.diagonal(curvature), penalty)
@@ -255,7 +264,7 @@ class AutoSolver:
         if stage.dense:
             hessian = guess = None
             if not stage.renewed:
-                steps = _SAMPLE_STEPS if start is None else 0
+                steps = _LEAST_STEPS if start is None else 0
                 x, hessian, guess = self._fit_sample(sample, penalty, x, steps)
             # Along a direction flatter than `floor`, steps would follow the rounding of float32.
             is_sharp = stage.in_float64 and penalty.l2[0]

@@ -22,7 +22,8 @@ from jax import Array, lax
 
 from jaxgrad.logistic.likelihood import Floats
 from jaxgrad.logistic.objective import PenalisedLoss, Penalty, centre_over_classes, evaluate
-from jaxgrad.optimize.methods.descent import Move
+from jaxgrad.optimize.methods import line_search
+from jaxgrad.optimize.methods.descent import Move, rounding
 from jaxgrad.optimize.region import orthant
 from jaxgrad.runtime.programs import outermost
 
@@ -34,8 +35,6 @@ _ROUND_LENGTHS = 0.5 ** np.arange(7)
 _LEAST_CURVATURE = 1e-8
 # The factor by which the damping rises until a factorisation succeeds.
 _DAMPING_GROWTH = 100
-# The lengths that a sample's fit tries. Only a long tail makes the first fail, and then by far.
-_BACKTRACKING_LENGTHS = 0.25 ** np.arange(12)
 
 
 @jax.tree_util.register_dataclass
@@ -81,22 +80,43 @@ def fit_roughly(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Take Newton steps until the squared decrement is `enough`. Return the point and its Hessian.
 
-    Each step backtracks to the first lower value. They are taken on the host, and not by the
-    stepper and its line search: so few would not earn back the compilation of either.
+    They are taken on the host: so few would not earn back the compilation of a stepper. For that
+    reason too, the line search is called only if the whole step is uphill, as in a long tail.
     """
     here, penalty = evaluate(objective, x), model.penalty
     for _ in range(steps):
         step, decrement_sq = newton_step(model, here.curvature, x, here.grad)
         if not decrement_sq > enough:
             break
-        for length in _BACKTRACKING_LENGTHS:
+        start, length, search = here.value + penalty.lasso(x), 1.0, None
+        while True:
             there = evaluate(objective, trial := x + length * step)
-            if there.value + penalty.lasso(trial) < here.value + penalty.lasso(x):
-                x, here = trial, there
+            value = there.value + penalty.lasso(trial)
+            if search is None and value < start:
                 break
-        else:
-            break
+            # The step stays in one orthant, so the penalty's slope is the same all along it.
+            slope = (there.grad - here.grad) @ step - decrement_sq
+            ends = np.array([start, -decrement_sq, value, slope])
+            search, accepted, failed = jax.device_get(_judge(search, ends))
+            if failed:
+                return x, here.curvature
+            if accepted:
+                break
+            length = search.length
+        x, here = trial, there
     return x, here.curvature
+
+
+@outermost
+def _judge(
+    search: line_search.LineSearch | None, ends: Array
+) -> tuple[line_search.LineSearch, Array, Array]:
+    """Judge a trial by the value and the slope at each of its `ends`. It is never lengthened."""
+    value0, slope0, value, slope = ends
+    search = search or line_search.begin(value0, slope0)
+    return line_search.advance(
+        search, value0, slope0, value, slope, rounding(value0), jnp.bool_(True)
+    )
 
 
 @outermost
