@@ -76,6 +76,10 @@ class Shares(NamedTuple):
         """Return every process's `value`."""
         return all_gather(value) if self.is_joint else [value]
 
+    def agreed(self, work: Callable[[], Found]) -> Found:
+        """Return `work()`, unless that fails on any process that shares the table."""
+        return agreed(work) if self.is_joint else work()
+
     def among(self, own: int) -> "Shares":
         """Return the shares of some of the rows, of which this process has `own`."""
         return Shares(tuple(self.gather(own)), self.rank)

@@ -128,19 +128,16 @@ def _folds(
 ) -> tuple[int, Iterator[Fold]]:
     """Return how many folds there are, and this process's part of each."""
     shares, labels = problem.source.shares, np.asarray(problem.source.targets[0])
-    splitter = distributed.agreed(lambda: check_cv(cv, labels, classifier=True))
-    # Folds that the user has listed number all the rows. scikit-learn keeps such pairs in `cv`.
-    is_listed = isinstance(splitter, PredefinedSplit) or isinstance(
-        getattr(splitter, "cv", 0), list
-    )
+    splitter = shares.agreed(lambda: check_cv(cv, labels, classifier=True))
+    # scikit-learn keeps listed pairs in `cv`.
+    listed = isinstance(splitter, PredefinedSplit) or isinstance(getattr(splitter, "cv", 0), list)
     given = shares.among(shares.own + len(empty))
     has_all_groups = all(shares.gather(np.shape(groups)[:1] == (given.total,)))
-    # So does a splitter that needs to see every process's rows at once, and none of their labels.
-    of_all = is_listed or (
-        shares.is_joint and (has_all_groups or isinstance(splitter, TimeSeriesSplit))
-    )
+    needs_all = has_all_groups or isinstance(splitter, TimeSeriesSplit)
+    # Such folds number all the rows as given: those of every process, and the empty ones.
+    of_all = listed or (shares.is_joint and needs_all)
     seen = np.zeros(given.total, np.int8) if of_all else labels
-    count = distributed.agreed(lambda: splitter.get_n_splits(seen, seen, groups))
+    count = shares.agreed(lambda: splitter.get_n_splits(seen, seen, groups))
     if shares.is_joint:
         refuse_differences({"the folds of cv": (type(splitter).__name__, count, groups is None)})
         if type(splitter) is StratifiedKFold:
@@ -160,7 +157,7 @@ def _folds(
     def folds() -> Iterator[Fold]:
         pairs = ((pair, tuple(map(times, pair))) for pair in splitter.split(seen, seen, groups))
         while True:
-            pair, fold = distributed.agreed(lambda: next(pairs, (None, None)))
+            pair, fold = shares.agreed(lambda: next(pairs, (None, None)))
             if shares.is_joint:
                 refuse_differences({"the folds of cv": pair if of_all else pair is None})
             if fold is None:
@@ -198,7 +195,7 @@ def _stratified_folds(
 
 def _refuse_shared_groups(groups: ArrayLike, shares: Shares) -> None:
     """Refuse a group that lies on two processes, as far as their first and last groups show."""
-    distinct = distributed.agreed(lambda: np.unique(groups))
+    distinct = shares.agreed(lambda: np.unique(groups))
     ends = {*distinct[:_COMPARED_GROUPS].tolist(), *distinct[-_COMPARED_GROUPS:].tolist()}
     group, holders = Counter(itertools.chain(*shares.gather(list(ends)))).most_common(1)[0]
     if holders > 1:

@@ -6,7 +6,7 @@ The rows may come whole, in batches, or in shares on several devices or processe
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -147,13 +147,13 @@ def refuse_not_finite(rows: Matrix | Source, encoding: Encoding | None) -> NoRet
     names = None if encoding is None else one_hot.coded_names(encoding)
 
     def search() -> None:
-        for start, piece in rows.numbered() if isinstance(rows, Source) else [(0, rows)]:
+        for start, piece in rows.numbered():
             check_finite("X", piece, names, start)
 
-    if isinstance(rows, Source) and rows.shares.is_joint:
-        distributed.agreed(search)
+    if isinstance(rows, Source):
+        rows.shares.agreed(search)
     else:
-        search()
+        check_finite("X", rows, names)
     raise ValueError(f"X has values too large to compute with in {rows.dtype}. Rescale them.")
 
 
@@ -235,20 +235,17 @@ def own_entries(vector: Vector, X: jax.Array) -> np.ndarray:
 
 def _own_targets(X: jax.Array, y: Any, weights: Any) -> tuple[Any, np.ndarray | None]:
     """Pick this process's labels and weights. Each is sharded too, or whole on every process."""
+    count = len(X)
 
-    def checked(name: str, given: Any, check_whole: Callable[[Any, int], Any]) -> Any:
+    def checked() -> tuple[Any, Any]:
         return (
-            as_vector(name, given, len(X))
-            if is_global(given)
-            else check_whole(on_host(given), len(X))
+            as_vector("y", y, count) if is_global(y) else labels.number_share(on_host(y), count),
+            as_vector("sample_weight", weights, count)
+            if is_global(weights)
+            else row_weights(on_host(weights), count),
         )
 
-    y, weights = distributed.agreed(
-        lambda: (
-            checked("y", y, labels.number_share),
-            checked("sample_weight", weights, row_weights),
-        )
-    )
+    y, weights = distributed.agreed(checked)
     numbers = y if is_global(y) else y.numbers
     distributed.refuse_differences({"y": numbers, "sample_weight": weights})
     own = own_entries(numbers, X)

@@ -181,6 +181,8 @@ def with_lopsided_shares(rank):
     check_folds(tuned(left_out, X[own], y[own], halves[own] + 2 * rank), by_half)
     with pytest.raises(ValueError, match=r"groups has \d on 2 processes"):
         tuned(by_group, X[own], y[own], groups[own])
+    # Copies of one table are fitted apart, so their folds need not agree.
+    check_folds(tuned(2 + rank, X, y), 2 + rank)
     shuffled = model_selection.StratifiedKFold(3, shuffle=True, random_state=0)
     scores = tuned(shuffled, X[own], y[own]).scores_
     np.testing.assert_allclose(scores, alone(lambda: tuned(shuffled, X, y)).scores_, atol=0.04)
@@ -236,7 +238,7 @@ def as_the_other_grows(rank):
         return found
 
     few, many = costs(24_000), costs(404_000)
-    print(few, many)
+    print("Bytes exchanged and held:", few, many, file=sys.stderr)
     # One byte for each new row would be 380,000.
     for name in few:
         assert 0 < many[name][0] < few[name][0] + 10_000, name
