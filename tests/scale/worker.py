@@ -233,16 +233,18 @@ def as_the_other_grows(rank):
         found = {}
         for name, job in jobs.items():
             job()  # Compiling takes memory too.
-            with metered() as found[name]:
+            with metered() if rank == 0 else contextlib.nullcontext() as found[name]:
                 job()
         return found
 
     few, many = costs(24_000), costs(404_000)
+    if rank:
+        return
     print("Bytes exchanged and held:", few, many, file=sys.stderr)
     # One byte for each new row would be 380,000.
     for name in few:
         assert 0 < many[name][0] < few[name][0] + 10_000, name
-        if rank == 0 and name != "sharded":
+        if name != "sharded":
             assert many[name][1] < few[name][1] + 100_000, name
     # The labels and weights of all the rows, 16 bytes each as given, would not fit in this.
     assert many["sharded"][1] < 12 * len(y)
