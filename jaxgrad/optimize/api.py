@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jaxgrad.data.meshes import on_automatic_axes
+from jaxgrad.data.distributed import on_automatic_axes
 from jaxgrad.optimize import precision
 from jaxgrad.optimize.options import prepare
 from jaxgrad.optimize.problem import Problem, Schedule

@@ -17,8 +17,8 @@ import numpy as np
 from jax import Array
 
 from jaxgrad.data import minibatches
-from jaxgrad.data.blocks import block_rows
-from jaxgrad.data.stores import row_bytes, store
+from jaxgrad.data.blocks import block_rows, row_bytes
+from jaxgrad.data.sources import as_operand
 from jaxgrad.optimize import differences, precision
 from jaxgrad.optimize.derivatives import Modes
 from jaxgrad.optimize.linalg import dot, largest
@@ -61,7 +61,7 @@ class Objective:
 
     function: Captured
     args: Any
-    data: Any  # A `Store`, or None.
+    data: Any  # An `Operand`, or None.
     layout: Layout
     # Negative to maximise. It turns the objective over, so no method has to know.
     sign: int = dataclasses.field(metadata={"static": True})
@@ -188,7 +188,7 @@ class Objective:
         if self.data is None:
             return measure(lambda x: self._scalar(x, None))
         size = max(block_rows(row_bytes(self.data.row)), min(self.layout.size, _AMPLE_ROWS))
-        total = self.data.total(
+        total = self.data.sum(
             lambda rows, real: measure(functools.partial(self._total, rows=rows, real=real)),
             min(size, _MOST_ROWS),
         )
@@ -245,11 +245,11 @@ def make_objective(
         raise TypeError(f"args is {type(args).__name__}. Pass a tuple, as in args=(value,).")
     hint = _pandas_hint(args, data)
     given = data = None if data is None else _check_data(data)
-    # A store holds plain numbers, so keys travel as their bits.
+    # Rows are laid out as plain numbers, so keys travel as their bits.
     leaves = dict(enumerate(jax.tree.leaves(data)))
     kinds = {index: jax.random.key_impl(leaf) for index, leaf in leaves.items() if is_key(leaf)}
     if data is not None:
-        data = store(jax.tree.map(key_bits, data), may_stream=may_stream)
+        data = as_operand(jax.tree.map(key_bits, data), may_stream=may_stream)
     args = jax.tree.map(functools.partial(unmasked, "args"), args)
     row = None if data is None else data.row
     # Floats and arrays are traced. Anything else may be a size, a name or a switch, and stays.

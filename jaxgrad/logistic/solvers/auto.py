@@ -18,7 +18,6 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxgrad.data.validation import is_sparse
 from jaxgrad.logistic.likelihood import Floats, diagonal_terms, gradient_terms, hessian_terms
 from jaxgrad.logistic.objective import (
     Moments,
@@ -57,34 +56,43 @@ MAX_STEPS = 10_000
 _MOST_DENSE = 8192
 
 # The cost model of `_stages_by_cost`. It chooses the stages, and has no say in the stop test.
-# A Hessian of all the rows that takes so few operations is worth having at every step.
+# Each constant was halved and doubled on two AVX-512 cores, on tables of `bench/tables.py` whose
+# stages that changes. In brackets is such a table, and how much longer its warm fit then took.
+# A Hessian of all the rows that takes so few operations is worth having at every step
+# (3,000 × 50 of 4 classes, doubled: 6 times).
 _SMALL_FLOPS = 1e8
-# But a start from a sample is quicker once the rows would fill this many. Without a penalty the
-# time is spent all the same, as every digit of such a fit is printed and compared.
+# But a start from a sample is quicker once the rows would fill this many (10,000 × 50, doubled: 2.6
+# times), though it compiles more. Without a penalty the time is spent all the same, as every digit
+# of such a fit is printed and compared.
 _SMALL_SAMPLES = 3
-# Any pass costs as much as reading this many bytes more.
+# Any pass costs as much as reading this many bytes more (10,000 × 100, doubled: 0.7 times).
 _PASS_OVERHEAD = 4e6
-# Each output after the first adds this share to the cost of a pass.
+# Each output after the first adds this share to the cost of a pass (500,000 × 100 of 4 classes,
+# doubled: 1.4 times).
 _OUTPUT_SHARE = 0.25
-# A stored entry of a sparse matrix costs as much as this many dense bytes in a pass, or dense
-# entries in each factor of an outer product.
+# A stored entry of a sparse matrix costs as much as this many dense bytes in a pass (30,000 × 200,
+# doubled: 1.5 times), or dense entries in each factor of an outer product (a lasso on 10,000 × 500,
+# doubled: 0.2 times).
 _SPARSE_BYTES, _SPARSE_CELLS = 40, 7
-# L-BFGS is tried only if the Hessians cost more passes than this, with a ridge and with none.
+# L-BFGS is tried only if the Hessians cost more passes than this, with a ridge (30,000 × 100,
+# halved: 2.3 times) and with none (3,000 × 100 of 4 classes, doubled: 1.7 times).
 _RIDGE_PASSES, _LASSO_PASSES = 6, 200
-# Newton's method takes about this many Hessians, and a sample's rough fit half as many.
+# Newton's method takes about this many Hessians, and a sample's rough fit half as many. Doubling it
+# chooses as halving those two does.
 _HESSIANS = 6
-# Each further sample has this many times the rows: few stages, none much larger than it need be.
+# Each further sample has this many times the rows (60,000 × 20 with long tails, doubled: 17 steps
+# for 14).
 _GROWTH = 8
-# The fewest steps of any stage, and the most of the last: after a stall it seldom succeeds late.
-_LEAST_STEPS, _LAST_STEPS = 14, 200
+# The fewest steps that a stage may take, and the most of a sample's fit (60,000 × 300, doubled: 33
+# steps for 20).
+_LEAST_STEPS = 14
 
-# The most steps of a sample's fit. It is only a start, so more would buy little.
-_SAMPLE_STEPS = 20
-# The curvature credited to a row that a sample may have missed.
+# Limits on work that seldom succeeds late: the steps after Newton's method has stalled, and the
+# products of the matrix-free gap.
+_LAST_STEPS, _MOST_PRODUCTS = 200, 500
+# The curvature credited to a row that a sample may have missed. Measured on one-hot columns with
+# rare levels, where none costs a step more.
 _MISSED_CURVATURE = 0.05
-# The matrix-free gap may make as many products as its stage may take steps, or on a small sample
-# this many times more; and never more than the second.
-_CHEAP_PRODUCTS, _MOST_PRODUCTS = 8, 500
 
 
 class Stage(NamedTuple):
@@ -111,11 +119,11 @@ def stages(problem: LogisticProblem, penalty: Penalty) -> Iterator[Stage]:
 
 
 def _stages_by_cost(problem: LogisticProblem, penalty: Penalty) -> Iterator[Stage]:
-    X, count, (outputs, width) = problem.X, problem.count, problem.shape
-    size, nbytes = outputs * width, _SPARSE_BYTES * X.nnz if is_sparse(X) else X.nbytes
-    nbytes *= 1 + _OUTPUT_SHARE * (outputs - 1)
-    pass_flops = (nbytes + _PASS_OVERHEAD) * backend.tuning().flops_per_byte
-    filled = min(_SPARSE_CELLS * X.nnz / count + 1, width) if is_sparse(X) else width
+    X, count, (outputs, width) = problem.source, problem.count, problem.shape
+    size, nbytes = outputs * width, X.nbytes if X.nnz is None else _SPARSE_BYTES * X.nnz
+    read = nbytes * (1 + _OUTPUT_SHARE * (outputs - 1))
+    pass_flops = (read + _PASS_OVERHEAD) * backend.tuning().flops_per_byte
+    filled = width if X.nnz is None else min(_SPARSE_CELLS * X.nnz / count + 1, width)
 
     def hessian_flops(rows: int) -> float:
         rows = count if is_whole(problem, rows) else rows
@@ -131,9 +139,9 @@ def _stages_by_cost(problem: LogisticProblem, penalty: Penalty) -> Iterator[Stag
     worth = _RIDGE_PASSES if penalty.l2[0] else _LASSO_PASSES
     if size > _MOST_DENSE or (penalty.bounds_the_fit and setup > worth):
         # Most columns of a sparse matrix are missing from any small sample.
-        few = count if is_sparse(X) else usual_size(problem, width if outputs > 1 else 0)
+        few = count if X.is_sparse else usual_size(problem, width if outputs > 1 else 0)
         steps = max(setup / 2, _LEAST_STEPS)
-        yield Stage(dense=False, rows=few, steps=steps, in_float64=False, renewed=is_sparse(X))
+        yield Stage(dense=False, rows=few, steps=steps, in_float64=False, renewed=X.is_sparse)
     if size > _MOST_DENSE:
         yield newton._replace(dense=False)
         return
@@ -233,8 +241,8 @@ class AutoSolver:
             moments = curvature if stage.renewed else _moments(sample, point.x)
             decorrelation = model.preconditioner.decorrelation if model.preconditioner else None
             preconditioner = self._preconditioner(moments, penalty, decorrelation)
-            each = min(sample.inverse_weights.max(), _CHEAP_PRODUCTS)
-            most = int(min(stage.steps * each, _MOST_PRODUCTS))
+            # The products, which read only the sample, may cost as much as the stage's passes.
+            most = int(min(stage.steps * sample.inverse_weights.max(), _MOST_PRODUCTS))
             return matrix_free_gap(sample, point, preconditioner, penalty, self.test, most)
         if hessian is None:
             least = self.test.least_curvature(np.diagonal(curvature), penalty)
@@ -256,7 +264,7 @@ class AutoSolver:
         if stage.dense:
             hessian = guess = None
             if not stage.renewed:
-                steps = _SAMPLE_STEPS if start is None else 0
+                steps = _LEAST_STEPS if start is None else 0
                 x, hessian, guess = self._fit_sample(sample, penalty, x, steps)
             # Along a direction flatter than `floor`, steps would follow the rounding of float32.
             is_sharp = stage.in_float64 and penalty.l2[0]
@@ -296,7 +304,7 @@ class AutoSolver:
         self, moments: Moments, penalty: Penalty, decorrelation: Floats | None
     ) -> Preconditioner:
         problem, plain = self.problem, Preconditioner(moments, decorrelation)
-        wide = problem.count < problem.shape[1] and not is_sparse(problem.X)
+        wide = problem.count < problem.shape[1] and not problem.source.is_sparse
         return plain.for_few_rows(problem.count) if wide and penalty.l1 is None else plain
 
     def _decorrelation(self, sample: Sample, penalty: Penalty) -> np.ndarray | None:
