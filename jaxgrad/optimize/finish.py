@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxgrad.data.minibatches import steps_per_epoch
 from jaxgrad.optimize import implicit
+from jaxgrad.optimize.branches import select
 from jaxgrad.optimize.convergence.roots import backward_error
 from jaxgrad.optimize.convergence.stopping import RUNAWAY
 from jaxgrad.optimize.linalg import largest, tolerance
@@ -16,7 +17,7 @@ from jaxgrad.optimize.methods.levenberg_marquardt import Linearisation
 from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.result import Result, Trace
 from jaxgrad.optimize.status import Status
-from jaxgrad.optimize.stepper import Point, Run, is_finite, select, status_if
+from jaxgrad.optimize.stepper import Point, Run, is_finite, status_if
 
 # How far the true solution may lie from a converged `x`: relative to its scale when the user chose
 # where to stop, and otherwise in default tolerances, as the default test is an estimate.

@@ -67,10 +67,15 @@ def _reduce_each(vectors: list[Array], join: Callable[[Array, Array], Array]) ->
     return jax.lax.reduce(vectors, zeros, lambda a, b: [*map(join, a, b)], (0,))
 
 
-def triangulate(columns: Array, target: Array) -> tuple[Array, Array]:
+def is_few(columns: Sequence[Array] | Array) -> bool:
+    """Whether so many columns are quicker as separate vectors than as a matrix."""
+    return len(columns) <= _UNROLLED_COLUMNS
+
+
+def triangulate(columns: Sequence[Array] | Array, target: Array) -> tuple[Array, Array]:
     """Return R and Qᵀ`target`, where QR is the matrix whose columns are the rows of `columns`."""
     count = len(columns)
-    if count > _UNROLLED_COLUMNS:
+    if not is_few(columns):
         both = jnp.linalg.qr(jnp.vstack([columns, target]).T, mode="r")[:count]
         both = jnp.pad(both, ((0, count - len(both)), (0, 0)))
         return both[:, :count], both[:, count]

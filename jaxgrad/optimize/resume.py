@@ -16,13 +16,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxgrad.optimize.branches import select
 from jaxgrad.optimize.linalg import tolerance
 from jaxgrad.optimize.methods import FIXED_RATE_METHODS
 from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.pytrees import is_traced
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.status import RUNNING, Status
-from jaxgrad.optimize.stepper import Evaluation, Point, Run, select, status_if
+from jaxgrad.optimize.stepper import Evaluation, Point, Run, status_if
 from jaxgrad.runtime.programs import jitted
 
 _FORMAT = 2

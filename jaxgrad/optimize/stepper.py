@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxgrad.optimize.branches import select
 from jaxgrad.optimize.status import RUNNING, Status
 from jaxgrad.runtime.programs import jitted
 
@@ -174,11 +175,6 @@ def is_finite(evaluation: Evaluation) -> Array:
 def status_if(condition: Array, status: Array | int, otherwise: Array | int) -> Array:
     """Return `status` where `condition` holds, in the type of `Run.status`."""
     return jnp.where(condition, jnp.int32(status), jnp.int32(otherwise))
-
-
-def select(condition: Array, chosen: Any, otherwise: Any) -> Any:
-    """Return one of two pytrees of the same shape."""
-    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), chosen, otherwise)
 
 
 # Jitted only so that `start` and `turn` share one trace of the objective.

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgrad.optimize.convergence import newton_cg, roots, stationarity
+from jaxgrad.optimize.branches import only_if, select
+from jaxgrad.optimize.convergence import newton_cg, quadratic, roots, stationarity
 from jaxgrad.optimize.convergence.newton_cg import Search
 from jaxgrad.optimize.convergence.stationarity import (
     LOOSE,
@@ -27,7 +28,7 @@ from jaxgrad.optimize.methods.descent import Restart, rounding
 from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.status import CANDIDATE, RUNNING, Status
-from jaxgrad.optimize.stepper import Point, Run, select
+from jaxgrad.optimize.stepper import Point, Run
 from jaxgrad.runtime.programs import outermost
 
 # Up to this many parameters, every coordinate is probed.
@@ -56,9 +57,9 @@ def confirm_traced(problem: Problem, run: Run) -> Run:
     test = jax.lax.while_loop(lambda test: is_candidate & (test.outcome == OPEN), one_pass, test)
     error = _root_error(problem, run.point) if problem.plan.seeks_root else None
     tested = _conclude(problem, run, candidate, test, made, error)
-    method = _restart(problem, run, test)
-    tested = tested._replace(method=select(tested.status == RUNNING, method, run.method))
-    return select(is_candidate, tested, run)
+    goes_on = is_candidate & (tested.status == RUNNING)
+    method = only_if(goes_on, lambda: _restart(problem, run, test), run.method)
+    return select(is_candidate, tested, run)._replace(method=method)
 
 
 @np.errstate(all="ignore")
@@ -140,7 +141,7 @@ def _pass(
     test: Test,
 ) -> Test:
     objective, grad = _tested(problem, point)
-    places = stationarity.places(candidate, grad, test)
+    places = quadratic.places(problem.region, point.x, grad, test.probes)
     return stationarity.advance(candidate, grad, test, places, *evaluate(objective, places))
 
 
@@ -178,7 +179,7 @@ def _conclude(
     if problem.plan.method in FIXED_RATE_METHODS:
         # No step will ever take a fixed rate off a point with no slope.
         is_over |= ~problem.region.projected_gradient(x, run.point.evaluation.grad).any()
-    is_flat = (test.outcome == PLATEAU) | test.on_plateau
+    is_flat = (test.outcome == PLATEAU) | test.coordinates.on_plateau
     status = choose(is_over, choose(is_flat, Status.FLAT, Status.STALLED), RUNNING)
     tol, step_tol, _ = problem.tolerances
     # A stationary point that misses the user's mark is as far as the run can get.
@@ -209,7 +210,7 @@ def _conclude(
         next_test=steps + ~candidate.can_improve * (IDLE_STEPS + steps // 8),
         failures=failures,
         failed_at=xp.minimum(problem.rule.merit(run.point), stopping.failed_at),
-        spacing=test.spacing,
+        spacing=test.coordinates.spacing,
     )
     evaluations = run.evaluations + made + test.passes * (2 * len(test.probes) + 1)
     return run._replace(rule=stopping, steps=steps, evaluations=evaluations, status=status)
@@ -221,12 +222,14 @@ def _restart(problem: Problem, run: Run, test: Test) -> Any:
     if problem.plan.method in FIXED_RATE_METHODS:
         return run.method
     # On its way to zero a coordinate never settles in its own digits, so zero itself is tried.
-    x = run.point.x
+    x, (step, escapes, axes) = run.point.x, test.way_down
     has_vanished = jnp.abs(x) <= tolerance(x) ** 1.5 * jnp.minimum(run.rule.reach, 1)
-    has_vanished &= ~test.escapes & (x != 0)
-    step = jnp.where(has_vanished, -x, jnp.where(jnp.isfinite(test.step), test.step, 0))
-    sure = jnp.where(has_vanished | test.escapes, step, 0)
-    return method.restart(run.method, run.point, Restart(step, sure, test.axes, test.spacing))
+    has_vanished &= ~escapes & (x != 0)
+    step = jnp.where(has_vanished, -x, jnp.where(jnp.isfinite(step), step, 0))
+    sure = jnp.where(has_vanished | escapes, step, 0)
+    return method.restart(
+        run.method, run.point, Restart(step, sure, axes, test.coordinates.spacing)
+    )
 
 
 _evaluate_eagerly = outermost(_evaluate_all, is_foreign=True)

@@ -1,30 +1,33 @@
 """The convergence test: is x the minimum of a local quadratic model that probes confirm?
 
-The gradient is evaluated at x ± s for each of k probes s, the rows of S, over the coordinates that
-no bound holds. Central differences Y, and second differences Z, give the model and its noise:
-
-    f(x + Sᵀc) ≈ f + bᵀc + cᵀAc / 2,    b = S g,    A = S Yᵀ,    noise of row j: max over m |sⱼᵀzₘ|.
-
+`quadratic.py` measures the model, f + bᵀc + cᵀAc / 2, over the coordinates that no bound holds.
 With ε the machine precision, V = min(|f|, the decrease since the start), and R = Σ Hᵢᵢ (ε xᵢ)² what
-rounding x does to f, the point has converged when all of these hold:
+rounding x does to f, the point has converged when all three of these hold.
 
-1. Bracket. Along each coordinate, f slopes upward on both sides of x. A coordinate with no effect
-   at any distance is left out. One that has an effect only elsewhere is on a plateau.
-2. Curvature. Each eigenvalue of A is positive, by three times its noise; or it is within that
-   noise, and so is the slope along its eigenvector.
-3. Newton's step d = -Sᵀ A⁻¹b ends among the probes, and with the decrement D = bᵀA⁻¹b / 2,
+1. Bracket. Along each coordinate, f slopes upward on both sides of x. A coordinate that has no
+   effect at any distance is left out. One that has an effect only elsewhere is on a plateau.
 
-       |dᵢ| <= √ε scaleᵢ   and   D <= √ε V + R.
+2. Curvature. Each eigenvalue of A is positive, by three times its noise. Or it is flat: it and the
+   slope along its eigenvector are within that noise, under short probes and two sets of longer ones,
+   and no coordinate that it moves has a plateau within 90% of its value.
 
-   Once the method has been given d and has gained nothing by it, noise is what stops it, and it is
-   enough that one of the two holds with 1e-3 in place of √ε.
+3. Step. Newton's step d ends among the probes, and with the decrement D = bᵀA⁻¹b / 2,
+
+       |dᵢ| <= √ε scaleᵢ   and   D <= √ε V + 16 R.
+
+   The scale is |xᵢ|, plus the move at which xᵢ matters as much as all of x does. Once the method
+   has been given d and has gained nothing by it, noise is what stops it, and it is enough that one
+   of the two holds with 1e-3 in place of √ε.
+
+A fit whose Jacobian has full rank is its own model: if Gauss-Newton's D is within ε f + R, the
+probes need only find no way down.
 
 The first probes are the coordinates, √ε of their scale long. Until the test is decided, each further
 pass sizes them to raise f equally, and then turns them to the eigenvectors of A, where differences
-resolve a weak curvature beside a strong one. For many parameters `newton_cg.py` chooses a few probes.
+resolve a weak curvature beside a strong one. For many parameters `newton_cg.py` chooses three probes.
 
-Only first derivatives are needed. It is written for NumPy as well as JAX, so that outside a trace
-it compiles nothing but the evaluation of the probes.
+It needs only first derivatives, and is written for NumPy as well as JAX: outside a trace it compiles
+nothing but the evaluation of the probes.
 """
 
 from typing import NamedTuple
@@ -32,6 +35,9 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
+from jaxgrad.optimize.branches import only_if, select
+from jaxgrad.optimize.convergence import quadratic
+from jaxgrad.optimize.convergence.quadratic import CLEAR, Model, Spectrum
 from jaxgrad.optimize.linalg import times, tolerance
 from jaxgrad.optimize.methods.descent import NOISE_ULPS
 from jaxgrad.optimize.region import Region
@@ -40,15 +46,12 @@ from jaxgrad.optimize.region import Region
 _SIGNAL = 3
 # The accuracy that is asked of a function too noisy for √ε.
 LOOSE = 1e-3
-# The shortest probe, in last digits of x. The ratio of its signal to its noise is about the same.
-_PROBE_ULPS = 16
 # The most passes. The rise that probes aim at grows from ε V to V over them.
 _PASSES = 8
-_FLAT_PASSES = 2
-# A coordinate is unused if it has no effect this many times further out than 1 + |x|.
-_FAR = 1e3
+# A coordinate is unused if it has no effect this many times further out than its extent.
+FAR = 1e3
 
-# How a test stands. `NOISY` is a pass that needed the looser bound, or left an eigenvalue at zero.
+# How a test stands. `NOISY` is a pass that needed the looser bound, or has a flat direction.
 OPEN, PASSED, NOISY, FAILED, PLATEAU = map(np.int32, range(5))
 # What the probes are: the coordinates; eigenvectors, no longer than those were; eigenvectors of any
 # length; or the coordinates that a flat direction moves, far out.
@@ -61,10 +64,10 @@ class Candidate(NamedTuple):
     region: Region
     x: Array
     origin: Array
-    scale: Array
+    scale: Array  # No less than that of condition 3, which needs the model.
     progress: Array  # V / |f|.
     is_stuck: Array  # Whether the step of the last test gained nothing.
-    is_fitted: Array  # Whether Gauss-Newton's own model meets condition 3.
+    is_fitted: Array  # Whether Gauss-Newton's own model finds nothing to gain.
     can_improve: Array  # False for a fixed rate, which is held to the bound on the step alone.
 
     @property
@@ -74,261 +77,259 @@ class Candidate(NamedTuple):
         return size + (size == 0)
 
 
-class Test(NamedTuple):
-    """What the passes so far have found."""
+class Coordinates(NamedTuple):
+    """What the last pass along the coordinates found."""
 
-    probes: Array  # Of the next pass. A row of zeros is left out.
-    stage: Array
-    bracketed: Array  # Whether the coordinates met condition 1.
+    bracketed: Array  # Condition 1.
     on_plateau: Array  # Whether one failed it because the value does not respond.
     rounding: Array  # R.
     scale: Array
-    units: Array  # The move of each coordinate that raises f by 1, or 0 if that is not known.
-    spacing: Array  # The move that just shows in f.
-    flat_passes: Array
+    units: Array  # The move of each that raises f by 1, or 0 if that is not known.
+    spacing: Array  # The move of each that just shows in f.
+
+
+class WayDown(NamedTuple):
+    """What a method can do about a point that has failed."""
+
     step: Array  # Newton's, or if `escapes` a probe that is lower than that would be.
     escapes: Array
     axes: Array  # P, for the inverse Hessian PᵀP.
+
+
+class Test(NamedTuple):
+    probes: Array  # Of the next pass. A row of zeros is left out.
+    stage: Array
+    coordinates: Coordinates
+    way_down: WayDown
+    flat_passes: Array  # How many in a row have found the same directions flat.
     passes: Array
     outcome: Array
 
 
 def begin(probes: Array, scale: Array, rounding: Array, on_plateau: Array) -> Test:
     """Return a test whose first `probes` are the coordinates, if there are as many."""
-    stage = _COORDINATES if len(probes) == len(scale) else _TURNED
-    found = (
-        ~on_plateau,
-        on_plateau,
-        rounding,
-        scale,
-        0 * scale,
-        tolerance(scale) * scale,
-        np.int32(0),
+    stage, zero = _COORDINATES if len(probes) == len(scale) else _TURNED, np.int32(0)
+    known = Coordinates(
+        ~on_plateau, on_plateau, rounding, scale, 0 * scale, tolerance(scale) * scale
     )
-    return Test(probes, stage, *found, 0 * scale, np.False_, probes, np.int32(0), OPEN)
+    return Test(probes, stage, known, WayDown(0 * scale, np.False_, probes), zero, zero, OPEN)
 
 
-def places(candidate: Candidate, grad: Array, test: Test) -> Array:
-    """Return where to evaluate: at x, at x + S, and at x - S."""
-    region, x, xp = candidate.region, candidate.x, candidate.x.__array_namespace__()
-    probes = xp.where(region.movable(x, grad) & xp.isfinite(test.probes), test.probes, 0)
-    offsets = xp.concatenate([xp.zeros_like(x)[None], probes, -probes])
-    return region.confine(x + offsets, x, region.projected_gradient(x, grad))
+class _Pass(NamedTuple):
+    """One pass, with the sizes in the value that it is judged by."""
 
-
-class _Model(NamedTuple):
-    """What one pass measured. The axes of its arrays are the two sides, the probes, and x."""
-
-    value: Array
-    offsets: Array  # As rounding and bounds left them.
-    rises: Array  # Of the value.
-    outward: (
-        Array  # The slope at each end, away from x. A side that a bound blocks has the other's.
-    )
-    probes: Array  # S.
-    slopes: Array  # b.
-    matrix: Array  # A.
-    bends: Array  # |S Zᵀ|.
+    model: Model
     noise: Array
+    spectrum: Spectrum
+    size: Array  # V.
     rounding: Array  # R.
-    is_finite: Array
-    is_numb: Array  # Whether the probe changed nothing at all.
+    blur: Array  # The least change that the value can show.
+    least: Array  # The least rise that a probe should make.
 
     @property
-    def own(self) -> Array:
-        """The size of each probe's own curvature."""
-        return abs(self.matrix.diagonal())
+    def is_curved(self) -> Array:
+        return self.spectrum.curvatures > _SIGNAL * self.spectrum.curvature_noise
 
+    @property
+    def is_concave(self) -> Array:
+        return self.spectrum.curvatures < -_SIGNAL * self.spectrum.curvature_noise
 
-def _measure(
-    candidate: Candidate, grad: Array, test: Test, at: Array, values: Array, grads: Array
-) -> _Model:
-    region, x, xp = candidate.region, candidate.x, candidate.x.__array_namespace__()
-    values, count, eps = region.penalised(at, values), len(at) // 2, np.finfo(x.dtype).eps
-    free = region.movable(x, grad)
-    slope = xp.where(free, region.projected_gradient(x, grads[0]), 0)
-    offsets = (at[1:] - x).reshape(2, count, -1)
-    changes = xp.where(free, grads[1:] - grads[0], 0).reshape(2, count, -1)
-    rises = (values[1:] - values[0]).reshape(2, count)
-    is_finite = xp.isfinite(changes.sum(axis=(0, 2)) + rises.sum(axis=0))
-    outward = (offsets * (slope + changes)).sum(axis=2)
-    changes = xp.where(is_finite[:, None], changes, 0)
-    is_numb = is_finite & ~(changes.any(axis=(0, 2)) | rises.any(axis=0) | outward.any(axis=0))
-    lengths = abs(offsets / candidate.scale).sum(axis=2)
-    is_open = 4 * lengths >= 3 * lengths.max(axis=0)
+    @property
+    def is_sloped(self) -> Array:
+        return abs(self.spectrum.slopes) > _SIGNAL * self.spectrum.slope_noise
 
-    S, Y = (offsets[0] - offsets[1]) / 2, (changes[0] - changes[1]) / 2
-    Z = xp.where(is_open.all(axis=0)[:, None], (changes[0] + changes[1]) / 2, 0)
-    A, bends = times(S, Y.T), abs(times(S, Z.T))
-    grains = abs(A.diagonal()) * ((eps * x / xp.where(S != 0, S, np.inf)) ** 2).sum(axis=1)
-    rounding = xp.maximum(xp.where(test.stage == _COORDINATES, grains.sum(), 0), test.rounding)
-    # A probe's own second difference may be a kink, so only the others count as noise. They are
-    # few, and may all miss the rounding of x, or that of the gradient itself.
-    noise = xp.where(np.eye(count, dtype=bool), 0, bends).max(axis=1)
-    noise = xp.maximum(noise, xp.sqrt(abs(A.diagonal())) * xp.sqrt(rounding) / 4)
-    size = candidate.progress * abs(values[0])
-    sums = xp.where(test.units > 0, xp.sqrt(size) / test.units / 4, 0)
-    noise += eps * (abs(S) * (sums + abs(slope) + abs(Y).max(axis=0))).sum(axis=1)
-    outward, b = xp.where(is_open, outward, outward[::-1]), (S * slope).sum(axis=1)
-    return _Model(
-        values[0], offsets, rises, outward, S, b, A, bends, noise, rounding, is_finite, is_numb
-    )
-
-
-class _Spectrum(NamedTuple):
-    """The model along the eigenvectors of A, once that is scaled to a unit diagonal."""
-
-    vectors: Array  # As rows, in units of the probes. Those of probes left out are zero.
-    axes: Array  # The same in units of x.
-    curvatures: Array
-    slopes: Array
-    curvature_noise: Array
-    slope_noise: Array
-
-
-def _diagonalise(model: _Model) -> _Spectrum:
-    A, noise, xp = model.matrix, model.noise, model.matrix.__array_namespace__()
-    info, count, used = np.finfo(A.dtype), len(A), model.is_finite & ~model.is_numb
-    least = _PROBE_ULPS * noise + info.eps * abs(A).max(axis=1) + info.tiny
-    inverse = xp.where(used, xp.maximum(model.own, least) ** -0.5, 0)
-
-    def scaled(matrix: Array) -> Array:
-        return inverse[:, None] * matrix * inverse
-
-    # Each entry was measured twice, and the row with less noise has the better one.
-    A = xp.where(noise[:, None] < noise, A, xp.where(noise[:, None] > noise, A.T, (A + A.T) / 2))
-    # Probes that are left out get an eigenvalue that no other can have.
-    apart = xp.diag(xp.where(used, 0, 4 * count)).astype(A.dtype)
-    curvatures, vectors = xp.linalg.eigh(xp.clip(scaled(A), -2, 2) + apart)
-    vectors = xp.where((curvatures < 3 * count)[:, None], vectors.T, 0)
-    shares, vectors = vectors**2, vectors * inverse
-    errors = (times(shares, scaled(xp.minimum(noise[:, None], noise)) ** 2) * shares).sum(axis=1)
-    # A straight probe of a curved valley climbs its wall, which is no curvature of its floor.
-    climbs = model.bends / xp.sqrt(xp.maximum(model.own, noise) + info.tiny)[:, None] * inverse
-    walls = 2 * (xp.where(np.eye(count, dtype=bool), 0, climbs) ** 2).sum(axis=0)
-    return _Spectrum(
-        vectors,
-        times(vectors, model.probes),
-        curvatures,
-        (vectors * model.slopes).sum(axis=1),
-        xp.sqrt(errors) + (shares * walls).sum(axis=1) + count * info.eps,
-        (abs(vectors) * noise).sum(axis=1),
-    )
+    @property
+    def brackets(self) -> Array:
+        """Whether f slopes upward at both ends of each probe, and about equally."""
+        one, other = self.model.outward
+        return self.model.is_finite & (8 * one > other) & (8 * other > one)
 
 
 def advance(
     candidate: Candidate, grad: Array, test: Test, at: Array, values: Array, grads: Array
 ) -> Test:
-    """Take in the `values` and `grads` at the `places` of one pass."""
-    x, xp = candidate.x, candidate.x.__array_namespace__()
-    eps, tight = float(np.finfo(x.dtype).eps), tolerance(x)
-    model = _measure(candidate, grad, test, at, values, grads)
-    spectrum = _diagonalise(model)
-    vectors, axes, curvatures, slopes, curvature_noise, slope_noise = spectrum
-    value, rounding, size = abs(model.value), model.rounding, candidate.progress * abs(model.value)
-    # The least change that the value can show, and the least rise that probes aim at.
-    blur = NOISE_ULPS * eps * value + 4 * xp.sqrt(size) * xp.sqrt(rounding)
-    least = eps * size + xp.clip(size, 2 * _PROBE_ULPS * rounding, _PROBE_ULPS**2 * rounding)
+    """Take in the `values` and `grads` at the `quadratic.places` of one pass."""
+    xp, first = candidate.x.__array_namespace__(), test.stage == _COORDINATES
+    model = quadratic.measure(candidate.region, grad, candidate.scale, at, values, grads)
+    now = _read(candidate, test, model)
+    known = select(first, _by_coordinates(candidate, test, now), test.coordinates)
+    after = test._replace(coordinates=known, passes=test.passes + np.int32(1))
+
+    # Nearly every point passes at once, with no flat direction.
+    step, decrement, is_among = _newton(now, np.False_)
+    is_close, is_near = _is_short(candidate, known, now, step, decrement)
+    is_even = model.bends.diagonal() <= xp.maximum(model.own / 2, _SIGNAL * now.noise)
+    is_felt = ~model.is_numb | ~model.probes.any(axis=1) | _is_far(candidate, test)
+    is_sound = known.bracketed & (model.is_finite & is_felt & (first | is_even)).all()
+    holds = is_sound & now.is_curved.all() & is_among & (is_close | is_near)
+    is_fitted = candidate.is_fitted & ~now.is_concave.any() & ~(model.rises < -now.blur).any()
+    outcome = xp.where(holds & is_close, PASSED, xp.where(holds | is_fitted, NOISY, OPEN))
+    after = after._replace(outcome=xp.where(test.stage == _AFAR, OPEN, outcome))
+    return only_if(
+        after.outcome == OPEN, lambda: _go_on(candidate, test, after, now, is_sound), after
+    )
+
+
+def _read(candidate: Candidate, test: Test, model: Model) -> _Pass:
+    x, known, xp = candidate.x, test.coordinates, candidate.x.__array_namespace__()
+    eps, size = float(np.finfo(x.dtype).eps), candidate.progress * abs(model.value)
+    digits = (eps * x / xp.where(model.probes != 0, model.probes, np.inf)) ** 2
+    rounding = xp.where(test.stage == _COORDINATES, (model.own[:, None] * digits).sum(), 0)
+    rounding = xp.maximum(rounding, known.rounding)
+    terms = xp.where(known.units > 0, xp.sqrt(size) / known.units, 0)
+    noise = quadratic.noise_of(model, rounding, terms)
+    # In a close fit, the value's noise is that of the far larger model.
+    blur = NOISE_ULPS * eps * abs(model.value) + 4 * xp.sqrt(size) * xp.sqrt(rounding)
+    least = eps * size + xp.clip(size, 2 * CLEAR * rounding, CLEAR**2 * rounding)
     least = xp.where(least > 0, least, model.own.max())
+    return _Pass(model, noise, quadratic.diagonalise(model, noise), size, rounding, blur, least)
 
-    # Condition 1. A numb coordinate is probed out to its extent, and then far away.
-    first, exists = test.stage == _COORDINATES, model.probes.any(axis=1)
-    reach = abs(test.probes / candidate.extent).max(axis=1)
-    is_far = first & (abs(test.probes / (1 + candidate.extent)).max(axis=1) > _FAR / 2)
-    is_dead = exists & model.is_numb & (reach > 1 / 2)
-    is_unused = ~exists | (is_dead & is_far)
-    rises_evenly = model.is_finite & (8 * model.outward.min(axis=0) > model.outward.max(axis=0))
-    has_moved = ((test.probes != 0) & (x != candidate.origin)).any(axis=1)
-    is_lost = ((is_dead & has_moved) | (is_far & ~model.is_numb)).any() | is_dead.all()
-    is_deaf = ~is_unused & (abs(model.rises).min(axis=0) <= blur) & (reach > LOOSE)
-    bracketed = xp.where(first, (rises_evenly | is_unused).all(), test.bracketed)
-    on_plateau = ~bracketed & (test.on_plateau | (first & (is_deaf & ~rises_evenly).any()))
-    # The move of each coordinate that raises the value by 1.
-    units = abs(model.probes) / xp.sqrt(xp.where(rises_evenly, model.own, np.inf))[:, None]
-    units = xp.where(first, units.sum(axis=0), test.units)
-    balanced = xp.minimum(abs(x) + units * xp.sqrt(rounding) / eps, candidate.scale)
-    scale = xp.where(first, xp.where(balanced > 0, balanced, candidate.scale), test.scale)
 
-    # Condition 2. Only a short probe along an eigenvector shows how little noise its slope has,
-    # and that noise must be too small to hide a real decrease.
-    is_curved = curvatures > _SIGNAL * curvature_noise
-    is_level = (abs(curvatures) <= _SIGNAL * curvature_noise) & (test.stage == _TURNED)
-    hidden = _SIGNAL * slope_noise / abs(axes / scale).max(axis=1)
-    is_level &= abs(slopes) <= _SIGNAL * slope_noise
-    is_level &= (hidden <= LOOSE * value) | (value <= _PROBE_ULPS * rounding)
-    is_even = first | (model.bends.diagonal() <= xp.maximum(model.own / 2, _SIGNAL * model.noise))
-    is_known = (model.is_finite & (is_curved | is_level) & (is_unused | ~model.is_numb)).all()
+def _by_coordinates(candidate: Candidate, test: Test, now: _Pass) -> Coordinates:
+    """Judge condition 1, for probes that are the coordinates."""
+    x, model, xp = candidate.x, now.model, candidate.x.__array_namespace__()
+    if len(test.probes) < len(x):
+        return test.coordinates
+    lengths = abs(model.probes.diagonal())
+    is_met = now.brackets | (lengths == 0) | (model.is_numb & _is_far(candidate, test))
+    is_deaf = (abs(model.rises) <= now.blur).any(axis=0) & (lengths > LOOSE * candidate.extent)
+    on_plateau = ~is_met.all() & (test.coordinates.on_plateau | (is_deaf & ~is_met).any())
+    units = xp.where(now.brackets, lengths / xp.sqrt(model.own), 0)
+    scale = abs(x) + units * xp.sqrt(now.rounding) / np.finfo(x.dtype).eps
+    scale = xp.where(scale > 0, xp.minimum(scale, candidate.scale), candidate.scale)
+    spacing = units * xp.sqrt(now.least)
+    return Coordinates(is_met.all(), on_plateau, now.rounding, scale, units, spacing)
 
-    # Condition 3.
-    moves = xp.where(is_level, 0, -slopes / xp.maximum(abs(curvatures), curvature_noise))
-    step, decrement = (moves[:, None] * axes).sum(axis=0), -(moves * slopes).sum() / 2
-    is_among = abs((moves[:, None] * vectors).sum(axis=0)).max() <= 1
-    excess = decrement - _PROBE_ULPS * rounding
-    is_close = (abs(step) <= tight * xp.where(candidate.can_improve, scale, candidate.scale)).all()
-    is_close &= (excess <= tight * size) | ~candidate.can_improve
+
+def _is_far(candidate: Candidate, test: Test) -> Array:
+    if len(test.probes) < len(candidate.x):
+        return np.False_
+    is_long = abs(test.probes.diagonal()) > FAR / 2 * (1 + candidate.extent)
+    return is_long & (test.stage == _COORDINATES)
+
+
+def _newton(now: _Pass, is_flat: Array) -> tuple[Array, Array, Array]:
+    """Return Newton's step for |A|, its decrement, and whether it ends among the probes."""
+    vectors, curvatures, slopes, noise, _ = now.spectrum
+    xp = slopes.__array_namespace__()
+    moves = xp.where(is_flat, 0, -slopes / xp.maximum(abs(curvatures), noise))
+    shares = (moves[:, None] * vectors).sum(axis=0)
+    step = (shares[:, None] * now.model.probes).sum(axis=0)
+    return step, -(moves * slopes).sum() / 2, (abs(shares) <= 1).all()
+
+
+def _is_short(
+    candidate: Candidate, known: Coordinates, now: _Pass, step: Array, decrement: Array
+) -> tuple[Array, Array]:
+    """Judge condition 3: by its tight bounds, and by those for a run that is stuck."""
+    xp, tight = step.__array_namespace__(), tolerance(step)
+    excess = decrement - CLEAR * now.rounding
+    scale = xp.where(candidate.can_improve, known.scale, candidate.scale)
+    is_close = (abs(step) <= tight * scale).all()
+    is_close &= (excess <= tight * now.size) | ~candidate.can_improve
     is_near = (abs(step) <= LOOSE * scale + tight * xp.minimum(candidate.extent, 1)).all()
-    is_near = candidate.is_stuck & (is_near | (excess <= LOOSE * size))
-    holds = bracketed & is_known & is_even.all() & is_among & (is_close | is_near)
+    return is_close, candidate.is_stuck & (is_near | (excess <= LOOSE * now.size))
+
+
+def _go_on(candidate: Candidate, before: Test, test: Test, now: _Pass, is_sound: Array) -> Test:
+    """Look for a flat direction, a plateau and a way down, and choose the next probes."""
+    x, known, xp = candidate.x, test.coordinates, candidate.x.__array_namespace__()
+    model, spectrum, value = now.model, now.spectrum, abs(now.model.value)
+    axes = times(spectrum.vectors, model.probes)
+
+    # Only a short probe along an eigenvector shows how little noise its slope has, and that noise
+    # must be too small to hide a real decrease.
+    hidden = _SIGNAL * spectrum.slope_noise / abs(axes / known.scale).max(axis=1)
+    is_flat = ~(now.is_curved | now.is_concave | now.is_sloped) & (test.stage == _TURNED)
+    is_flat &= (hidden <= LOOSE * value) | (value <= CLEAR * now.rounding)
+    step, decrement, is_among = _newton(now, is_flat)
+    is_close, is_near = _is_short(candidate, known, now, step, decrement)
+    is_resolved = (model.is_finite & (now.is_curved | is_flat)).all()
+    looks_flat = is_sound & is_resolved & is_among & (is_close | is_near)
+    promised = xp.where(now.is_sloped, spectrum.slopes / spectrum.curvatures * spectrum.slopes, 0)
+    stays_flat = (test.flat_passes > 0) & ~(now.is_sloped & ~now.is_curved).any()
+    stays_flat &= promised.sum() / 2 - CLEAR * now.rounding <= LOOSE * now.size
+    flat_passes = xp.where(looks_flat | stays_flat, test.flat_passes + 1, 0)
 
     # Where the model is no minimum, a probe may be lower than Newton's step would be.
-    rises = xp.where(model.is_finite & ~is_far, model.rises, 0).ravel()
-    escapes = -rises.min() > xp.maximum(decrement, blur)
+    rises = xp.where(model.is_finite & ~_is_far(candidate, test), model.rises, 0).ravel()
+    escapes = -rises.min() > xp.maximum(decrement, now.blur)
     step = xp.where(escapes, model.offsets.reshape(len(rises), -1)[rises.argmin()], step)
-    # A flat direction must stay so under longer probes.
-    is_real = abs(slopes) > _SIGNAL * slope_noise
-    promised = -xp.where(is_real, moves * slopes, 0).sum() / 2 - _PROBE_ULPS * rounding
-    stays = (test.flat_passes > 0) & ~(is_real & ~is_curved).any() & (promised <= LOOSE * size)
-    flat_passes = xp.where(stays | (holds & is_level.any()), test.flat_passes + 1, 0)
-    is_flat, holds = flat_passes > _FLAT_PASSES, holds & ~is_level.any()
-    passes = test.passes + np.int32(1)
-    has_failed = (passes >= _PASSES) | (is_known & ~is_close & ~candidate.is_stuck)
-    has_failed = escapes | (has_failed & (flat_passes == 0))
-    outcome = xp.where(holds & is_close, PASSED, NOISY)
-    is_concave = curvatures < -_SIGNAL * curvature_noise
-    is_fitted = candidate.is_fitted & ~escapes & ~is_concave.any()
-    outcome = xp.where(holds | is_fitted | is_flat, outcome, xp.where(has_failed, FAILED, OPEN))
+    firmness = xp.maximum(abs(spectrum.curvatures), CLEAR * spectrum.curvature_noise)
+    way_down = WayDown(step, escapes, axes / xp.sqrt(firmness)[:, None])
+    is_futile = (test.passes >= _PASSES) | (is_resolved & ~is_close & ~candidate.is_stuck)
+    outcome = xp.where(escapes | (is_futile & (flat_passes == 0)), FAILED, OPEN)
+    test = test._replace(way_down=way_down, flat_passes=flat_passes, outcome=outcome)
 
-    # The next probes aim at a rise that grows with each pass, and brackets Newton's step.
-    growth = eps ** (
-        -test.passes.astype(x.dtype) / xp.where(candidate.is_stuck, 5, _PASSES).astype(x.dtype)
+    test = _with_next_probes(candidate, test, now, decrement)
+    if len(axes) < len(x):
+        return test._replace(outcome=xp.where(flat_passes > 2, NOISY, outcome))
+    moves = xp.where(~now.is_curved[:, None] & (known.units > 0), abs(axes) / known.units, 0)
+    is_moved = (10 * moves > moves.max(axis=1, keepdims=True)).any(axis=0)
+    afar = test._replace(probes=xp.diag(xp.where(is_moved, 0.9 * x, 0)), stage=_AFAR)
+    test = select(flat_passes > 2, afar, test)
+    has_faded = xp.isfinite(model.rises) & (
+        abs(model.outward) < LOOSE * (abs(model.rises) - now.blur)
     )
-    aim = xp.maximum(least * 2 ** test.passes.astype(x.dtype), eps * size * growth)
-    aim = xp.maximum(aim, _PROBE_ULPS * xp.minimum(decrement, LOOSE * size))
-    visible = xp.maximum(aim, _PROBE_ULPS * blur + tight * value)  # Downhill, at a fall that the value can show.
-    shown = xp.maximum(model.own, 2 * (abs(model.rises).max(axis=0) - abs(model.slopes) - blur))
-    factors = xp.sqrt(xp.where(model.outward.max(axis=0) > 0, aim, visible) / shown)
-    is_sized = (factors < 1 / tight) & (model.own > _PROBE_ULPS * model.noise)
+    ended = before._replace(passes=test.passes, outcome=xp.where(has_faded.any(), PLATEAU, NOISY))
+    test = test._replace(
+        outcome=xp.where(_is_lost(candidate, before, model), PLATEAU, test.outcome)
+    )
+    return select(before.stage == _AFAR, ended, test)
+
+
+def _is_dead(candidate: Candidate, test: Test, model: Model) -> Array:
+    """Return which coordinates change nothing when they move by their whole extent."""
+    is_long = abs(model.probes.diagonal()) > 0
+    is_long &= abs(test.probes.diagonal()) > candidate.extent / 2
+    return model.is_numb & is_long & (test.stage == _COORDINATES)
+
+
+def _is_lost(candidate: Candidate, test: Test, model: Model) -> Array:
+    """Whether a dead coordinate had an effect on the way, or has one far off; or all are dead."""
+    is_dead = _is_dead(candidate, test, model)
+    is_felt_afar = _is_far(candidate, test) & ~model.is_numb
+    return ((is_dead & (candidate.x != candidate.origin)) | is_felt_afar).any() | is_dead.all()
+
+
+def _with_next_probes(candidate: Candidate, test: Test, now: _Pass, decrement: Array) -> Test:
+    x, model, known = candidate.x, now.model, test.coordinates
+    xp, tight, extent = x.__array_namespace__(), tolerance(x), candidate.extent
+    first, exists = test.stage == _COORDINATES, model.probes.any(axis=1)
+    # They aim at a rise that grows with each pass, and that brackets Newton's step. Downhill, they
+    # aim at a fall that the value can show.
+    done = (test.passes - 1).astype(x.dtype)
+    growth = tight ** (-2 * done / xp.where(candidate.is_stuck, 5, _PASSES).astype(x.dtype))
+    aim = xp.maximum(now.least * 2**done, tight**2 * now.size * growth)
+    aim = xp.maximum(aim, CLEAR * xp.minimum(decrement, LOOSE * now.size))
+    fall = xp.maximum(aim, CLEAR * now.blur + tight * abs(model.value))
+
+    # A probe that has left a narrow peak has no slope, but the value shows that it was too long.
+    shown = xp.maximum(model.own, 2 * (abs(model.rises).max(axis=0) - abs(model.slopes) - now.blur))
+    factors = xp.sqrt(xp.where(model.outward.max(axis=0) > 0, aim, fall) / shown)
+    is_sized = ~exists | ((factors < 1 / tight) & (model.own > CLEAR * now.noise))
     factors = xp.maximum(factors, (exists & model.is_numb).any())
     factors = xp.where(model.is_finite, xp.fmin(factors, 1 / tight), tight**0.5)
     resized = factors[:, None] * test.probes
-    resized = xp.where(rises_evenly[:, None], resized, _capped(resized, 1 + candidate.extent))
-    further = xp.clip(abs(test.probes) * tight**-0.5, tight * candidate.extent, candidate.extent)
-    further = xp.where(is_dead[:, None], _FAR * (1 + candidate.extent), further)
-    resized = xp.where((first & model.is_numb)[:, None], xp.sign(test.probes) * further, resized)
-    resized = xp.where(is_unused[:, None], 0, resized)
+    resized = xp.where(now.brackets[:, None], resized, _capped(resized, 1 + extent))
+    if len(resized) == len(x):
+        # A numb coordinate is probed out to its extent, then far off, and then no more.
+        lengths = xp.clip(abs(test.probes.diagonal()) / tight**0.5, tight * extent, extent)
+        lengths = xp.where(_is_dead(candidate, test, model), FAR * (1 + extent), lengths)
+        is_unused = ~exists | _is_far(candidate, test)
+        further = xp.diag(xp.where(is_unused, 0, lengths))
+        resized, is_sized = (
+            xp.where((first & model.is_numb)[:, None], further, resized),
+            is_sized | is_unused,
+        )
 
-    firmness = xp.maximum(abs(curvatures), _PROBE_ULPS * curvature_noise)
-    turned = axes * xp.sqrt(xp.where(is_concave, visible, aim) / firmness)[:, None]
-    short = xp.maximum(abs(resized).sum(axis=0), tight * scale)
-    turned = _capped(turned, xp.where(first, short, 1 + candidate.extent + test.spacing / tight))
-    turns = ~first | (bracketed & (is_sized | is_unused).all()) | (2 * passes > _PASSES)
+    turned = test.way_down.axes * xp.sqrt(xp.where(now.is_concave, fall, aim))[:, None]
+    short = xp.maximum(abs(resized).sum(axis=0), tight * known.scale)
+    turned = _capped(turned, xp.where(first, short, 1 + extent + known.spacing / tight))
+    turns = ~first | (known.bracketed & is_sized.all()) | (2 * test.passes > _PASSES)
     turns &= model.is_finite.all()
-    probes = xp.where(turns, turned, resized)
     stage = xp.where(first, xp.where(turns, _TURNED, _COORDINATES), _LENGTHENED)
-    spacing = xp.where(first, units * xp.sqrt(least), test.spacing)
-    if len(probes) == len(x):
-        looks_afar = is_flat & ~holds & ~is_fitted
-        shares = xp.where(~is_curved[:, None] & (spacing > 0), abs(axes) / spacing, 0)
-        is_involved = (10 * shares > shares.max(axis=1, keepdims=True)).any(axis=0)
-        probes = xp.where(looks_afar, xp.diag(0.9 * is_involved.astype(x.dtype) * x), probes)
-        stage, outcome = xp.where(looks_afar, _AFAR, stage), xp.where(looks_afar, OPEN, outcome)
-    outcome = xp.where(first & is_lost, PLATEAU, outcome)
-    found = bracketed, on_plateau, rounding, scale, units, spacing, flat_passes, step, escapes
-    after = Test(probes, stage, *found, axes / xp.sqrt(firmness)[:, None], passes, outcome)
-
-    has_faded = xp.isfinite(model.rises) & (abs(model.outward) < LOOSE * (abs(model.rises) - blur))
-    ended = test._replace(passes=passes, outcome=xp.where(has_faded.any(), PLATEAU, NOISY))
-    return Test(*(xp.where(test.stage == _AFAR, *pair) for pair in zip(ended, after, strict=True)))
+    return test._replace(probes=xp.where(turns, turned, resized), stage=stage)
 
 
 def _capped(probes: Array, most: Array) -> Array:

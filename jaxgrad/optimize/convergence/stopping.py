@@ -3,7 +3,7 @@
 With no tolerance, a run pauses for the test of `stationarity.py` when its next step d could change
 the value by no more than rounding does,
 
-    Σ |gᵢ dᵢ| <= ε V / (1024 n) + ε Σ |gᵢ| scaleᵢ,    V = min(|f|, the decrease since the start),
+    Σ |gᵢ dᵢ| <= ε V / (256 n) + ε Σ |gᵢ| scaleᵢ,    V = min(|f|, the decrease since the start),
 
 or when it has made no progress for some steps. The scale of a coordinate is its size, plus the
 largest size that it has had, up to 1. Pausing proves nothing: it only decides when to look.
@@ -16,15 +16,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxgrad.optimize.branches import select
 from jaxgrad.optimize.convergence.roots import ROOT_ULPS
 from jaxgrad.optimize.convergence.stationarity import LOOSE
 from jaxgrad.optimize.linalg import dot, largest
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.status import CANDIDATE, RUNNING, Status
-from jaxgrad.optimize.stepper import Point, Run, is_finite, select, status_if
+from jaxgrad.optimize.stepper import Point, Run, is_finite, status_if
 
 # A run pauses about √ of this many times closer than the test asks, as its own estimate is rough.
-_MARGIN = 1024
+_MARGIN = 256
 # It also pauses when neither the value nor the next step's gain has had a new low for so many steps.
 IDLE_STEPS = 10
 # x runs off if it has grown this many times over since the value last fell by a visible share.

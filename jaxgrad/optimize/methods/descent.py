@@ -10,10 +10,11 @@ from typing import Any, NamedTuple, Protocol
 import jax.numpy as jnp
 from jax import Array
 
+from jaxgrad.optimize.branches import select
 from jaxgrad.optimize.linalg import dot
 from jaxgrad.optimize.methods import line_search
 from jaxgrad.optimize.region import Region
-from jaxgrad.optimize.stepper import Evaluation, Point, is_finite, select
+from jaxgrad.optimize.stepper import Evaluation, Point, is_finite
 
 # The rounding noise of a value, in units of its last digit. Too few, and a search fails on noise.
 NOISE_ULPS = 64

@@ -14,10 +14,10 @@ in the compact form, with R the triangle of SYᵀ and D its diagonal:
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxgrad.optimize.branches import only_if
 from jaxgrad.optimize.linalg import dot, largest, largest_each, times, tolerance
 from jaxgrad.optimize.methods.descent import Model, Move, Restart
 
@@ -61,9 +61,13 @@ class DenseBfgs(NamedTuple):
         half = ((1 + growth * expected / curvature) / 2 * step - growth * image) / curvature
         inverse = growth * inverse + (step[:, None] * half + half[:, None] * step)
         fresh &= ~useful
-        diagonal, first = _first_step(move)
-        inverse = jnp.where(fresh, jnp.diag(diagonal), inverse)
-        return DenseMemory(inverse, fresh), jnp.where(fresh, first, -dot(move.grad, inverse))
+
+        def first() -> tuple[Array, Array]:
+            diagonal, step = _first_step(move)
+            return jnp.diag(diagonal), step
+
+        inverse, step = only_if(fresh, first, (inverse, -dot(move.grad, inverse)))
+        return DenseMemory(inverse, fresh), step
 
 
 class Pairs(NamedTuple):
@@ -140,7 +144,7 @@ class LimitedMemoryBfgs(NamedTuple):
         diagonal = jnp.where((curvature > 0) & (new > 0) & (new < jnp.inf), new, old)
         fresh = memory.fresh & ~(curvature > 0)
         uphill = corrected(pairs, move.grad, lambda vector: diagonal * vector)
-        diagonal, step = jax.lax.cond(fresh, lambda: _first_step(move), lambda: (diagonal, -uphill))
+        diagonal, step = only_if(fresh, lambda: _first_step(move), (diagonal, -uphill))
         return LimitedMemory(pairs, diagonal, fresh), step
 
 

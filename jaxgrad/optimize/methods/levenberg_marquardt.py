@@ -14,15 +14,25 @@ equilibrated: each is divided by the size of its terms, |rᵢ| + Σⱼ |Jᵢⱼ 
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgrad.optimize.linalg import back_substitute, dot, dots, largest, triangulate
+from jaxgrad.optimize.branches import select
+from jaxgrad.optimize.linalg import (
+    back_substitute,
+    dot,
+    dots,
+    is_few,
+    largest,
+    largest_each,
+    triangulate,
+)
 from jaxgrad.optimize.methods.descent import NOISE_ULPS, Restart
 from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.region import Region
-from jaxgrad.optimize.stepper import Evaluation, Point, select
+from jaxgrad.optimize.stepper import Evaluation, Point
 
 # Relative to the squared length of each column of the Jacobian.
 _FIRST_DAMPING = 1e-3
@@ -89,22 +99,21 @@ class LevenbergMarquardt(NamedTuple):
         return DampedState(x0, no, yes, jnp.int32(0), damping, jnp.zeros_like(x0), weights)
 
     def evaluate(self, objective: Objective, state: DampedState) -> Evaluation:
-        x, weights, error = state.trial, state.weights, None
+        x, weights = state.trial, state.weights
         residuals, columns, aux = objective.linearise(x)
-        both = jnp.vstack([columns, residuals])
-        products = dots(both, residuals)
-        if self.equations:
-            terms, sizes = dot(jnp.abs(x), jnp.abs(columns)), jnp.abs(residuals)
-            # A zero with no slope may be an underflow, so it has to be tested.
-            error = largest(jnp.where(sizes == 0, 0, sizes / terms))
-            error = jnp.where(largest(columns) > 0, error, jnp.inf)
-            terms = jnp.where(terms + sizes > 0, terms + sizes, jnp.abs(columns).sum(axis=0))
-            fresh = jnp.where(terms > jnp.finfo(x.dtype).tiny, 1 / terms, 1)
-            weights = jnp.where(state.is_fresh, fresh, weights)
-            both *= weights
-        triangle, target, norms = triangulate_any(both)
-        slopes = dot(target, triangle) * norms[:-1]
-        model = Linearisation(triangle, norms[:-1], target, norms[-1], slopes, weights, error)
+        rows = [*columns, residuals] if is_few(columns) else jnp.vstack([columns, residuals])
+        if not self.equations:
+            model = _factor(rows, weights, None)
+            return Evaluation(dot(residuals, residuals), 2 * model.norm * model.slopes, aux, model)
+        terms, sizes = dot(jnp.abs(x), jnp.abs(columns)), jnp.abs(residuals)
+        # A zero with no slope may be an underflow, so it has to be tested.
+        error = largest(jnp.where(sizes == 0, 0, sizes / terms))
+        error = jnp.where(largest(columns) > 0, error, jnp.inf)
+        terms = jnp.where(terms + sizes > 0, terms + sizes, jnp.abs(columns).sum(axis=0))
+        fresh = jnp.where(terms > jnp.finfo(x.dtype).tiny, 1 / terms, 1)
+        weights = jnp.where(state.is_fresh, fresh, weights)
+        model = _factor(jax.tree.map(lambda each: each * weights, rows), weights, error)
+        products = dots(rows, residuals)
         return Evaluation(products[-1], 2 * products[:-1], aux, model)
 
     def advance(self, state: DampedState, here: Point, evaluation: Evaluation) -> DampedState:
@@ -145,14 +154,24 @@ class LevenbergMarquardt(NamedTuple):
         return back_substitute(triangle, -target) * (model.norm / lengths)
 
 
-def triangulate_any(both: Array) -> tuple[Array, Array, Array]:
-    """Scale the rows of `both` to the length 1; return their `triangulate`, and their norms."""
-    sizes = jnp.abs(both).max(axis=1)
-    both = both / jnp.where(sizes > 0, sizes, 1)[:, None]
-    norms = jnp.sqrt(jnp.square(both).sum(axis=1))
-    triangle, target = triangulate(both[:-1], both[-1])
-    inverses = 1 / jnp.maximum(norms, 1)
-    return triangle * inverses[:-1], target * inverses[-1], sizes * norms
+def _factor(rows: list[Array] | Array, weights: Array, error: Array | None) -> Linearisation:
+    """Return the linearisation from the Jacobian's columns and then the residuals."""
+    if isinstance(rows, list):
+        sizes = jnp.stack(largest_each(*rows))
+        inverses = 1 / jnp.maximum(sizes, jnp.finfo(sizes.dtype).tiny)
+        rows = [row * inverse for row, inverse in zip(rows, inverses, strict=True)]
+    else:
+        sizes = jnp.abs(rows).max(axis=1)
+        rows = rows / jnp.maximum(sizes, jnp.finfo(sizes.dtype).tiny)[:, None]
+    triangle, target = triangulate(rows[:-1], rows[-1])
+    lengths, norm = jnp.sqrt(jnp.square(triangle).sum(axis=0)), jnp.sqrt(dot(rows[-1], rows[-1]))
+    triangle, target = (
+        triangle / jnp.where(lengths > 0, lengths, 1),
+        target / jnp.where(norm > 0, norm, 1),
+    )
+    lengths, norm = lengths * sizes[:-1], norm * sizes[-1]
+    slopes = dot(target, triangle) * lengths
+    return Linearisation(triangle, lengths, target, norm, slopes, weights, error)
 
 
 def _is_finite(model: Linearisation) -> Array:
