@@ -67,6 +67,11 @@ def _reduce_each(vectors: list[Array], join: Callable[[Array, Array], Array]) ->
     return jax.lax.reduce(vectors, zeros, lambda a, b: [*map(join, a, b)], (0,))
 
 
+def diagonal(matrix: Array) -> Array:
+    """Return the diagonal of a square matrix, by a slice: JAX's own is a gather, slow to compile."""
+    return matrix.ravel()[:: len(matrix) + 1]
+
+
 def is_few(columns: Sequence[Array] | Array) -> bool:
     """Whether so many columns are quicker as separate vectors than as a matrix."""
     return len(columns) <= _UNROLLED_COLUMNS
@@ -133,6 +138,8 @@ def times(a: Array, b: Array) -> Array:
     """Return the product of two matrices, never in reduced precision."""
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         return a @ b
+    if a.ndim == b.ndim == 2 and max(a.size, b.size) <= _FUSED_ENTRIES:
+        return (a[:, None] * b.T).sum(axis=2)
     return jnp.dot(a, b, precision=backend.tuning().precision)
 
 

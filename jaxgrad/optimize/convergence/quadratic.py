@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxgrad.optimize.linalg import times
+from jaxgrad.optimize.linalg import diagonal, times
 from jaxgrad.optimize.region import Region
 
 # A probe measures its curvature well at this many times its noise. It takes as many last digits.
@@ -41,7 +41,7 @@ class Model(NamedTuple):
     @property
     def own(self) -> Array:
         """The size of each probe's own curvature."""
-        return abs(self.matrix.diagonal())
+        return abs(diagonal(self.matrix))
 
 
 def places(region: Region, x: Array, grad: Array, probes: Array) -> Array:

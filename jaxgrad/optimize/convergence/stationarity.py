@@ -38,7 +38,7 @@ from jax import Array
 from jaxgrad.optimize.branches import only_if, select
 from jaxgrad.optimize.convergence import quadratic
 from jaxgrad.optimize.convergence.quadratic import CLEAR, Model, Spectrum
-from jaxgrad.optimize.linalg import times, tolerance
+from jaxgrad.optimize.linalg import diagonal, times, tolerance
 from jaxgrad.optimize.methods.descent import NOISE_ULPS
 from jaxgrad.optimize.region import Region
 
@@ -158,7 +158,7 @@ def advance(
     # Nearly every point passes at once, with no flat direction.
     step, decrement, is_among = _newton(now, np.False_)
     is_close, is_near = _is_short(candidate, known, now, step, decrement)
-    is_even = model.bends.diagonal() <= xp.maximum(model.own / 2, _SIGNAL * now.noise)
+    is_even = diagonal(model.bends) <= xp.maximum(model.own / 2, _SIGNAL * now.noise)
     is_felt = ~model.is_numb | ~model.probes.any(axis=1) | _is_far(candidate, test)
     is_sound = known.bracketed & (model.is_finite & is_felt & (first | is_even)).all()
     holds = is_sound & now.is_curved.all() & is_among & (is_close | is_near)
@@ -190,7 +190,7 @@ def _by_coordinates(candidate: Candidate, test: Test, now: _Pass) -> Coordinates
     x, model, xp = candidate.x, now.model, candidate.x.__array_namespace__()
     if len(test.probes) < len(x):
         return test.coordinates
-    lengths = abs(model.probes.diagonal())
+    lengths = abs(diagonal(model.probes))
     is_met = now.brackets | (lengths == 0) | (model.is_numb & _is_far(candidate, test))
     is_deaf = (abs(model.rises) <= now.blur).any(axis=0) & (lengths > LOOSE * candidate.extent)
     on_plateau = ~is_met.all() & (test.coordinates.on_plateau | (is_deaf & ~is_met).any())
@@ -204,7 +204,7 @@ def _by_coordinates(candidate: Candidate, test: Test, now: _Pass) -> Coordinates
 def _is_far(candidate: Candidate, test: Test) -> Array:
     if len(test.probes) < len(candidate.x):
         return np.False_
-    is_long = abs(test.probes.diagonal()) > FAR / 2 * (1 + candidate.extent)
+    is_long = abs(diagonal(test.probes)) > FAR / 2 * (1 + candidate.extent)
     return is_long & (test.stage == _COORDINATES)
 
 
@@ -280,8 +280,8 @@ def _go_on(candidate: Candidate, before: Test, test: Test, now: _Pass, is_sound:
 
 def _is_dead(candidate: Candidate, test: Test, model: Model) -> Array:
     """Return which coordinates change nothing when they move by their whole extent."""
-    is_long = abs(model.probes.diagonal()) > 0
-    is_long &= abs(test.probes.diagonal()) > candidate.extent / 2
+    is_long = abs(diagonal(model.probes)) > 0
+    is_long &= abs(diagonal(test.probes)) > candidate.extent / 2
     return model.is_numb & is_long & (test.stage == _COORDINATES)
 
 
@@ -314,7 +314,7 @@ def _with_next_probes(candidate: Candidate, test: Test, now: _Pass, decrement: A
     resized = xp.where(now.brackets[:, None], resized, _capped(resized, 1 + extent))
     if len(resized) == len(x):
         # A numb coordinate is probed out to its extent, then far off, and then no more.
-        lengths = xp.clip(abs(test.probes.diagonal()) / tight**0.5, tight * extent, extent)
+        lengths = xp.clip(abs(diagonal(test.probes)) / tight**0.5, tight * extent, extent)
         lengths = xp.where(_is_dead(candidate, test, model), FAR * (1 + extent), lengths)
         is_unused = ~exists | _is_far(candidate, test)
         further = xp.diag(xp.where(is_unused, 0, lengths))

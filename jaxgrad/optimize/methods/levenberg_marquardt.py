@@ -22,6 +22,7 @@ from jax import Array
 from jaxgrad.optimize.branches import select
 from jaxgrad.optimize.linalg import (
     back_substitute,
+    diagonal,
     dot,
     dots,
     is_few,
@@ -63,7 +64,7 @@ class Linearisation(NamedTuple):
         """Whether J has full rank, and all that a step could remove of ‖r‖² is rounding."""
         eps = np.finfo(x.dtype).eps
         blur = eps + ((eps * self.lengths * x / self.norm) ** 2).sum()
-        return (abs(self.triangle.diagonal()).min() > 16 * eps) & ((self.target**2).sum() <= blur)
+        return (abs(diagonal(self.triangle)).min() > 16 * eps) & ((self.target**2).sum() <= blur)
 
     def unit(self, x: Array) -> Array:
         """Return a factor under which the residuals near `x` can be squared."""
