@@ -141,7 +141,7 @@ def _pass(
     test: Test,
 ) -> Test:
     objective, grad = _tested(problem, point)
-    places = quadratic.places(problem.region, point.x, grad, test.probes)
+    places = quadratic.places(problem.region, point.x, grad, test.probes, candidate.to_zero)
     return stationarity.advance(candidate, grad, test, places, *evaluate(objective, places))
 
 
@@ -212,7 +212,7 @@ def _conclude(
         failed_at=xp.minimum(problem.rule.merit(run.point), stopping.failed_at),
         spacing=test.coordinates.spacing,
     )
-    evaluations = run.evaluations + made + test.passes * (2 * len(test.probes) + 1)
+    evaluations = run.evaluations + made + test.passes * (2 * len(test.probes) + 2)
     return run._replace(rule=stopping, steps=steps, evaluations=evaluations, status=status)
 
 
@@ -221,12 +221,9 @@ def _restart(problem: Problem, run: Run, test: Test) -> Any:
     method: Any = problem.method
     if problem.plan.method in FIXED_RATE_METHODS:
         return run.method
-    # On its way to zero a coordinate never settles in its own digits, so zero itself is tried.
-    x, (step, escapes, axes) = run.point.x, test.way_down
-    has_vanished = jnp.abs(x) <= tolerance(x) ** 1.5 * jnp.minimum(run.rule.reach, 1)
-    has_vanished &= ~escapes & (x != 0)
-    step = jnp.where(has_vanished, -x, jnp.where(jnp.isfinite(step), step, 0))
-    sure = jnp.where(has_vanished | escapes, step, 0)
+    step, escapes, axes = test.way_down
+    step = jnp.where(jnp.isfinite(step), step, 0)
+    sure = jnp.where(escapes, step, 0)
     return method.restart(
         run.method, run.point, Restart(step, sure, axes, test.coordinates.spacing)
     )

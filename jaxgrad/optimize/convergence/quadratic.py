@@ -37,6 +37,8 @@ class Model(NamedTuple):
     least_noise: Array  # The rounding of the gradient itself.
     is_finite: Array
     is_numb: Array  # Whether the probe changed nothing at all.
+    leap: Array  # One more move, and how it changed the value.
+    leap_rise: Array
 
     @property
     def own(self) -> Array:
@@ -44,11 +46,11 @@ class Model(NamedTuple):
         return abs(diagonal(self.matrix))
 
 
-def places(region: Region, x: Array, grad: Array, probes: Array) -> Array:
-    """Return where to evaluate: at x, at x + S, and at x - S. What a bound holds stays."""
+def places(region: Region, x: Array, grad: Array, probes: Array, leap: Array) -> Array:
+    """Return where to evaluate: x, x + S, x - S and x + `leap`. What a bound holds stays."""
     xp = x.__array_namespace__()
     probes = xp.where(region.movable(x, grad) & xp.isfinite(probes), probes, 0)
-    offsets = xp.concatenate([xp.zeros_like(x)[None], probes, -probes])
+    offsets = xp.concatenate([xp.zeros_like(x)[None], probes, -probes, leap[None]])
     return region.confine(x + offsets, x, region.projected_gradient(x, grad))
 
 
@@ -56,12 +58,12 @@ def measure(
     region: Region, grad: Array, scale: Array, at: Array, values: Array, grads: Array
 ) -> Model:
     """Return the model from the `values` and `grads` at the `places` that `grad` gave."""
-    x, count, xp = at[0], len(at) // 2, at.__array_namespace__()
+    x, count, xp = at[0], len(at) // 2 - 1, at.__array_namespace__()
     values, free = region.penalised(at, values), region.movable(x, grad)
     slope = xp.where(free, region.projected_gradient(x, grads[0]), 0)
-    offsets = (at[1:] - x).reshape(2, count, -1)
-    changes = xp.where(free, grads[1:] - grads[0], 0).reshape(2, count, -1)
-    rises = (values[1:] - values[0]).reshape(2, count)
+    offsets = (at[1:-1] - x).reshape(2, count, -1)
+    changes = xp.where(free, grads[1:-1] - grads[0], 0).reshape(2, count, -1)
+    rises = (values[1:-1] - values[0]).reshape(2, count)
     outward = (offsets * (slope + changes)).sum(axis=2)
     total = (abs(changes[0]) + abs(changes[1])).sum(axis=1)
     total += abs(rises[0]) + abs(rises[1]) + abs(outward[0]) + abs(outward[1])
@@ -86,19 +88,21 @@ def measure(
         least_noise=(abs(S) * sizes).sum(axis=1),
         is_finite=is_finite,
         is_numb=total == 0,
+        leap=at[-1] - x,
+        leap_rise=values[-1] - values[0],
     )
 
 
-def noise_of(model: Model, rounding: Array, term_sizes: Array) -> Array:
+def noise_of(model: Model, rounding: Array, terms: Array) -> Array:
     """Return the noise of each row of the model.
 
     Second differences are few, and may all miss what is known to be there: the `rounding` that
-    x brings to f, and that of the sums in the gradient, whose terms have these sizes.
+    x brings to f, and that of the sums in the gradient, whose `terms` have these sizes.
     """
     xp, count = model.matrix.__array_namespace__(), len(model.matrix)
     measured = xp.where(np.eye(count, dtype=bool), 0, model.bends).max(axis=1)
-    sums = np.finfo(model.matrix.dtype).eps * (abs(model.probes) * term_sizes).sum(axis=1)
-    expected = xp.sqrt(model.own) * xp.sqrt(rounding) + sums
+    sums = np.finfo(model.matrix.dtype).eps * (abs(model.probes) * terms).sum(axis=1)
+    expected = xp.sqrt(xp.where(model.is_numb, rounding, model.own)) * xp.sqrt(rounding) + sums / 2
     return xp.maximum(measured, expected / 4) + model.least_noise
 
 
@@ -112,11 +116,12 @@ class Spectrum(NamedTuple):
     slope_noise: Array
 
 
-def diagonalise(model: Model, noise: Array) -> Spectrum:
-    """Return the spectrum of the probes that are finite and not numb."""
+def diagonalise(model: Model, noise: Array, used: Array) -> Spectrum:
+    """Return the spectrum of the probes that are `used`."""
     A, xp = model.matrix, model.matrix.__array_namespace__()
-    info, count, used = np.finfo(A.dtype), len(A), model.is_finite & ~model.is_numb
+    info, count = np.finfo(A.dtype), len(A)
     least = CLEAR * noise + info.eps * abs(A).max(axis=1) + info.tiny
+    least = xp.where(model.is_numb, model.own.max() + info.tiny, least)
     inverse = xp.where(used, 1 / xp.sqrt(xp.maximum(model.own, least)), 0)
     # Each entry was measured twice, and the row with less noise has the better one.
     A = xp.where(noise[:, None] < noise, A, xp.where(noise[:, None] > noise, A.T, (A + A.T) / 2))

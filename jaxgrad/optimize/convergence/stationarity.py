@@ -76,6 +76,16 @@ class Candidate(NamedTuple):
         size = abs(self.x) + abs(self.origin)
         return size + (size == 0)
 
+    @property
+    def to_zero(self) -> Array:
+        """The move to zero of the coordinates that have all but vanished.
+
+        On the way there they never settle in their own digits, so zero itself is tried.
+        """
+        xp = self.x.__array_namespace__()
+        has_vanished = abs(self.x) <= tolerance(self.x) ** 0.5 * xp.minimum(self.extent, 1)
+        return xp.where(has_vanished, -self.x, 0)
+
 
 class Coordinates(NamedTuple):
     """What the last pass along the coordinates found."""
@@ -160,8 +170,16 @@ def advance(
     is_close, is_near = _is_short(candidate, known, now, step, decrement)
     is_even = diagonal(model.bends) <= xp.maximum(model.own / 2, _SIGNAL * now.noise)
     is_felt = ~model.is_numb | ~model.probes.any(axis=1) | _is_far(candidate, test)
-    is_sound = known.bracketed & (model.is_finite & is_felt & (first | is_even)).all()
-    holds = is_sound & now.is_curved.all() & is_among & (is_close | is_near)
+    is_sound = (model.is_finite & xp.where(first, is_felt, is_even)).all()
+    # Eigenvectors that span all the coordinates bracket them too.
+    spans = model.probes.any(axis=1).sum() == candidate.region.movable(candidate.x, grad).sum()
+    holds = (
+        is_sound
+        & (known.bracketed | (spans & ~first))
+        & now.is_curved.all()
+        & is_among
+        & (is_close | is_near)
+    )
     is_fitted = candidate.is_fitted & ~now.is_concave.any() & ~(model.rises < -now.blur).any()
     outcome = xp.where(holds & is_close, PASSED, xp.where(holds | is_fitted, NOISY, OPEN))
     after = after._replace(outcome=xp.where(test.stage == _AFAR, OPEN, outcome))
@@ -182,7 +200,9 @@ def _read(candidate: Candidate, test: Test, model: Model) -> _Pass:
     blur = NOISE_ULPS * eps * abs(model.value) + 4 * xp.sqrt(size) * xp.sqrt(rounding)
     least = eps * size + xp.clip(size, 2 * CLEAR * rounding, CLEAR**2 * rounding)
     least = xp.where(least > 0, least, model.own.max())
-    return _Pass(model, noise, quadratic.diagonalise(model, noise), size, rounding, blur, least)
+    is_left_out = xp.where(test.stage == _COORDINATES, model.is_numb, ~model.probes.any(axis=1))
+    spectrum = quadratic.diagonalise(model, noise, model.is_finite & ~is_left_out)
+    return _Pass(model, noise, spectrum, size, rounding, blur, least)
 
 
 def _by_coordinates(candidate: Candidate, test: Test, now: _Pass) -> Coordinates:
@@ -192,7 +212,10 @@ def _by_coordinates(candidate: Candidate, test: Test, now: _Pass) -> Coordinates
         return test.coordinates
     lengths = abs(diagonal(model.probes))
     is_met = now.brackets | (lengths == 0) | (model.is_numb & _is_far(candidate, test))
-    is_deaf = (abs(model.rises) <= now.blur).any(axis=0) & (lengths > LOOSE * candidate.extent)
+    is_deaf = (abs(model.rises) <= now.blur) & (
+        (lengths > LOOSE * candidate.extent) | (model.outward == 0)
+    )
+    is_deaf = is_deaf.any(axis=0)
     on_plateau = ~is_met.all() & (test.coordinates.on_plateau | (is_deaf & ~is_met).any())
     units = xp.where(now.brackets, lengths / xp.sqrt(model.own), 0)
     scale = abs(x) + units * xp.sqrt(now.rounding) / np.finfo(x.dtype).eps
@@ -245,16 +268,20 @@ def _go_on(candidate: Candidate, before: Test, test: Test, now: _Pass, is_sound:
     step, decrement, is_among = _newton(now, is_flat)
     is_close, is_near = _is_short(candidate, known, now, step, decrement)
     is_resolved = (model.is_finite & (now.is_curved | is_flat)).all()
-    looks_flat = is_sound & is_resolved & is_among & (is_close | is_near)
-    promised = xp.where(now.is_sloped, spectrum.slopes / spectrum.curvatures * spectrum.slopes, 0)
+    looks_flat = is_sound & known.bracketed & is_resolved & is_among & (is_close | is_near)
+    is_still_close, is_still_near = _is_short(
+        candidate, known, now, *_newton(now, ~now.is_sloped)[:2]
+    )
     stays_flat = (test.flat_passes > 0) & ~(now.is_sloped & ~now.is_curved).any()
-    stays_flat &= promised.sum() / 2 - CLEAR * now.rounding <= LOOSE * now.size
+    stays_flat &= is_still_close | is_still_near
     flat_passes = xp.where(looks_flat | stays_flat, test.flat_passes + 1, 0)
 
     # Where the model is no minimum, a probe may be lower than Newton's step would be.
     rises = xp.where(model.is_finite & ~_is_far(candidate, test), model.rises, 0).ravel()
     escapes = -rises.min() > xp.maximum(decrement, now.blur)
     step = xp.where(escapes, model.offsets.reshape(len(rises), -1)[rises.argmin()], step)
+    leaps = -model.leap_rise > xp.maximum(xp.minimum(decrement, value) / 2, now.blur)
+    step, escapes = xp.where(leaps, model.leap, step), escapes | leaps
     firmness = xp.maximum(abs(spectrum.curvatures), CLEAR * spectrum.curvature_noise)
     way_down = WayDown(step, escapes, axes / xp.sqrt(firmness)[:, None])
     is_futile = (test.passes >= _PASSES) | (is_resolved & ~is_close & ~candidate.is_stuck)
@@ -262,6 +289,13 @@ def _go_on(candidate: Candidate, before: Test, test: Test, now: _Pass, is_sound:
     test = test._replace(way_down=way_down, flat_passes=flat_passes, outcome=outcome)
 
     test = _with_next_probes(candidate, test, now, decrement)
+    # The last probe of a flat direction is as long as x.
+    long = axes * (0.9 / abs(axes / candidate.extent).max(axis=1, keepdims=True))
+    is_long = (flat_passes == 2) & ~now.is_curved[:, None]
+    is_lopsided = (before.flat_passes == 2) & _runs_off(candidate, now)
+    outcome = xp.where(is_lopsided, PLATEAU, outcome)
+    test = test._replace(probes=xp.where(is_long, long, test.probes), outcome=outcome)
+    flat_passes = xp.where(is_lopsided, 0, flat_passes)
     if len(axes) < len(x):
         return test._replace(outcome=xp.where(flat_passes > 2, NOISY, outcome))
     moves = xp.where(~now.is_curved[:, None] & (known.units > 0), abs(axes) / known.units, 0)
@@ -276,6 +310,18 @@ def _go_on(candidate: Candidate, before: Test, test: Test, now: _Pass, is_sound:
         outcome=xp.where(_is_lost(candidate, before, model), PLATEAU, test.outcome)
     )
     return select(before.stage == _AFAR, ended, test)
+
+
+def _runs_off(candidate: Candidate, now: _Pass) -> Array:
+    """Whether a long probe rises on one side only, or rises along the way that x grew."""
+    x, S, rises = candidate.x, now.model.probes, now.model.rises
+    low, high, travel = abs(rises).min(axis=0), rises.max(axis=0), x - candidate.origin
+    along = (S * travel).sum(axis=1, keepdims=True) / (S * S).sum(axis=1, keepdims=True) * S
+    was_followed = 2 * abs(travel - along).max(axis=1) < abs(travel).max()
+    was_followed &= abs(x).max() > 4 * (1 + abs(candidate.origin).max())
+    was_followed &= high > now.blur + LOOSE * now.size
+    is_long = abs(S / candidate.extent).max(axis=1) > 0.8
+    return (is_long & (was_followed | (low + now.blur < LOOSE * high))).any()
 
 
 def _is_dead(candidate: Candidate, test: Test, model: Model) -> Array:
@@ -326,7 +372,11 @@ def _with_next_probes(candidate: Candidate, test: Test, now: _Pass, decrement: A
     turned = test.way_down.axes * xp.sqrt(xp.where(now.is_concave, fall, aim))[:, None]
     short = xp.maximum(abs(resized).sum(axis=0), tight * known.scale)
     turned = _capped(turned, xp.where(first, short, 1 + extent + known.spacing / tight))
-    turns = ~first | (known.bracketed & is_sized.all()) | (2 * test.passes > _PASSES)
+    turns = (
+        ~first
+        | ((known.bracketed | now.is_concave.any()) & is_sized.all())
+        | (2 * test.passes > _PASSES)
+    )
     turns &= model.is_finite.all()
     stage = xp.where(first, xp.where(turns, _TURNED, _COORDINATES), _LENGTHENED)
     return test._replace(probes=xp.where(turns, turned, resized), stage=stage)

@@ -205,4 +205,8 @@ def _after(
         ),
     )
     rests = gain <= eps * (worth / (_MARGIN * len(x)) + grain)
+    # A solution at zero is found by the test, which tries it.
+    rests |= (size < eps ** (1 / 3) * jnp.minimum(stopping.first_size, 1)) & (
+        stopping.failures == 0
+    )
     return stopping, size, rests | (stopping.idle >= IDLE_STEPS)

@@ -86,8 +86,9 @@ class Descent(NamedTuple):
         evaluation = self._tame(state.trial, evaluation)
         trial = Point(state.trial, evaluation)
         search, stepped, failed = self._judge(state, here, trial)
-        stepped |= state.is_sure & is_finite(evaluation)
-        accepted = stepped | first
+        # A jump starts the method anew, so it is no step to learn from.
+        accepted = stepped | first | (state.is_sure & is_finite(evaluation))
+        stepped &= ~state.is_sure
 
         point = select(accepted, trial, here)
         grad = self.region.projected_gradient(point.x, point.evaluation.grad)

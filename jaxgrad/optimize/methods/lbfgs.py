@@ -47,7 +47,7 @@ class DenseBfgs(NamedTuple):
         inverse = times(restart.axes.T, restart.axes)
         # A coordinate that the test left out keeps its own entry.
         kept = jnp.where(inverse.diagonal() > 0, 0, memory.inverse.diagonal())
-        return DenseMemory(inverse + jnp.diag(kept), jnp.bool_(False))
+        return DenseMemory(inverse + jnp.diag(kept), restart.sure.any())
 
     def propose(self, memory: DenseMemory, move: Move) -> tuple[DenseMemory, Array]:
         inverse, fresh = memory
@@ -132,7 +132,7 @@ class LimitedMemoryBfgs(NamedTuple):
     def forget(self, memory: LimitedMemory, restart: Restart) -> LimitedMemory:
         pairs = memory.pairs._replace(weights=jnp.zeros_like(memory.pairs.weights))
         diagonal = jnp.square(restart.spacing / largest(restart.spacing))
-        return LimitedMemory(pairs, jnp.where(diagonal > 0, diagonal, 1), jnp.bool_(False))
+        return LimitedMemory(pairs, jnp.where(diagonal > 0, diagonal, 1), restart.sure.any())
 
     def propose(self, memory: LimitedMemory, move: Move) -> tuple[LimitedMemory, Array]:
         pairs, old = remember(memory.pairs, move.step, move.change), memory.diagonal
