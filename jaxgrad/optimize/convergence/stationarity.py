@@ -149,6 +149,12 @@ class _Pass(NamedTuple):
         return abs(self.spectrum.slopes) > _SIGNAL * self.spectrum.slope_noise
 
     @property
+    def firmness(self) -> Array:
+        """The size of each curvature, or a clear multiple of its noise if that is more."""
+        _, curvatures, _, noise, _ = self.spectrum
+        return noise.__array_namespace__().maximum(abs(curvatures), CLEAR * noise)
+
+    @property
     def brackets(self) -> Array:
         """Whether f slopes upward at both ends of each probe, and about equally."""
         one, other = self.model.outward
@@ -269,26 +275,27 @@ def _go_on(candidate: Candidate, before: Test, test: Test, now: _Pass, is_sound:
     is_close, is_near = _is_short(candidate, known, now, step, decrement)
     is_resolved = (model.is_finite & (now.is_curved | is_flat)).all()
     looks_flat = is_sound & known.bracketed & is_resolved & is_among & (is_close | is_near)
-    is_still_close, is_still_near = _is_short(
-        candidate, known, now, *_newton(now, ~now.is_sloped)[:2]
-    )
+    real_step, real_decrement, _ = _newton(now, ~now.is_sloped)
     stays_flat = (test.flat_passes > 0) & ~(now.is_sloped & ~now.is_curved).any()
-    stays_flat &= is_still_close | is_still_near
+    stays_flat &= real_decrement - CLEAR * now.rounding <= LOOSE * now.size
+    stays_flat &= candidate.is_stuck | (abs(real_step) <= LOOSE * known.scale).all()
     flat_passes = xp.where(looks_flat | stays_flat, test.flat_passes + 1, 0)
 
     # Where the model is no minimum, a probe may be lower than Newton's step would be.
     rises = xp.where(model.is_finite & ~_is_far(candidate, test), model.rises, 0).ravel()
     escapes = -rises.min() > xp.maximum(decrement, now.blur)
+    step = _newton(now, ~now.is_curved & ~now.is_sloped)[0]
     step = xp.where(escapes, model.offsets.reshape(len(rises), -1)[rises.argmin()], step)
     leaps = -model.leap_rise > xp.maximum(xp.minimum(decrement, value) / 2, now.blur)
     step, escapes = xp.where(leaps, model.leap, step), escapes | leaps
-    firmness = xp.maximum(abs(spectrum.curvatures), CLEAR * spectrum.curvature_noise)
+    # A method should not be sent along a direction whose curvature is only noise.
+    firmness = xp.where(now.is_curved | now.is_sloped, now.firmness, 1)
     way_down = WayDown(step, escapes, axes / xp.sqrt(firmness)[:, None])
     is_futile = (test.passes >= _PASSES) | (is_resolved & ~is_close & ~candidate.is_stuck)
     outcome = xp.where(escapes | (is_futile & (flat_passes == 0)), FAILED, OPEN)
     test = test._replace(way_down=way_down, flat_passes=flat_passes, outcome=outcome)
 
-    test = _with_next_probes(candidate, test, now, decrement)
+    test = _with_next_probes(candidate, test, now, axes, decrement)
     # The last probe of a flat direction is as long as x.
     long = axes * (0.9 / abs(axes / candidate.extent).max(axis=1, keepdims=True))
     is_long = (flat_passes == 2) & ~now.is_curved[:, None]
@@ -338,7 +345,9 @@ def _is_lost(candidate: Candidate, test: Test, model: Model) -> Array:
     return ((is_dead & (candidate.x != candidate.origin)) | is_felt_afar).any() | is_dead.all()
 
 
-def _with_next_probes(candidate: Candidate, test: Test, now: _Pass, decrement: Array) -> Test:
+def _with_next_probes(
+    candidate: Candidate, test: Test, now: _Pass, axes: Array, decrement: Array
+) -> Test:
     x, model, known = candidate.x, now.model, test.coordinates
     xp, tight, extent = x.__array_namespace__(), tolerance(x), candidate.extent
     first, exists = test.stage == _COORDINATES, model.probes.any(axis=1)
@@ -369,7 +378,7 @@ def _with_next_probes(candidate: Candidate, test: Test, now: _Pass, decrement: A
             is_sized | is_unused,
         )
 
-    turned = test.way_down.axes * xp.sqrt(xp.where(now.is_concave, fall, aim))[:, None]
+    turned = axes * xp.sqrt(xp.where(now.is_concave, fall, aim) / now.firmness)[:, None]
     short = xp.maximum(abs(resized).sum(axis=0), tight * known.scale)
     turned = _capped(turned, xp.where(first, short, 1 + extent + known.spacing / tight))
     turns = (
