@@ -101,7 +101,7 @@ def _candidate(problem: Problem, run: Run) -> Candidate:
         x=x,
         scale=xp.where(scale > np.finfo(x.dtype).tiny / tolerance(x) ** 2, scale, 1),
         origin=stopping.origin,
-        progress=xp.fmin(abs(stopping.first_value - merit) / abs(merit), 1),
+        progress=abs(stopping.first_value - merit) / abs(merit),
         is_stuck=(merit + rounding(merit) >= stopping.failed_at) & can_improve,
         is_fitted=np.False_ if model is None else model.is_least(x),
         can_improve=np.bool_(can_improve),

@@ -65,7 +65,7 @@ class Candidate(NamedTuple):
     x: Array
     origin: Array
     scale: Array  # No less than that of condition 3, which needs the model.
-    progress: Array  # V / |f|.
+    progress: Array  # The decrease since the start, over |f|.
     is_stuck: Array  # Whether the step of the last test gained nothing.
     is_fitted: Array  # Whether Gauss-Newton's own model finds nothing to gain.
     can_improve: Array  # False for a fixed rate, which is held to the bound on the step alone.
@@ -196,7 +196,7 @@ def advance(
 
 def _read(candidate: Candidate, test: Test, model: Model) -> _Pass:
     x, known, xp = candidate.x, test.coordinates, candidate.x.__array_namespace__()
-    eps, size = float(np.finfo(x.dtype).eps), candidate.progress * abs(model.value)
+    eps, size = float(np.finfo(x.dtype).eps), xp.fmin(candidate.progress, 1) * abs(model.value)
     digits = (eps * x / xp.where(model.probes != 0, model.probes, np.inf)) ** 2
     rounding = xp.where(test.stage == _COORDINATES, (model.own[:, None] * digits).sum(), 0)
     rounding = xp.maximum(rounding, known.rounding)
@@ -326,6 +326,8 @@ def _runs_off(candidate: Candidate, now: _Pass) -> Array:
     along = (S * travel).sum(axis=1, keepdims=True) / (S * S).sum(axis=1, keepdims=True) * S
     was_followed = 2 * abs(travel - along).max(axis=1) < abs(travel).max()
     was_followed &= abs(x).max() > 4 * (1 + abs(candidate.origin).max())
+    # A value that has fallen to nothing has no further to go.
+    was_followed &= ~(candidate.progress * np.finfo(x.dtype).eps > 1)
     was_followed &= high > now.blur + LOOSE * now.size
     is_long = abs(S / candidate.extent).max(axis=1) > 0.8
     return (is_long & (was_followed | (low + now.blur < LOOSE * high))).any()
@@ -381,11 +383,9 @@ def _with_next_probes(
     turned = axes * xp.sqrt(xp.where(now.is_concave, fall, aim) / now.firmness)[:, None]
     short = xp.maximum(abs(resized).sum(axis=0), tight * known.scale)
     turned = _capped(turned, xp.where(first, short, 1 + extent + known.spacing / tight))
-    turns = (
-        ~first
-        | ((known.bracketed | now.is_concave.any()) & is_sized.all())
-        | (2 * test.passes > _PASSES)
-    )
+    is_local = abs(model.rises) <= abs(model.matrix).max(axis=1) + abs(model.slopes) + now.blur
+    is_ready = (known.bracketed & is_sized.all()) | (now.is_concave.any() & is_local.all())
+    turns = ~first | is_ready | (2 * test.passes > _PASSES)
     turns &= model.is_finite.all()
     stage = xp.where(first, xp.where(turns, _TURNED, _COORDINATES), _LENGTHENED)
     return test._replace(probes=xp.where(turns, turned, resized), stage=stage)
