@@ -22,6 +22,12 @@ def x64():
 
 
 @pytest.fixture
+def jax_precision(monkeypatch):
+    """Solve a start of Python numbers as a JAX array would be: in float32, unless x64 is on."""
+    monkeypatch.setattr("jaxgrad.optimize.precision.asks_for_float64", lambda *_: False)
+
+
+@pytest.fixture
 def quick_compiler():
     """Leave out most of XLA's optimisations, for tests that compile much and compute little."""
     jax.config.update("jax_disable_most_optimizations", True)

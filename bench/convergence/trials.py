@@ -3,9 +3,10 @@
 Half of the problems have each parameter in a unit from 1e-6 to 1e6. All have the value, or each
 equation, times such a factor, and a quarter of those for `minimize` have a constant added.
 
-A run is *solved* if its value in float64 is within 1% of a local minimum's, or within what rounding
-`x` to four last digits, or an added constant to sixteen, would add; a root, if each unknown is within 1%. That minimum is the one
-that SciPy reaches from the truth, or else one that it finds to be strict at the run's own `x`.
+A run is *solved* if its value in float64 is within 1% of a local minimum's, or half a nat for a
+likelihood. To that is added what rounding `x` by four last digits would do, and sixteen last digits
+of any constant. A root is solved if each unknown is within 1%. The solution is the one that SciPy
+reaches from the truth, or else one that it finds to be strict at the run's own `x`.
 """
 
 import functools

@@ -20,6 +20,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxgrad.data.blocks import Matrix, Tree, scattered
 from jaxgrad.data.validation import is_sparse
 from jaxgrad.runtime import backend
+from jaxgrad.runtime.x64 import local_x64
 
 Found = TypeVar("Found")
 
@@ -234,7 +235,7 @@ def without_mesh() -> contextlib.AbstractContextManager[object]:
 @contextlib.contextmanager
 def in_float64() -> Iterator[None]:
     """Enable x64, outside any mesh."""
-    with jax.enable_x64(True), without_mesh():
+    with local_x64(), without_mesh():
         yield
 
 

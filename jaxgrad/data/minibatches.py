@@ -36,7 +36,7 @@ def batch_at(
     size = jnp.uint32(batch_size)
     epoch, batch = jnp.divmod(jnp.asarray(step).astype(jnp.uint32), (rows + size - 1) // size)
     places = batch * size + jnp.arange(batch_size, dtype=jnp.uint32)
-    key = _hash(_hash(jnp.asarray(seed).astype(jnp.uint32)) + epoch)
+    key = hashed(hashed(jnp.asarray(seed).astype(jnp.uint32)) + epoch)
     return _shuffle(jnp.minimum(places, rows - 1), key, rows).astype(jnp.int32), places < rows
 
 
@@ -45,16 +45,17 @@ def _shuffle(places: jax.Array, key: jax.Array, rows: jax.Array) -> jax.Array:
     bits = 31 - jax.lax.clz(rows)
     low = (jnp.uint32(1) << bits) - 1
     for _ in range(_ROUNDS):
-        key = _hash(key)
+        key = hashed(key)
         mixed = ((places ^ key) * (key >> 7 | 1)) & low
         places = jnp.where(places <= low, mixed ^ (mixed >> (bits // 2 + 1)), places)
         # Reflect about a random row, which brings rows from above `low` under it.
-        pivot = _hash(key + 1) % rows
+        pivot = hashed(key + 1) % rows
         places = jnp.where(places <= pivot, pivot - places, pivot + rows - places)
     return places
 
 
-def _hash(word: jax.Array) -> jax.Array:
+def hashed(word: jax.Array) -> jax.Array:
+    """Return 32 well-mixed bits for each of `word`."""
     word = word + jnp.uint32(0x9E3779B9)
     for odd in (0x85EBCA6B, 0xC2B2AE35):
         word = (word ^ (word >> 15)) * jnp.uint32(odd)

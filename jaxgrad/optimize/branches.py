@@ -20,7 +20,7 @@ def select(condition: Array, chosen: Tree, otherwise: Tree) -> Tree:
 
 
 def only_if(condition: Array, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
-    """Return `compute()` if `condition` holds. Under `vmap` it runs only if some member needs it."""
+    """Return `compute()` if `condition` holds. Under `vmap` it runs if any member needs it."""
     if isinstance(condition, np.bool_ | np.ndarray):
         return compute() if condition else otherwise
     kept = jax.tree.map(jnp.asarray, otherwise)

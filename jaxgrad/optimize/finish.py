@@ -19,10 +19,8 @@ from jaxgrad.optimize.result import Result, Trace
 from jaxgrad.optimize.status import Status
 from jaxgrad.optimize.stepper import Point, Run, is_finite, status_if
 
-# How far the true solution may lie from a converged `x`: relative to its scale when the user chose
-# where to stop, and otherwise in default tolerances, as the default test is an estimate.
+# How far the solution may lie from `x`, relative to its scale, if the user chose where to stop.
 _USER_SLACK = 1e-2
-_DEFAULT_SLACK = 2
 
 
 def finish(problem: Problem, start: Array, run: Run) -> Result:
@@ -34,7 +32,7 @@ def finish(problem: Problem, start: Array, run: Run) -> Result:
     scale = jnp.abs(point.x) + jnp.minimum(largest(x0), 1)
     if problem.plan.seeks_root and problem.tolerances.are_given:
         is_root = backward_error(fixed.objective, fixed.region, point.x, scale) <= _USER_SLACK
-        if problem.tolerances.target is not None:
+        if fixed.tolerances.target is not None:
             is_root |= point.evaluation.value <= fixed.tolerances.target
         status = status_if((status == Status.CONVERGED) & ~is_root, Status.NO_ROOT, status)
     vouched = (status == Status.CONVERGED) & (

@@ -68,7 +68,7 @@ def _reduce_each(vectors: list[Array], join: Callable[[Array, Array], Array]) ->
 
 
 def diagonal(matrix: Array) -> Array:
-    """Return the diagonal of a square matrix, by a slice: JAX's own is a gather, slow to compile."""
+    """Return the diagonal of a square matrix as a slice. JAX's own gather is slow to compile."""
     return matrix.ravel()[:: len(matrix) + 1]
 
 
@@ -81,7 +81,7 @@ def triangulate(columns: Sequence[Array] | Array, target: Array) -> tuple[Array,
     """Return R and Qᵀ`target`, where QR is the matrix whose columns are the rows of `columns`."""
     count = len(columns)
     if not is_few(columns):
-        both = jnp.linalg.qr(jnp.vstack([columns, target]).T, mode="r")[:count]
+        both = jnp.linalg.qr(jnp.vstack([jnp.asarray(columns), target]).T, mode="r")[:count]
         both = jnp.pad(both, ((0, count - len(both)), (0, 0)))
         return both[:, :count], both[:, count]
     # Modified Gram-Schmidt, which solves least squares stably when it sweeps the target too.

@@ -18,7 +18,7 @@ from jaxgrad.optimize.methods.optax import OptaxMethod
 from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.result import Result
-from jaxgrad.optimize.stepper import Evaluation, Method, MethodState
+from jaxgrad.optimize.stepper import Evaluation, Method
 
 
 @jax.tree_util.register_static
@@ -56,7 +56,7 @@ class Problem(NamedTuple):
     optax: OptaxMethod | None
     seed: Array | None
 
-    def evaluate(self, state: MethodState, count: Array) -> Evaluation:
+    def evaluate(self, state: Any, count: Array) -> Evaluation:
         if self.plan.batch_size:
             assert self.seed is not None
             return self.objective.evaluate_batch(

@@ -88,8 +88,8 @@ class Result:
     aux: Any
     covariance: Array | None
     trace: Trace | None
-    # One entry, under the method's name: the "solution_tolerance" and any "std_err" of each entry of
-    # `x`, and the run as `resume.py` saves it.
+    # One entry, under the method's name: the "solution_tolerance" and any "std_err" of each entry
+    # of `x`, and the run as `resume.py` saves it.
     state: dict[str, dict[str, Any]]
 
     @property

@@ -161,8 +161,8 @@ def _from_leaves(blank: Any, stored: list[Any]) -> Any:
 
 def _from_format_1(problem: Problem, fresh: Run, result: Result, arrays: list[Any]) -> Run:
     """Return the run whose `arrays` were: the point, the method, the rule, and three counters."""
-    count = len(jax.tree.leaves(fresh.point._replace(evaluation=fresh.point.evaluation[:3])))
     blank = fresh.point._replace(evaluation=fresh.point.evaluation._replace(curvature=None))
+    count = len(jax.tree.leaves(blank))
     x, evaluation = _from_leaves(blank, arrays[:count])
     # Residuals were scaled, so the value is taken from the result itself.
     value = problem.objective.sign * result.value

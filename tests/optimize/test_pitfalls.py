@@ -10,7 +10,7 @@ import pytest
 
 import jaxgrad as jg
 
-pytestmark = pytest.mark.usefixtures("quick_compiler")
+pytestmark = pytest.mark.usefixtures("quick_compiler", "jax_precision")
 
 STAMPS = np.array([1_700_000_000_000, 1_800_000_000_000])
 

@@ -9,7 +9,7 @@ import jaxgrad as jg
 from jaxgrad import Status
 
 pytestmark = [
-    pytest.mark.usefixtures("quick_compiler"),
+    pytest.mark.usefixtures("quick_compiler", "jax_precision"),
     pytest.mark.filterwarnings("ignore::jaxgrad.ConvergenceWarning"),
 ]
 

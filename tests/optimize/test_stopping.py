@@ -10,7 +10,10 @@ from scipy.optimize import rosen_der, rosen_hess
 import jaxgrad as jg
 from jaxgrad import Status
 
-pytestmark = pytest.mark.filterwarnings("ignore::jaxgrad.ConvergenceWarning")
+pytestmark = [
+    pytest.mark.usefixtures("jax_precision"),
+    pytest.mark.filterwarnings("ignore::jaxgrad.ConvergenceWarning"),
+]
 
 
 def rosenbrock(x):

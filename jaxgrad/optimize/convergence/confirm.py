@@ -10,21 +10,22 @@ import numpy as np
 from jax import Array
 
 from jaxgrad.optimize.branches import only_if, select
-from jaxgrad.optimize.convergence import newton_cg, quadratic, roots, stationarity
+from jaxgrad.optimize.convergence import newton_cg, passes, quadratic, roots, stationarity
 from jaxgrad.optimize.convergence.newton_cg import Search
-from jaxgrad.optimize.convergence.stationarity import (
+from jaxgrad.optimize.convergence.passes import (
     LOOSE,
     NOISY,
     OPEN,
     PASSED,
     PLATEAU,
     Candidate,
+    Scalar,
     Test,
 )
 from jaxgrad.optimize.convergence.stopping import IDLE_STEPS, RUN_OFF
 from jaxgrad.optimize.linalg import tolerance
 from jaxgrad.optimize.methods import FIXED_RATE_METHODS
-from jaxgrad.optimize.methods.descent import Restart, rounding
+from jaxgrad.optimize.methods.descent import NOISE_ULPS, Restart, rounding
 from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.status import CANDIDATE, RUNNING, Status
@@ -42,7 +43,8 @@ _LEAST_PRODUCTS = 20
 def confirm_traced(problem: Problem, run: Run) -> Run:
     """Return `run` after its test, or as it is if it is no candidate."""
     is_candidate = run.status == CANDIDATE
-    candidate, made = _candidate(problem, run), 0
+    made: Scalar = 0
+    candidate = _candidate(problem, run)
     if len(candidate.x) <= _DENSE_SIZE:
         test = _by_coordinates(candidate)
     else:
@@ -111,7 +113,7 @@ def _candidate(problem: Problem, run: Run) -> Candidate:
 def _by_coordinates(candidate: Candidate) -> Test:
     scale, xp = candidate.scale, candidate.x.__array_namespace__()
     probes = xp.diag(tolerance(scale) * scale)
-    return stationarity.begin(probes, scale, xp.zeros((), scale.dtype), np.False_)
+    return passes.begin(probes, scale, xp.zeros((), scale.dtype), np.False_)
 
 
 def _tested(problem: Problem, point: Point) -> tuple[Objective, Array]:
@@ -165,7 +167,7 @@ def _root_error(problem: Problem, point: Point) -> Array:
 
 
 def _conclude(
-    problem: Problem, run: Run, candidate: Candidate, test: Test, made: Any, error: Array | None
+    problem: Problem, run: Run, candidate: Candidate, test: Test, made: Scalar, error: Scalar
 ) -> Run:
     """Return `run` with its status and its rule's state. `error` is that of a root."""
     x, stopping, steps, xp = run.point.x, run.rule, run.steps, run.point.x.__array_namespace__()
@@ -191,9 +193,12 @@ def _conclude(
         # A restart weighs the equations anew, so one is tried before a root is given up.
         is_last = candidate.is_stuck | ~candidate.can_improve
         status = choose(is_stationary & is_last, Status.NO_ROOT, status)
-        is_root = is_stationary & (error <= xp.where(is_last, LOOSE, 64 * np.finfo(x.dtype).eps))
+        is_root = is_stationary & (
+            error <= xp.where(is_last, LOOSE, NOISE_ULPS * np.finfo(x.dtype).eps)
+        )
         is_root |= is_over & ~is_flat & (error <= roots.ROOT_ULPS * np.finfo(x.dtype).eps)
         status = choose(is_root, solved, status)
+    # A point that has not plainly passed is not the end of a run that was still on its way out.
     size = abs(x).max()
     has_run_off = size > RUN_OFF * xp.where(is_flat, 1 + stopping.first_size, stopping.settled_size)
     status = choose(
@@ -206,7 +211,7 @@ def _conclude(
     stopping = stopping._replace(
         reach=xp.where((status == RUNNING) & candidate.can_improve, abs(x), stopping.reach),
         idle=np.int32(0),
-        # A method that cannot restart may crawl for a long time, so its tests are spaced ever wider.
+        # A fixed rate may crawl for a long time, so its tests are spaced ever wider.
         next_test=steps + ~candidate.can_improve * (IDLE_STEPS + steps // 8),
         failures=failures,
         failed_at=xp.minimum(problem.rule.merit(run.point), stopping.failed_at),

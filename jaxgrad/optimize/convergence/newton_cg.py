@@ -17,15 +17,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgrad.data.minibatches import _hash as hashed
-from jaxgrad.optimize.convergence import stationarity
-from jaxgrad.optimize.convergence.stationarity import Candidate, Test
+from jaxgrad.data.minibatches import hashed
+from jaxgrad.optimize.convergence import passes
+from jaxgrad.optimize.convergence.passes import FAR, Candidate, Test
 from jaxgrad.optimize.linalg import CgState, cg_start, cg_step, largest, tolerance
 
 # The share of the gradient that d may leave unexplained.
 _UNEXPLAINED = 1e-3
+# Each random move halves the orders of magnitude by which a coordinate's scale is too small.
 _EQUILIBRATIONS = 8
-_FAR = 1e6
+
+# How many have been made, the scale, the factor that it should grow by, and the change of gradient.
+_Move = tuple[Array, Array, Array, Array]
 
 
 class Search(NamedTuple):
@@ -49,7 +52,11 @@ class Search(NamedTuple):
 def begin(
     gradient: Callable[[Array], Array], candidate: Candidate, grad: Array, most: Array, again: Array
 ) -> Search:
-    """Make the random move. `grad` is the gradient at the candidate."""
+    """Make the random move. `grad` is the gradient at the candidate.
+
+    If the run is tested `again`, a coordinate may have been held back by too small a scale. So
+    several moves equilibrate the Hessian first.
+    """
     region, x = candidate.region, candidate.x
     slope = region.projected_gradient(x, grad)
     free, tight = region.free(x, slope), tolerance(x)
@@ -58,9 +65,9 @@ def begin(
         places = jnp.arange(len(x), dtype=jnp.uint32) + turn.astype(jnp.uint32) * len(x)
         return jnp.where(free, 1 - 2 * (hashed(places) & 1).astype(x.dtype), 0)
 
-    def equilibrate(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+    def equilibrate(carry: _Move) -> _Move:
         made, scale, lift, _ = carry
-        scale = jnp.minimum(scale * lift, _FAR * (1 + candidate.extent))
+        scale = jnp.minimum(scale * lift, FAR**2 * (1 + candidate.extent))
         change = _change(gradient, candidate, grad, tight * random_signs(made) * scale)
         effects = scale * jnp.maximum(jnp.abs(change), jnp.abs(slope))
         lift = jnp.where(effects > 0, jnp.sqrt(effects.mean() / effects).clip(min=1), 1)
@@ -122,7 +129,7 @@ def first_pass(candidate: Candidate, search: Search) -> Test:
     scale = xp.where(search.scale > 0, search.scale, candidate.scale)
     lengths = abs(probes / scale).max(axis=1, keepdims=True)
     probes = xp.where(lengths > 0, probes / lengths * tight, 0)
-    return stationarity.begin(probes, scale, search.rounding, search.on_plateau)
+    return passes.begin(probes, scale, search.rounding, search.on_plateau)
 
 
 def _change(

@@ -5,7 +5,7 @@ differences and Z the second differences,
 
     f(x + Sᵀc) ≈ f + bᵀc + cᵀAc / 2,    b = S g,    A = S Yᵀ.
 
-Z is zero for a quadratic, so row j of b and of A has the noise max |sⱼᵀzₘ|, over the other probes m.
+Z is zero for a quadratic, so row j of b and of A has the noise max |sⱼᵀzₘ| over m ≠ j.
 A probe's own second difference is left out, as it may be a kink.
 """
 

@@ -17,14 +17,14 @@ import numpy as np
 from jax import Array
 
 from jaxgrad.optimize.branches import select
+from jaxgrad.optimize.convergence.passes import LOOSE
 from jaxgrad.optimize.convergence.roots import ROOT_ULPS
-from jaxgrad.optimize.convergence.stationarity import LOOSE
 from jaxgrad.optimize.linalg import dot, largest
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.status import CANDIDATE, RUNNING, Status
 from jaxgrad.optimize.stepper import Point, Run, is_finite, status_if
 
-# A run pauses about √ of this many times closer than the test asks, as its own estimate is rough.
+# A run pauses at a gain this many times under the value's last digit, as its guess is rough.
 _MARGIN = 256
 # It also pauses when neither the value nor the next step's gain has had a new low for so many steps.
 IDLE_STEPS = 10
