@@ -168,7 +168,8 @@ def test_a_level_with_no_events_has_no_estimate(dtype, is_baseline):
         return (jnp.logaddexp(0, X @ w) - y * (X @ w)).sum()
 
     result = jg.minimize(loss, np.zeros(3, dtype), args=(dtype(X),))
-    assert result.status in (Status.DIVERGED, Status.FLAT)
+    assert not result.converged
+    assert result.status == Status.DIVERGED or dtype is np.float32
 
 
 @precisions

@@ -61,7 +61,8 @@ class Candidate(NamedTuple):
         On the way there they never settle in their own digits, so zero itself is tried.
         """
         xp = self.x.__array_namespace__()
-        has_vanished = abs(self.x) <= tolerance(self.x) ** 0.5 * xp.minimum(self.extent, 1)
+        size = xp.where(self.origin == 0, 1, xp.minimum(abs(self.origin), 1))
+        has_vanished = abs(self.x) <= tolerance(self.x) ** 0.5 * size
         return xp.where(has_vanished, -self.x, 0)
 
 
@@ -189,7 +190,13 @@ def with_next_probes(
     factors = xp.sqrt(xp.where(model.outward.max(axis=0) > 0, aim, fall) / shown)
     is_sized = ~exists | ((factors < 1 / tight) & (model.own > CLEAR * now.noise))
     factors = xp.maximum(factors, (exists & model.is_numb).any())
-    factors = xp.where(model.is_finite, xp.fmin(factors, 1 / tight), tight**0.5)
+    # One that met NaN is shortened, as far as the digits of x allow.
+    shorter = xp.clip(
+        CLEAR * tight**2 / abs(test.probes / x).max(axis=1, where=test.probes != 0, initial=0),
+        tight**0.5,
+        1,
+    )
+    factors = xp.where(model.is_finite, xp.fmin(factors, 1 / tight), shorter)
     resized = factors[:, None] * test.probes
     resized = xp.where(now.brackets[:, None], resized, _capped(resized, 1 + extent))
     if len(resized) == len(x):

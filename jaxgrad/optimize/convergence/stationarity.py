@@ -10,15 +10,15 @@ rounding x does to f, the point has converged when all three of these hold.
 2. Curvature. Each eigenvalue of A is positive, by three times its noise; or its direction is flat.
    Flat means that curvature and slope are within that noise under a short probe, and the slope
    stays so under longer ones. It is harmless unless a move of 90% of x shows a plateau: f rises on
-   one side only, or along the way that x grew, or the slope of a coordinate fades to nothing.
+   one side only, or along a way that the run has followed, or a coordinate's slope fades away.
 
 3. Step. Newton's step d ends among the probes, and with the decrement D = bᵀA⁻¹b / 2,
 
-       |dᵢ| <= √ε scaleᵢ   and   D <= √ε V + 16 R.
+       |dᵢ| <= √ε scaleᵢ   and   D <= √ε V + 4 R.
 
    The scale is |xᵢ|, plus the move at which xᵢ matters as much as all of x does. Once the method
    has been given d and has gained nothing by it, noise is what stops it, and it is enough that one
-   of the two holds with 1e-3 in place of √ε.
+   of the two holds with 1e-3 in place of √ε, and 16 R for 4 R.
 
 A fit whose Jacobian has full rank is its own model: if Gauss-Newton's D is within ε f + R, the
 probes need only find no way down.
@@ -61,6 +61,8 @@ from jaxgrad.optimize.linalg import diagonal, times, tolerance
 
 # The longest probe, as a share of x. It changes no sign, so it stays in the usual domains.
 _LONG = 0.9
+# From a random start, the growths of a few dozen coordinates seldom differ by this factor.
+_DRIFT = 1e5
 
 
 def advance(
@@ -130,7 +132,7 @@ def _is_short(
 ) -> tuple[Array, Array]:
     """Judge condition 3: by its tight bounds, and by those for a run that is stuck."""
     xp, tight = step.__array_namespace__(), tolerance(step)
-    excess = decrement - CLEAR * now.rounding
+    excess = decrement - xp.where(candidate.is_stuck, CLEAR * now.rounding, 4 * now.rounding)
     scale = xp.where(candidate.can_improve, known.scale, candidate.scale)
     is_close = (abs(step) <= tight * scale).all()
     is_close &= (excess <= tight * now.size) | ~candidate.can_improve
@@ -172,7 +174,7 @@ def _stays_flat(candidate: Candidate, test: Test, now: Pass) -> Array:
     """Whether longer probes of flat directions have found no slope that matters."""
     step, decrement, _ = _newton(now, ~now.is_sloped)
     is_short = candidate.is_stuck | (abs(step) <= LOOSE * test.coordinates.scale).all()
-    is_small = decrement - CLEAR * now.rounding <= LOOSE * now.size
+    is_small = decrement - candidate.is_stuck * now.rounding <= LOOSE * now.size
     return (test.flat_passes > 0) & ~(now.is_sloped & ~now.is_curved).any() & is_short & is_small
 
 
@@ -198,13 +200,13 @@ def _look_afar(candidate: Candidate, before: Test, test: Test, now: Pass, axes: 
     is_flat = ~now.is_curved[:, None]
     long = axes * (_LONG / abs(axes / candidate.extent).max(axis=1, keepdims=True))
     test = test._replace(probes=xp.where(is_flat & (test.flat_passes == 2), long, test.probes))
-    is_lost = (before.flat_passes == 2) & _runs_off(candidate, now)
+    moves = xp.where(is_flat & (units > 0), abs(axes) / units, 0)
+    is_moved = (10 * moves > moves.max(axis=1, keepdims=True)).any(axis=0)
+    is_lost = (before.flat_passes == 2) & _runs_off(candidate, now, is_moved)
     if len(axes) < len(x):
         outcome = xp.where(test.flat_passes > 2, NOISY, test.outcome)
         return test._replace(outcome=xp.where(is_lost, PLATEAU, outcome))
 
-    moves = xp.where(is_flat & (units > 0), abs(axes) / units, 0)
-    is_moved = (10 * moves > moves.max(axis=1, keepdims=True)).any(axis=0)
     afar = test._replace(probes=xp.diag(xp.where(is_moved, _LONG * x, 0)), stage=AFAR)
     test = select(test.flat_passes > 2, afar, test)
     is_lost |= _is_lost(candidate, before, model)
@@ -216,18 +218,23 @@ def _look_afar(candidate: Candidate, before: Test, test: Test, now: Pass, axes: 
     return select(before.stage == AFAR, ended, test)
 
 
-def _runs_off(candidate: Candidate, now: Pass) -> Array:
-    """Whether a long probe rises on one side only, or rises along the way that x grew."""
-    x, S, rises = candidate.x, now.model.probes, now.model.rises
-    low, high, travel = abs(rises).min(axis=0), rises.max(axis=0), x - candidate.origin
+def _runs_off(candidate: Candidate, now: Pass, is_moved: Array) -> Array:
+    """Whether a long probe rises on one side only, or rises although the run has followed it.
+
+    It has if x grew along it, or if the coordinates that it moves have drifted far apart.
+    """
+    x, origin, S, rises = candidate.x, candidate.origin, now.model.probes, now.model.rises
+    low, high, travel = abs(rises).min(axis=0), rises.max(axis=0), x - origin
     along = (S * travel).sum(axis=1, keepdims=True) / (S * S).sum(axis=1, keepdims=True) * S
-    was_followed = 2 * abs(travel - along).max(axis=1) < abs(travel).max()
-    was_followed &= abs(x).max() > 4 * (1 + abs(candidate.origin).max())
+    has_grown = 2 * abs(travel - along).max(axis=1) < abs(travel).max()
+    has_grown &= abs(x).max() > 4 * (1 + abs(origin).max())
+    ratios, counts = abs(x / origin), is_moved & (origin != 0)
+    has_drifted = ratios.max(where=counts, initial=0) > _DRIFT * ratios.min(where=counts, initial=1)
     # A value that has fallen to nothing has no further to go.
-    was_followed &= ~(candidate.progress * np.finfo(x.dtype).eps > 1)
-    was_followed &= high > now.blur + LOOSE * now.size
+    was_followed = (has_grown | has_drifted) & ~(candidate.progress * np.finfo(x.dtype).eps > 1)
+    is_lopsided = low + now.blur < LOOSE * high
     is_long = abs(S / candidate.extent).max(axis=1) > _LONG**2
-    return (is_long & (was_followed | (low + now.blur < LOOSE * high))).any()
+    return (is_long & (is_lopsided | (was_followed & (high > now.blur + LOOSE * now.size)))).any()
 
 
 def _is_lost(candidate: Candidate, test: Test, model: Model) -> Array:

@@ -26,7 +26,7 @@ from jaxgrad.optimize.stepper import Point, Run, is_finite, status_if
 
 # A run pauses at a gain this many times under the value's last digit, as its guess is rough.
 _MARGIN = 256
-# It also pauses when neither the value nor the next step's gain has had a new low for so many steps.
+# It also pauses after so many steps with no new low, of the value or of the next gain.
 IDLE_STEPS = 10
 # x runs off if it has grown this many times over since the value last fell by a visible share.
 RUN_OFF = 8
