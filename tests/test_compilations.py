@@ -53,8 +53,8 @@ def clustering(rows, seed):
 
 # The most programs that each compiles, when they are called in this order in a new process.
 MOST = {
-    minimize: 6,
-    least_squares: 3,
+    minimize: 4,
+    least_squares: 4,
     small_logistic: 3,
     tall_logistic: 5,
     mode_shift: 1,

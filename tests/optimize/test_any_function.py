@@ -81,10 +81,9 @@ def test_every_derivative_matches_the_closed_form(kind, count, as_data):
 
     def derivatives(objective, x):
         product = objective.hessian_product(x)(jnp.array([1.0, -2]))
-        triangle = objective.linearise(x).curvature[0]
-        size, slopes = objective.gauge(x)
-        gradients = objective.evaluate(x).grad, objective.linearise(x).grad, 2 * size * slopes
-        return gradients, triangle.T @ triangle, objective.hessian(x), product
+        residuals, columns, _ = objective.linearise(x)
+        gradients = objective.evaluate(x).grad, 2 * columns @ residuals
+        return gradients, columns @ columns.T, objective.hessian(x), product
 
     objective = objective_of(fun, x, t if as_data else None)
     assert (objective.modes.reverse, objective.modes.forward, objective.modes.twice) == modes

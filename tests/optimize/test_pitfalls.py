@@ -38,8 +38,8 @@ def test_wide_numpy_data_is_narrowed_without_a_warning(dtype):
     ],
 )
 def test_integers_that_would_wrap_are_refused(options):
-    with pytest.raises(ValueError, match=f"{next(iter(options))} holds integers .* astype"):
-        jg.minimize(gap, 0.0, **options)
+    with pytest.raises(ValueError, match=f"{next(iter(options))} holds integers .* Subtract"):
+        jg.minimize(lambda x, given: gap(x, *jax.tree.leaves(given)), 0.0, **options)
 
 
 def test_wide_integers_are_kept_in_64_bits(x64):
@@ -48,7 +48,7 @@ def test_wide_integers_are_kept_in_64_bits(x64):
 
 
 def test_a_start_of_wide_integers_does_not_wrap():
-    np.testing.assert_allclose(jg.minimize(lambda x: 0 * x.sum(), STAMPS).x, STAMPS, rtol=1e-6)
+    np.testing.assert_allclose(jg.minimize(jnp.sum, STAMPS, lower=STAMPS).x, STAMPS, rtol=1e-6)
 
 
 @pytest.mark.parametrize(

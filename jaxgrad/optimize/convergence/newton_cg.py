@@ -54,8 +54,8 @@ def begin(
 ) -> Search:
     """Make the random move. `grad` is the gradient at the candidate.
 
-    If the run is tested `again`, a coordinate may have been held back by too small a scale. So
-    several moves equilibrate the Hessian first.
+    A coordinate may have been held back by too small a scale. If the move shows that, or the run is
+    tested `again`, more moves equilibrate the Hessian first.
     """
     region, x = candidate.region, candidate.x
     slope = region.projected_gradient(x, grad)
@@ -73,8 +73,13 @@ def begin(
         lift = jnp.where(effects > 0, jnp.sqrt(effects.mean() / effects).clip(min=1), 1)
         return made + 1, scale, lift, change
 
+    def goes_on(carry: _Move) -> Array:
+        # By chance alone, one of n effects is about 1 / n of their mean.
+        is_uneven = again | (largest(carry[2]) ** 2 > 10 * len(x))
+        return (carry[0] == 0) | (is_uneven & (carry[0] <= _EQUILIBRATIONS))
+
     made, scale, _, change = jax.lax.while_loop(
-        lambda carry: carry[0] < 1 + again * _EQUILIBRATIONS,
+        goes_on,
         equilibrate,
         (jnp.int32(0), candidate.scale, jnp.ones_like(x), x),
     )

@@ -175,7 +175,8 @@ def _stays_flat(candidate: Candidate, test: Test, now: Pass) -> Array:
     step, decrement, _ = _newton(now, ~now.is_sloped)
     is_short = candidate.is_stuck | (abs(step) <= LOOSE * test.coordinates.scale).all()
     is_small = decrement - candidate.is_stuck * now.rounding <= LOOSE * now.size
-    return (test.flat_passes > 0) & ~(now.is_sloped & ~now.is_curved).any() & is_short & is_small
+    is_level = ~now.is_curved.all() & ~(now.is_sloped & ~now.is_curved).any()
+    return (test.flat_passes > 0) & is_level & is_short & is_small
 
 
 def _way_down(
@@ -202,7 +203,7 @@ def _look_afar(candidate: Candidate, before: Test, test: Test, now: Pass, axes: 
     test = test._replace(probes=xp.where(is_flat & (test.flat_passes == 2), long, test.probes))
     moves = xp.where(is_flat & (units > 0), abs(axes) / units, 0)
     is_moved = (10 * moves > moves.max(axis=1, keepdims=True)).any(axis=0)
-    is_lost = (before.flat_passes == 2) & _runs_off(candidate, now, is_moved)
+    is_lost = (before.flat_passes == 2) & is_flat.any() & _runs_off(candidate, now, is_moved)
     if len(axes) < len(x):
         outcome = xp.where(test.flat_passes > 2, NOISY, test.outcome)
         return test._replace(outcome=xp.where(is_lost, PLATEAU, outcome))

@@ -121,10 +121,15 @@ class Stopping(NamedTuple):
             size, met = largest(x), self._is_met(before, run)
         else:
             slope = self.region.projected_gradient(x, grad if model is None else model.slopes)
+            if model is not None and model.error is not None:
+                # With new weights for the equations, earlier values no longer compare.
+                low = jnp.where(before.method.is_fresh, jnp.inf, stopping.lowest_value)
+                stopping = stopping._replace(lowest_value=low)
             stopping, size, rests = _after(stopping, run, value, slope)
             candidate |= rests & (run.steps >= stopping.next_test)
             met = jnp.bool_(False)
             if model is not None and model.error is not None:
+                candidate &= ~run.method.is_fresh
                 met = model.error <= ROOT_ULPS / 2 * eps
 
         vast = eps**-_UNBOUNDED_POWER

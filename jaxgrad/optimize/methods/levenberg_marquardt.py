@@ -9,7 +9,8 @@ decrease over the one that the linear model predicts. A step with ρ > 1e-4 is a
 λ ← λ max(1/10, 1 - (2ρ - 1)³). The k-th rejection in a row multiplies λ by 2ᵏ (Nielsen's rule).
 
 Only ratios are squared, so residuals and parameters may have any size. The equations of a root are
-equilibrated: each is divided by the size of its terms, |rᵢ| + Σⱼ |Jᵢⱼ xⱼ|, at the start.
+equilibrated: each is divided by the size of its terms, |rᵢ| + Σⱼ |Jᵢⱼ xⱼ|, at the start, and
+again when those have far outgrown it.
 """
 
 from typing import NamedTuple
@@ -47,6 +48,8 @@ _MOST_REJECTIONS = 16
 _COLLAPSE = 1e-3
 # How fast damping forgets a column's length. Faster frees weak parameters to run away.
 _MEMORY = 0.7
+# An equation whose terms have grown by this factor outweighs the others, and steps only crawl.
+_OUTGROWN = 1e3
 
 
 class Linearisation(NamedTuple):
@@ -59,6 +62,7 @@ class Linearisation(NamedTuple):
     slopes: Array  # The gradient of ‖r‖.
     weights: Array  # For a fit, the number 1.
     error: Array | None  # For a root, the backward error of `convergence/roots.py`.
+    is_outgrown: Array | None = None
 
     def is_least(self, x: Array) -> Array:
         """Whether J has full rank, and all that a step could remove of ‖r‖² is rounding."""
@@ -114,6 +118,7 @@ class LevenbergMarquardt(NamedTuple):
         fresh = jnp.where(terms > jnp.finfo(x.dtype).tiny, 1 / terms, 1)
         weights = jnp.where(state.is_fresh, fresh, weights)
         model = _factor(jax.tree.map(lambda each: each * weights, rows), weights, error)
+        model = model._replace(is_outgrown=largest(weights * terms) > _OUTGROWN)
         products = dots(rows, residuals)
         return Evaluation(products[-1], 2 * products[:-1], aux, model)
 
@@ -134,8 +139,12 @@ class LevenbergMarquardt(NamedTuple):
         lengths = jnp.maximum(model.lengths, jnp.where(accepted, _MEMORY, 1) * state.lengths)
         step = self._step(x, model, jnp.where(lengths > 0, lengths, 1), damping)
         trial = self.region.clip(x + jnp.where(jnp.isfinite(step), step, 0))
-        no = jnp.bool_(False)
-        return DampedState(trial, accepted, no, rejections, damping, lengths, model.weights)
+        after = DampedState(
+            trial, accepted, jnp.bool_(False), rejections, damping, lengths, model.weights
+        )
+        if not self.equations:
+            return after
+        return select(accepted & new.is_outgrown, self.init(x)._replace(accepted=accepted), after)
 
     def restart(self, state: DampedState, here: Point, restart: Restart) -> DampedState:
         """Start again with next to no damping, which may have been all that held the run."""
