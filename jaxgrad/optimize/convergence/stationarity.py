@@ -188,6 +188,7 @@ def _way_down(
     lowest = model.offsets.reshape(len(rises), -1)[rises.argmin()]
     escapes = -rises.min() > xp.maximum(decrement, now.blur)
     leaps = -model.leap_rise > xp.maximum(xp.minimum(decrement, abs(model.value)) / 2, now.blur)
+    leaps |= (model.value > 0) & (model.leap_rise == -model.value)  # Zero is no noise.
     step = xp.where(leaps, model.leap, xp.where(escapes, lowest, _newton(now, ~is_real)[0]))
     # A method should not be sent far along a direction whose curvature is only noise.
     return WayDown(
