@@ -10,12 +10,13 @@ import jax
 
 from jaxgrad.data.distributed import on_automatic_axes
 from jaxgrad.optimize import precision
+from jaxgrad.optimize.carry import Carry
 from jaxgrad.optimize.options import prepare
-from jaxgrad.optimize.problem import Problem, Schedule
+from jaxgrad.optimize.problem import Observer, Problem, Schedule
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.solve import solve
 from jaxgrad.optimize.start import Start, read_start
-from jaxgrad.runtime.programs import standard_jax
+from jaxgrad.runtime.programs import standard_jax, under_present_settings
 from jaxgrad.runtime.x64 import local_x64
 
 
@@ -42,6 +43,9 @@ def minimize(
     trace: bool | str = False,
     progress: bool = False,
     resume: Result | None = None,
+    batched: bool = False,
+    carry: Any = None,
+    callback: Callable[[Result], Any] | None = None,
 ) -> Result:
     """Find a local minimum of `fun(x, *args)`. It works under `jit`, `vmap` and `grad`.
 
@@ -75,6 +79,12 @@ def minimize(
         trace: Keep `x`, the value and the gradient of every step; "value" keeps only values.
         progress: Show a progress bar.
         resume: An earlier result of the same call, to go on from.
+        batched: Whether `fun(x, batch, *args)` scores a whole batch, and returns its mean.
+        carry: A pytree that each step hands to the next, such as a PRNG key or BatchNorm's
+            statistics. `fun(x, [batch,] carry, *args)` then returns `value, carry`, or with
+            `has_aux`, `value, (carry, aux)`. The run is stochastic, like one of minibatches.
+        callback: Called with the result so far after each step, or each epoch of minibatches.
+            A true value ends the run as `STOPPED`.
 
     Returns:
         A `Result`. Outside `jit`, one that has not converged comes with a `ConvergenceWarning`.
@@ -141,7 +151,29 @@ def _run(
     solver: Callable[..., Result], fun: Callable[..., Any], x0: Any, options: dict[str, Any]
 ) -> Result:
     start = read_start("x0", x0)
-    return start.complete(run_solver(solver, fun, start, options))
+    return _as_given(start, options.get("carry"), run_solver(solver, fun, start, options))
+
+
+def _as_given(start: Start, carry: Any, result: Result) -> Result:
+    """Return `result` with its `x` and its carry in the forms that the user gave them."""
+    if carry is not None:
+        result = dataclasses.replace(result, carry=Carry(carry).holding(result.carry))
+    return start.complete(result)
+
+
+def _shown_to(
+    callback: Callable[[Result], Any], start: Start, carry: Any, convert: Callable[[Any], Any]
+) -> Observer:
+    """Have `callback` see results as the call will return them."""
+
+    def show(known: dict[str, Any], whole: Callable[[], Result]) -> bool:
+        if known := convert(known):
+            known["x"] = start.completed(known["x"])
+            known["carry"] = None if carry is None else Carry(carry).holding(known["carry"])
+        result = Result.deferred(known, lambda: _as_given(start, carry, convert(whole())))
+        return bool(callback(result))
+
+    return show
 
 
 def run_solver(
@@ -155,21 +187,34 @@ def run_solver(
     options = _completed(options) | GOALS[solver]
     # With x64 on, or a float64 run to resume, there is no other precision to fall back on.
     is_settled = jax.enable_x64.value or options["resume"] is not None
+    carry, callback = options["carry"], options.pop("callback")
+    is_stochastic = options["batch_size"] is not None or carry is not None
+    if callback is not None:
+        if not callable(callback):
+            raise TypeError(f"callback is {type(callback).__name__}. Pass a function of a Result.")
+        callback = under_present_settings(callback)
 
-    def solved(posed: tuple[Problem, Any, Schedule]) -> Result:
+    def solved(posed: tuple[Problem, Any, Schedule], convert: Callable[[Any], Any]) -> Result:
+        problem, x0, schedule = posed
+        shown = callback and _shown_to(callback, start, carry, convert)
         with standard_jax():
-            return solve(*posed)
+            return convert(solve(problem, x0, schedule._replace(callback=shown)))
 
     def run(data: Any, rest: Any) -> Result:
-        given = options | {"data": data, "args": rest[1]}
-        pose = functools.partial(prepare, fun, dataclasses.replace(start, x=rest[0]), **given)
-        if precision.asks_for_float64(start, options["resume"], options["batch_size"]):
+        x, args, held = rest
+        given = options | {
+            "data": data,
+            "args": args,
+            "carry": None if held is None else Carry(held),
+        }
+        pose = functools.partial(prepare, fun, dataclasses.replace(start, x=x), **given)
+        if precision.asks_for_float64(start, options["resume"], is_stochastic):
             with local_x64():
                 if posed := pose() if is_settled else _unless_changed_by_x64(pose):
-                    return precision.in_numpy(solved(posed))
-        return solved(pose())
+                    return solved(posed, precision.in_numpy)
+        return solved(pose(), lambda result: result)
 
-    return on_automatic_axes(run, options["data"], (start.x, options["args"]))
+    return on_automatic_axes(run, options["data"], (start.x, options["args"], carry))
 
 
 def _unless_changed_by_x64(

@@ -9,10 +9,12 @@ from jax import Array
 
 from jaxgrad.data.minibatches import steps_per_epoch
 from jaxgrad.optimize import implicit
+from jaxgrad.optimize.carry import Arrays, Carried
 from jaxgrad.optimize.convergence.roots import backward_error
 from jaxgrad.optimize.convergence.stopping import RUNAWAY
 from jaxgrad.optimize.linalg import largest, tolerance
 from jaxgrad.optimize.methods.levenberg_marquardt import Linearisation
+from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.result import Result, Trace
 from jaxgrad.optimize.status import Status
@@ -26,10 +28,10 @@ _DEFAULT_SLACK = 2
 
 def finish(problem: Problem, start: Array, run: Run) -> Result:
     """Return the result of a run from `start`, without its trace and its run."""
-    objective, region = problem.objective, problem.region
     fixed = jax.lax.stop_gradient(problem)
     x0 = fixed.region.clip(jax.lax.stop_gradient(start))
-    status, point = _last_point(fixed, x0, run)
+    status, point, carry = _last_point(fixed, x0, run)
+    objective, region = problem.objective.with_carry(carry), problem.region
     scale = jnp.abs(point.x) + jnp.minimum(largest(x0), 1)
     if problem.plan.seeks_root and problem.tolerances.are_given:
         is_root = backward_error(fixed.objective, fixed.region, point.x, scale) <= _USER_SLACK
@@ -64,7 +66,18 @@ def finish(problem: Problem, start: Array, run: Run) -> Result:
         matrix, kept["std_err"] = implicit.covariance(objective, x, free & ~failed)
     x, value, grad = as_seen(problem, x, value, grad)
     state = {problem.plan.method: kept}
-    return Result(x, value, grad, run.steps, run.evaluations, status, aux, matrix, None, state)
+    counts = run.steps, run.evaluations
+    return Result(x, value, grad, *counts, status, aux, matrix, None, state, carry)
+
+
+def preview(problem: Problem, run: Run) -> dict[str, Any]:
+    """Return those fields of a running run's `Result` that take no evaluation."""
+    (_, (value, grad, aux, _)), carry = _parted(run.point)
+    x, value, grad = as_seen(problem, _answer(problem, run), value, grad)
+    known = {"x": x, "carry": carry, "steps": run.steps, "evaluations": run.evaluations}
+    if not _evaluates_again(problem):
+        known |= {"value": value, "grad": grad, "aux": aux}
+    return known | {"status": run.status}
 
 
 def _unit(model: Linearisation | None) -> tuple[Array, Array] | None:
@@ -78,7 +91,8 @@ def _unit(model: Linearisation | None) -> tuple[Array, Array] | None:
 def calls_function(problem: Problem) -> bool:
     """Whether `finish` evaluates the user's function, when it is not being differentiated."""
     is_unproved = problem.plan.seeks_root and problem.tolerances.are_given
-    return is_unproved or problem.plan.covariance or _evaluates_again(problem)
+    is_judged = is_unproved or problem.plan.is_stochastic
+    return is_judged or problem.plan.covariance or _evaluates_again(problem)
 
 
 def _evaluates_again(problem: Problem) -> bool:
@@ -86,28 +100,40 @@ def _evaluates_again(problem: Problem) -> bool:
     return bool(problem.plan.batch_size or (problem.optax and problem.optax.average))
 
 
-def _last_point(problem: Problem, x0: Array, run: Run) -> tuple[Array, Point]:
-    """Return the status and the point to report, evaluated on all the rows."""
-    status, point = run.status, run.point
-    if problem.plan.batch_size:
-        blown_up = (status == Status.MAX_STEPS) & _has_blown_up(problem, x0, point.x)
-        status = status_if(blown_up, Status.DIVERGED, status)
-    if problem.optax and problem.optax.average:
-        # A tolerance that was met vouches for the iterate itself.
-        average = jnp.where(status == Status.MAX_STEPS, point.x + run.method.to_average, point.x)
-        point = point._replace(x=average)
+def _last_point(problem: Problem, x0: Array, run: Run) -> tuple[Array, Point, Arrays | None]:
+    """Return the status, the point to report, evaluated on all the rows, and its carry."""
+    status, objective = run.status, problem.objective
+    if problem.plan.is_stochastic:
+        blown_up = _has_blown_up(objective.with_carry(_parted(run.point)[1]), x0, run.point.x)
+        status = status_if((status == Status.MAX_STEPS) & blown_up, Status.DIVERGED, status)
+    point = run.point
     if run.rule.best is not None:
-        point = select(status == Status.DIVERGED, run.rule.best, point)
+        # A tolerance that was met vouches for the iterate itself.
+        x = select(status == Status.MAX_STEPS, _answer(problem, run), point.x)
+        point = select(status == Status.DIVERGED, run.rule.best, point._replace(x=x))
+    point, carry = _parted(point)
     if _evaluates_again(problem):
-        point = Point(point.x, problem.objective.evaluate(point.x))
+        point = Point(point.x, objective.with_carry(carry).evaluate(point.x))
         broken = (status == Status.MAX_STEPS) & ~is_finite(point.evaluation)
-        if problem.optax and problem.plan.batch_size:
-            # Bad rows that the optimiser passes over spoil this mean too. That is no failure while
-            # it still finds good batches.
-            epoch = steps_per_epoch(problem.objective.rows, problem.plan.batch_size)
-            broken &= (run.method.skipped == 0) | (run.method.skipped_in_a_row > epoch)
+        if problem.plan.batch_size and problem.optax:
+            # Bad rows that the method passes over spoil this mean too, which is no failure.
+            epoch = steps_per_epoch(objective.rows, problem.plan.batch_size)
+            broken &= ~problem.optax.bears_bad_rows(run.method, epoch)
         status = status_if(broken, Status.DIVERGED, status)
-    return status, Point(point.x, point.evaluation._replace(curvature=None))
+    return status, Point(point.x, point.evaluation._replace(curvature=None)), carry
+
+
+def _answer(problem: Problem, run: Run) -> Array:
+    """Return the point that a run which is cut short reports."""
+    x = run.point.x
+    return problem.optax.answer(x, run.method) if problem.optax else x
+
+
+def _parted(point: Point) -> tuple[Point, Arrays | None]:
+    """Return `point` with the user's own aux, and the carry that it was evaluated with."""
+    if not isinstance(carried := point.evaluation.aux, Carried):
+        return point, None
+    return Point(point.x, point.evaluation._replace(aux=carried.aux)), carried.given
 
 
 def _solution_tolerance(problem: Problem, run: Run, x: Array, scale: Array) -> Array:
@@ -124,11 +150,11 @@ def _solution_tolerance(problem: Problem, run: Run, x: Array, scale: Array) -> A
     return 2 * jnp.maximum(tight * span, spacing)
 
 
-def _has_blown_up(problem: Problem, x0: Array, x: Array) -> Array:
+def _has_blown_up(objective: Objective, x0: Array, x: Array) -> Array:
     """Whether a stochastic run ended far out, and far worse than it began over all the rows."""
 
     def is_worse() -> Array:
-        first, last = jax.lax.map(problem.objective.value, jnp.stack([x0, x]))
+        first, last = jax.lax.map(objective.value, jnp.stack([x0, x]))
         return last - first > RUNAWAY * jnp.abs(first)
 
     is_far = largest(x) > RUNAWAY * (1 + largest(x0))

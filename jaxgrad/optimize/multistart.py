@@ -36,10 +36,9 @@ def multistart(
         raise TypeError(
             f"solver is {solver!r}. Pass minimize, maximize, least_squares or find_root."
         )
-    if options.get("resume") is not None or options.get("batch_size") is not None:
-        raise ValueError(
-            "multistart needs whole runs that converge. Leave out resume and batch_size."
-        )
+    for name in "resume", "batch_size", "carry", "callback":
+        if options.get(name) is not None:
+            raise ValueError(f"multistart needs whole runs that converge. Leave out {name}.")
     stacked = _stacked(starts)
 
     def solve_all(problem: Problem, _: Any, schedule: Schedule) -> Result:

@@ -3,7 +3,8 @@
     f(x) = ± fun(x, *args)                 for `minimize` and `maximize`,
     f(x) = ‖fun(x, *args)‖²                for `least_squares` and `find_root`,
 
-and with `data` the mean of either over the rows. `make_objective` checks and traces the function.
+and with `data` the mean of either over the rows. A batched function's means are weighted by the
+rows of their batches. `make_objective` checks and traces the function.
 """
 
 import dataclasses
@@ -17,9 +18,11 @@ import numpy as np
 from jax import Array
 
 from jaxgrad.data import minibatches
-from jaxgrad.data.blocks import block_rows, row_bytes
+from jaxgrad.data.blocks import block_rows, is_mapped, row_bytes
 from jaxgrad.data.sources import as_operand
 from jaxgrad.optimize import differences, precision
+from jaxgrad.optimize.batches import Batches, all_rows, batch_of
+from jaxgrad.optimize.carry import Arrays, Carry
 from jaxgrad.optimize.derivatives import Modes
 from jaxgrad.optimize.linalg import dot, largest
 from jaxgrad.optimize.pytrees import (
@@ -33,7 +36,7 @@ from jaxgrad.optimize.pytrees import (
 )
 from jaxgrad.optimize.start import Start
 from jaxgrad.optimize.stepper import Evaluation
-from jaxgrad.runtime import backend
+from jaxgrad.runtime import backend, memory
 from jaxgrad.runtime.capture import Captured, capture
 
 Scalar = Callable[[Array], tuple[Array, Any]]
@@ -57,7 +60,10 @@ _NOT_TRACEABLE = (
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """`function(x, row, args)` returns an output and aux; without `data` the row is None."""
+    """`function(x, row, args, carry)` returns an output, and a pair of aux and the next carry.
+
+    Without `data` the row is None, and with `batches` it is a batch.
+    """
 
     function: Captured
     args: Any
@@ -73,22 +79,30 @@ class Objective:
     unit: Array | None = None
     # The lower and the upper bounds, which finite differences stay within.
     bounds: tuple[Array, Array] | None = None
+    batches: Batches | None = None
+    carry: Arrays | None = None  # Every evaluation gets this one.
 
     @property
     def modes(self) -> Modes:
         """How the function can be differentiated by `x`."""
 
         def output(x: Array, given: Any) -> Array:
-            function, row, args = given
-            return self.layout.flatten(function(self.layout.unflatten(x), row, args)[0])
+            function, *rest = given
+            return self.layout.flatten(function(self.layout.unflatten(x), *rest)[0])
 
         x = jax.ShapeDtypeStruct((self.layout.size,), self.layout.dtype)
-        given = self.function, None if self.data is None else self.data.row, self.args
+        row = None if self.data is None else self.data.row
+        row = batch_of(row, self.batches.size) if self.batches else row
+        given = self.function, row, self.args, self.carry
         return Modes(output, x, given, self.function.notes)
 
     @property
     def rows(self) -> int:
         return 1 if self.data is None else self.data.count
+
+    def with_carry(self, carry: Arrays | None) -> "Objective":
+        """Return the function as it is under this carry."""
+        return self if carry is None else dataclasses.replace(self, carry=carry)
 
     def value(self, x: Array) -> Array:
         return self._average(lambda scalar: scalar(x)[0])
@@ -112,13 +126,33 @@ class Objective:
         (value, aux), grad = self._average(lambda each: self.modes.value_and_grad(each, x))
         return Evaluation(value, grad, aux)
 
-    def evaluate_batch(self, x: Array, step: Array, seed: Array, size: int) -> Evaluation:
+    def evaluate_step(
+        self, x: Array, step: Array, seed: Any, size: int | None
+    ) -> tuple[Evaluation, Arrays | None]:
+        """Evaluate a step of a stochastic run, on `size` rows or all; return the next carry too."""
+
+        def score(rows: Any, length: int) -> tuple[Evaluation, Arrays | None]:
+            mean = functools.partial(self.score, rows=rows, length=length)
+            (value, (aux, carry)), grad = self.modes.value_and_grad(mean, x)
+            # A short batch counts for less, so that each row counts the same.
+            return Evaluation(value, length / (size or length) * grad, aux), carry
+
+        if not size:
+            return score(None if self.data is None else all_rows(self.data), self.rows)
+        if self.batches:
+            return self.batches.score_step(self.data, step, score)
         picked, real = minibatches.batch_at(step, seed, self.rows, size)
         batch = self.data.at(picked)
         (value, aux), grad = self.modes.value_and_grad(lambda x: self._total(x, batch, real), x)
         value, aux = _divide((value, aux), real.sum(dtype=x.dtype))
-        # Over the full size, or the rows of a short batch would count for more than the others.
-        return Evaluation(value, grad / size, aux)
+        return Evaluation(value, grad / size, aux), None
+
+    def score(self, x: Array, rows: Any, length: int = 1) -> tuple[Array, Any]:
+        """Return f of one row, or of a batch of `length`, with aux and the next carry."""
+        output, extras = self._output(x, rows, length)
+        if not self.squares:
+            return self.sign * output[0], extras
+        return dot(output, output) / length if self.batches else dot(output, output), extras
 
     def linearise(self, x: Array) -> tuple[Array, Array, Any]:
         """Return the residuals, the columns of their Jacobian, and aux."""
@@ -141,10 +175,13 @@ class Objective:
     def residuals(self, x: Array) -> tuple[Array, Any]:
         """Return the vector whose squares add up to the value, and aux."""
         if self.data is None:
-            residuals, aux = self._output(x, None)
+            residuals, (aux, _) = self._output(x, None)
+        elif self.batches:
+            residuals, aux = self._batched_residuals(x, self.batches)
+            residuals *= self.rows**-0.5
         else:
             rows, real = self.data.whole()
-            residuals, aux = jax.vmap(self._output, (None, 0))(x, rows)
+            residuals, (aux, _) = jax.vmap(self._output, (None, 0))(x, rows)
             residuals = residuals if real is None else residuals * real[:, None]
             residuals = residuals.ravel() * self.rows**-0.5
             aux = _divide(_sum_rows(aux, real), self.rows)
@@ -187,6 +224,15 @@ class Objective:
             return measure(self._squares)
         if self.data is None:
             return measure(lambda x: self._scalar(x, None))
+        if self.batches and self.batches.seed is None:
+            return measure(lambda x: self._scalar(x, all_rows(self.data), self.rows))
+        if self.batches:
+
+            def weighted(rows: Any, length: int) -> Any:
+                mean = measure(lambda x: self._scalar(x, rows, length))
+                return _weighted(mean, length / self.rows)
+
+            return self.batches.sum(self.data, weighted)
         size = max(block_rows(row_bytes(self.data.row)), min(self.layout.size, _AMPLE_ROWS))
         total = self.data.sum(
             lambda rows, real: measure(functools.partial(self._total, rows=rows, real=real)),
@@ -201,14 +247,27 @@ class Objective:
     def _total(self, x: Array, rows: Any, real: Array | None) -> tuple[Array, Any]:
         return _sum_rows(jax.vmap(self._scalar, (None, 0))(x, rows), real)
 
-    def _scalar(self, x: Array, row: Any) -> tuple[Array, Any]:
-        output, aux = self._output(x, row)
-        return dot(output, output) if self.squares else self.sign * output[0], aux
+    def _batched_residuals(self, x: Array, batches: Batches) -> tuple[Array, Any]:
+        def score(rows: Any, length: int) -> tuple[Array, Any]:
+            residuals, (aux, _) = self._output(x, rows, length)
+            return residuals, aux if batches.seed is None else _weighted(aux, length / self.rows)
 
-    def _output(self, x: Array, row: Any) -> tuple[Array, Any]:
-        output, aux = self.function(self.layout.unflatten(x), row, self.args)
-        output = self.layout.flatten(output)
-        return output, aux
+        if batches.seed is None:
+            return score(all_rows(self.data), self.rows)
+        residuals, aux = zip(*batches.each(self.data, score), strict=True)
+        aux = jax.tree.map(lambda *stacks: jnp.concatenate(stacks).sum(axis=0), *aux)
+        return jnp.concatenate([each.ravel() for each in residuals]), aux
+
+    def _scalar(self, x: Array, rows: Any, length: int = 1) -> tuple[Array, Any]:
+        value, (aux, _) = self.score(x, rows, length)
+        return value, aux
+
+    def _output(self, x: Array, rows: Any, length: int = 1) -> tuple[Array, Any]:
+        function: Any = self.function
+        if self.batches and length < self.batches.size:
+            function = self.batches.short
+        output, extras = function(self.layout.unflatten(x), rows, self.args, self.carry)
+        return self.layout.flatten(output), extras
 
 
 def _scaled(residuals: Array) -> Array:
@@ -225,6 +284,10 @@ def _divide(tree: Any, count: Array | int) -> Any:
     return jax.tree.map(lambda leaf: leaf / count, tree)
 
 
+def _weighted(tree: Any, share: float) -> Any:
+    return jax.tree.map(lambda leaf: leaf * share, tree)
+
+
 def make_objective(
     fun: Callable[..., Any],
     start: Start,
@@ -236,9 +299,12 @@ def make_objective(
     sign: int,
     squares: bool,
     exact: bool,
-    may_stream: bool,
+    batched: bool,
+    batch_size: int | None,
+    seed: Any,
+    carry: Carry | None,
 ) -> Objective:
-    """Trace `fun` once. If `exact`, its matrix products keep every digit on a GPU too."""
+    """Trace `fun`, once for each length of batch. If `exact`, a GPU's products keep every digit."""
     if not callable(fun):
         raise TypeError(f"fun is {type(fun).__name__}, not a function. Pass it before x0.")
     if not isinstance(args, tuple):
@@ -249,9 +315,17 @@ def make_objective(
     leaves = dict(enumerate(jax.tree.leaves(data)))
     kinds = {index: jax.random.key_impl(leaf) for index, leaf in leaves.items() if is_key(leaf)}
     if data is not None:
-        data = as_operand(jax.tree.map(key_bits, data), may_stream=may_stream)
+        data, is_one_batch = jax.tree.map(key_bits, data), batched and batch_size is None
+        if is_one_batch:
+            _check_one_batch(data)
+        # Least squares needs all the residuals at once.
+        data = as_operand(data, may_stream=not (squares or is_one_batch))
     args = jax.tree.map(functools.partial(unmasked, "args"), args)
-    row = None if data is None else data.row
+    row, length = None if data is None else data.row, 1
+    if batched:
+        length = min(batch_size or data.count, data.count)
+        row = batch_of(row, length)
+    arrays = carry and carry.arrays
     # Floats and arrays are traced. Anything else may be a size, a name or a switch, and stays.
     operands = {
         index: unshared(leaf)
@@ -263,18 +337,22 @@ def make_objective(
     products = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     products = products or (backend.tuning().precision if exact else None)
 
-    def call(x: Any, row: Any, operands: dict[int, Any]) -> tuple[Any, Any]:
+    def call(x: Any, row: Any, operands: dict[int, Any], arrays: Any) -> tuple[Any, Any]:
         x, rest, bits = start.completed(x), with_leaves(args, operands), jax.tree.leaves(row)
         keys = {at: jax.random.wrap_key_data(bits[at], impl=kind) for at, kind in kinds.items()}
+        rest = (carry.holding(arrays), *rest) if carry else rest
         with jax.default_matmul_precision(products):
             returned = fun(x, *rest) if row is None else fun(x, with_leaves(row, keys), *rest)
-        if has_aux and not (isinstance(returned, tuple | list) and len(returned) == 2):
-            raise TypeError("has_aux is True, so fun must return a pair: return value, aux.")
-        return tuple(returned) if has_aux else (returned, None)
+        return _parted(returned, has_aux, carry)
 
     try:
         with jax.default_matmul_precision(products):  # For custom rules, which are traced apart.
-            function, (output, _) = capture(call, layout.abstract(), row, operands)
+            function, (output, (aux, _)) = capture(call, layout.abstract(), row, operands, arrays)
+            short = None
+            if batched and (left := data.count % length):
+                last = batch_of(data.row, left)
+                short, (_, extras) = capture(call, layout.abstract(), last, operands, arrays)
+                _check_same_aux(aux, extras[0])
     except _NOT_TRACEABLE as error:
         raise TypeError(
             "fun calls NumPy or math on its argument, or branches on it, so JAX cannot "
@@ -289,10 +367,60 @@ def make_objective(
     if not jax.enable_x64.value:
         precision.refuse_lost_differences("data", given)
         precision.refuse_lost_differences("args", args)
-        precision.refuse_lost_constants(function, call, layout, row, operands)
+        precision.refuse_lost_constants(function, call, layout, row, operands, arrays)
     outputs = sum(leaf.size for leaf in jax.tree.leaves(output))
-    objective = Objective(function, operands, data, layout, sign, squares, outputs)
+    if squares and outputs % length:
+        raise ValueError(
+            f"fun returns {outputs:,} residuals for a batch of {length:,} rows. With batched=True, "
+            "return the residuals of every row, and not their mean."
+        )
+    objective = Objective(
+        function,
+        operands,
+        data,
+        layout,
+        sign,
+        squares,
+        outputs // length if squares else 1,
+        batches=Batches(length, seed, short) if batched else None,
+        carry=arrays,
+    )
     return jax.tree.map(_upload, objective)
+
+
+def _parted(returned: Any, has_aux: bool, carry: Carry | None) -> tuple[Any, tuple[Any, Any]]:
+    """Return the output of `fun`, with its aux and the arrays of its carry."""
+
+    def pair(both: Any) -> Any:
+        if isinstance(both, tuple | list) and len(both) == 2:
+            return both
+        if not carry:
+            raise TypeError("has_aux is True, so fun must return a pair: return value, aux.")
+        second = "(carry, aux)" if has_aux else "carry"
+        raise TypeError(f"carry is given, so fun must return the next one: return value, {second}.")
+
+    output, second = pair(returned) if has_aux or carry else (returned, None)
+    if not carry:
+        return output, (second, None)
+    following, aux = pair(second) if has_aux else (second, None)
+    return output, (aux, carry.arrays_of(following))
+
+
+def _check_one_batch(data: Any) -> None:
+    """Refuse a file that cannot be one batch. In blocks, the function would be another."""
+    memory.check_fits(
+        sum(leaf.nbytes for leaf in jax.tree.leaves(data) if is_mapped(leaf)),
+        "With batched=True and no batch_size, fun gets all of data at once, which",
+        "Pass batch_size, or write fun for one row and leave batched out.",
+    )
+
+
+def _check_same_aux(whole: Any, short: Any) -> None:
+    if jax.tree.map(jnp.shape, whole) != jax.tree.map(jnp.shape, short):
+        raise ValueError(
+            "aux changes its shape with the number of rows, so it cannot be averaged over batches. "
+            "Return its mean over the batch."
+        )
 
 
 def _pandas_hint(args: Any, data: Any) -> str:

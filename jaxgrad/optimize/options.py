@@ -16,6 +16,7 @@ import numpy as np
 from jaxgrad.data.distributed import refuse_differences
 from jaxgrad.data.minibatches import steps_per_epoch
 from jaxgrad.data.validation import check_count, check_number
+from jaxgrad.optimize.carry import Carry
 from jaxgrad.optimize.convergence.stopping import Tolerances
 from jaxgrad.optimize.methods.adam import decaying_adam
 from jaxgrad.optimize.methods.optax import optax_method
@@ -56,6 +57,8 @@ def prepare(
     batch_size: Any,
     epochs: Any,
     seed: Any,
+    batched: Any,
+    carry: Carry | None,
     has_aux: bool,
     covariance: bool,
     trace: bool | str,
@@ -69,9 +72,13 @@ def prepare(
         layout = dataclasses.replace(layout, dtype=dtype)
         if dtype != resume.value.dtype:  # A traced call cannot enable x64.
             resume = jax.tree.map(_as_jax_would, resume)
-    stochastic = batch_size is not None
-    if data is None and (stochastic or epochs is not None):
+    shuffles = batch_size is not None
+    # The option that gives each step another function, if any.
+    stochastic = "batch_size" if shuffles else "carry" if carry else None
+    if data is None and (shuffles or epochs is not None):
         raise ValueError("batch_size and epochs count rows of data. Pass data=, or leave them out.")
+    batch_size = check_count("batch_size", batch_size) if shuffles else None
+    _check_training(data, batched, carry, covariance)
     if not isinstance(trace, bool | np.bool_) and trace != "value":
         raise ValueError(f"trace is {trace!r}. Pass True, False or 'value'.")
     if resume is not None and not isinstance(resume, Result):
@@ -94,12 +101,12 @@ def prepare(
         )
     tolerances = make_tolerances(tol, step_tol, target, sign, layout.dtype, stochastic)
     seed = count("seed", seed, 0)
-    if not stochastic and (is_traced(seed) or seed):
+    if not shuffles and (is_traced(seed) or seed):
         raise ValueError(
             "seed only shuffles minibatches. Pass batch_size, or leave seed out; "
             "for several starts use multistart."
         )
-    seed = (seed if is_traced(seed) else np.uint32(seed % 2**32)) if stochastic else None
+    seed = (seed if is_traced(seed) else np.uint32(seed % 2**32)) if shuffles else None
     objective = make_objective(
         fun,
         start,
@@ -110,12 +117,15 @@ def prepare(
         sign=sign,
         squares=squares,
         exact=not stochastic,
-        may_stream=not squares,  # Least squares needs all the residuals at once.
+        batched=bool(batched),
+        batch_size=batch_size,
+        seed=seed,
+        carry=carry,
     )
     objective = dataclasses.replace(objective, bounds=region.bounds)
-    if stochastic:
-        batch_size = min(check_count("batch_size", batch_size), objective.rows)
-    limit, is_planned = step_limit(max_steps, epochs, objective.rows, batch_size)
+    batch_size = batch_size and min(batch_size, objective.rows)
+    step_rows = batch_size or (objective.rows if stochastic else None)
+    limit, is_planned = step_limit(max_steps, epochs, objective.rows, step_rows)
 
     optax = None
     if name == "optax":
@@ -126,9 +136,9 @@ def prepare(
             layout,
             objective.reversible_value,
             is_bounded=is_bounded,
-            is_stochastic=stochastic,
+            is_stochastic=bool(stochastic),
         )
-    plan = Plan(name, batch_size, seeks_root, bool(covariance))
+    plan = Plan(name, batch_size, seeks_root, bool(covariance), bool(stochastic))
     is_given = max_steps is not None or epochs is not None
     schedule = Schedule(limit, is_given, is_planned, trace, bool(progress), resume)
     if data is not None and objective.data.is_joint:
@@ -137,11 +147,29 @@ def prepare(
             {
                 "x0": x0,
                 "args, or the values that fun uses": used,
+                "carry": objective.carry,
                 "resume": resume and resume.x,
                 "their options": (str(plan), region, tolerances, rate, optax, seed, limit, trace),
             }
         )
     return Problem(plan, objective, region, tolerances, rate, optax, seed), x0, schedule
+
+
+def _check_training(data: Any, batched: Any, carry: Carry | None, covariance: bool) -> None:
+    if not isinstance(batched, bool | np.bool_):
+        raise TypeError(f"batched is {batched!r}. Pass True or False; a size is batch_size.")
+    if batched and data is None:
+        raise ValueError("batched says how fun gets its data. Pass data=, or leave batched out.")
+    if carry and data is not None and not batched:
+        raise ValueError(
+            "carry advances once a step, but fun is called for each row. Pass batched=True, with "
+            "a fun that returns the mean over a batch."
+        )
+    if carry and covariance:
+        raise ValueError(
+            "covariance needs one function, and carry changes it on every step. Leave one of them "
+            "out, or go on from the result's x with its carry fixed in args."
+        )
 
 
 def _as_jax_would(leaf: Any) -> Any:
@@ -161,7 +189,7 @@ def count(name: str, value: Any, least: int) -> Any:
     return value if value is None or is_traced(value) else check_count(name, value, least=least)
 
 
-def choose_method(method: Any, rate: Any, squares: bool, stochastic: bool) -> str:
+def choose_method(method: Any, rate: Any, squares: bool, stochastic: str | None) -> str:
     """Return the name that a `Plan` knows the method by."""
     if method is None:
         method = "optax" if stochastic else "lm" if squares else "lbfgs"
@@ -184,14 +212,14 @@ def choose_method(method: Any, rate: Any, squares: bool, stochastic: bool) -> st
         )
     if stochastic and rate is None:
         raise ValueError(
-            f"batch_size is too noisy for method={method!r} to search on. Leave method out, or "
+            f"{stochastic} is too noisy for method={method!r} to search on. Leave method out, or "
             "pass an Optax optimiser, or method='gd' with a learning_rate."
         )
     return method if rate is None else "fixed_gd"
 
 
 def make_tolerances(
-    tol: Any, step_tol: Any, target: Any, sign: int, dtype: np.dtype, stochastic: bool
+    tol: Any, step_tol: Any, target: Any, sign: int, dtype: np.dtype, stochastic: str | None
 ) -> Tolerances:
     """Return the stop options, with `target` turned to the sign of what is minimised."""
     tol, step_tol = number("tol", tol, dtype), number("step_tol", step_tol, dtype)
@@ -206,8 +234,9 @@ def make_tolerances(
         return Tolerances(tol, step_tol, target)
     if step_tol is not None or target is not None or is_traced(tol) or tol:
         raise ValueError(
-            "tol, step_tol and target cannot be judged on a minibatch. With batch_size pass "
-            "epochs; to finish exactly, go on from the result's x without batch_size."
+            f"tol, step_tol and target cannot be judged on noisy steps. With {stochastic} pass "
+            "epochs, max_steps or a callback; to finish exactly, go on from the result's x "
+            f"without {stochastic}."
         )
     return Tolerances(dtype.type(0), None, None)
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,8 @@ from jaxgrad.optimize.start import Start
 from jaxgrad.runtime.capture import Captured, capture, equations
 from jaxgrad.runtime.x64 import local_x64
 
+Tree = TypeVar("Tree")
+
 # A column is refused if float32 moves an entry by more than this share of its range. That takes an
 # offset of some 17,000 times the range.
 _LOST_SHARE = 1e-3
@@ -27,18 +29,18 @@ _NOISE_ULPS = 64
 
 _CURE = (
     "Subtract an offset first, or solve in float64: enable x64, or start from Python numbers or "
-    "float64 NumPy outside jit, with no batch_size, and with a function that draws no random "
-    "numbers, makes no callback and casts nothing to float32."
+    "float64 NumPy outside jit, with no batch_size or carry, and with a function that draws no "
+    "random numbers, makes no callback and casts nothing to float32."
 )
 
 
-def asks_for_float64(start: Start, resume: Any, batch_size: Any) -> bool:
+def asks_for_float64(start: Start, resume: Any, is_stochastic: bool) -> bool:
     """Whether a call is to be solved in float64 and answered in NumPy, if its function allows."""
     with jax.core.eval_context():
         outside = core.get_opaque_trace_state()
     if core.get_opaque_trace_state() != outside:
         return False
-    asks = start.is_double and batch_size is None
+    asks = start.is_double and not is_stochastic
     if isinstance(resume, Result):
         return resume.value.dtype == np.float64 and (asks or not jax.enable_x64.value)
     return asks
@@ -56,7 +58,7 @@ def suits_x64(function: Captured, modes: Modes) -> bool:
     return notes["suits x64"]
 
 
-def in_numpy(result: Result) -> Result:
+def in_numpy(result: Tree) -> Tree:
     """Return `result` in NumPy, as JAX would round its own float64 arrays once x64 is off."""
     return jax.tree.map(lambda leaf: leaf if is_key(leaf) else np.array(leaf)[()], result)
 

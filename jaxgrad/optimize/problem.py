@@ -1,12 +1,14 @@
 """A checked call to a solver, as one pytree from which the stepper's three parts are made."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 from jax import Array
 
 from jaxgrad.data.sources import Operand
+from jaxgrad.optimize.carry import Carried, Carrying
 from jaxgrad.optimize.convergence.stopping import Stopping, Tolerances
 from jaxgrad.optimize.methods import FIXED_RATE_METHODS
 from jaxgrad.optimize.methods.descent import Descent
@@ -20,6 +22,10 @@ from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.stepper import Evaluation, Method, MethodState
 
+# Shows the user a result, of which some fields are known and the rest are made on demand, and
+# returns whether to stop.
+Observer = Callable[[dict[str, Any], Callable[[], Result]], bool]
+
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +37,8 @@ class Plan:
     batch_size: int | None
     seeks_root: bool
     covariance: bool
+    # Whether each step sees another function: that of a minibatch, or of a new carry.
+    is_stochastic: bool
 
 
 class Schedule(NamedTuple):
@@ -43,6 +51,7 @@ class Schedule(NamedTuple):
     trace: bool | str
     progress: bool
     resume: Result | None
+    callback: Observer | None = None
 
 
 class Problem(NamedTuple):
@@ -57,18 +66,21 @@ class Problem(NamedTuple):
     seed: Array | None
 
     def evaluate(self, state: MethodState, count: Array) -> Evaluation:
-        if self.plan.batch_size:
-            assert self.seed is not None
-            return self.objective.evaluate_batch(
+        if self.plan.is_stochastic:
+            carry = getattr(state, "carry", None)
+            evaluation, following = self.objective.with_carry(carry).evaluate_step(
                 state.trial, count, self.seed, self.plan.batch_size
             )
+            if carry is None:
+                return evaluation
+            return evaluation._replace(aux=Carried(carry, following, evaluation.aux))
         if self.plan.method == "lm":
             return self._levenberg_marquardt.evaluate(self.objective, state)
         return self.objective.evaluate(state.trial)
 
     def bare(self) -> "Problem":
         """Return it without its function, for a program that all of one shape can then share."""
-        dropped: dict[str, Any] = dict.fromkeys(("function", "args", "data"))
+        dropped: dict[str, Any] = dict.fromkeys(("function", "args", "data", "batches"))
         return self._replace(objective=dataclasses.replace(self.objective, **dropped))
 
     def with_data(self, data: Operand) -> "Problem":
@@ -82,18 +94,25 @@ class Problem(NamedTuple):
 
     @property
     def rule(self) -> Stopping:
-        return Stopping(self.tolerances, self.region, bool(self.plan.batch_size))
+        return Stopping(self.tolerances, self.region, self.plan.is_stochastic)
 
     @property
     def _levenberg_marquardt(self) -> LevenbergMarquardt:
         data, equations = self.objective.data, None
         if self.plan.seeks_root:
-            rows = 1 if data is None else len(jax.tree.leaves(data.whole()[0])[0])
+            rows = self.objective.rows
+            if data is not None and not self.objective.batches:  # Padding has equations too.
+                rows = len(jax.tree.leaves(data.whole()[0])[0])
             equations = rows * self.objective.outputs
         return LevenbergMarquardt(self.region, equations)
 
     @property
     def method(self) -> Method:
+        carry = self.objective.carry
+        return self._method if carry is None else Carrying(self._method, carry)
+
+    @property
+    def _method(self) -> Method:
         match self.plan.method:
             case "lbfgs":
                 return Descent(bfgs(self.objective.layout.size), self.region)

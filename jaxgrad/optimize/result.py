@@ -1,7 +1,8 @@
 """What a solver returns, and how it explains itself."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
@@ -20,6 +21,7 @@ _OUTCOMES = {
     Status.STALLED: "stalled",
     Status.NO_ROOT: "found no root",
     Status.FLAT: "ended on a plateau",
+    Status.STOPPED: "stopped at the callback's request",
 }
 _ADVICE = {
     Status.MAX_STEPS: "Raise max_steps (resume= goes on from here), or try another method.",
@@ -43,6 +45,7 @@ _ADVICE = {
         "The function has stopped responding to a parameter, so it may be lower elsewhere. Start "
         "where every parameter has an effect, or pass lower and upper to keep them there."
     ),
+    Status.STOPPED: "resume= goes on from here.",
 }
 _RATE_ADVICE = _ADVICE | {
     Status.MAX_STEPS: (
@@ -77,6 +80,7 @@ class Result:
         covariance: With `covariance=True`, a matrix over the entries of `jax.tree.leaves(x)`.
         trace: With `trace`, the history.
         state: What `resume` needs. Its contents are private.
+        carry: With `carry`, what the steps that led to `x` have made of it.
     """
 
     x: Any
@@ -91,6 +95,23 @@ class Result:
     # One entry, under the method's name: the "solution_tolerance" and any "std_err" of each entry of
     # `x`, and the run as `resume.py` saves it.
     state: dict[str, dict[str, Any]]
+    carry: Any = dataclasses.field(default_factory=lambda: None)
+
+    @classmethod
+    def deferred(cls, known: dict[str, Any], whole: Callable[[], "Result"]) -> "Result":
+        """Return a result with the `known` fields, which calls `whole` once another is read."""
+        result = object.__new__(cls)
+        vars(result).update(known, _whole=whole)
+        return result
+
+    if not TYPE_CHECKING:  # A type checker would then allow any attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in self.__dataclass_fields__ or "_whole" not in vars(self):
+                raise AttributeError(f"'Result' object has no attribute {name!r}")
+            vars(self).update(vars(self._whole()) | vars(self))
+            del vars(self)["_whole"]
+            return vars(self)[name]
 
     @property
     def converged(self) -> Array:
@@ -148,11 +169,11 @@ class Result:
             ((method, state),) = fields["state"].items()
             roots = fields["covariance"].diagonal(axis1=-2, axis2=-1) ** 0.5
             fields["state"] = {method: {"std_err": roots} | state}
-        vars(self).update(fields)
+        vars(self).update({"carry": None} | fields)
 
     def __getstate__(self) -> dict[str, Any]:
         # NumPy arrays open under any JAX, with any devices, and in their own precision.
-        return jax.device_get(vars(self))
+        return jax.device_get({name: getattr(self, name) for name in self.__dataclass_fields__})
 
 
 @host_or_device()

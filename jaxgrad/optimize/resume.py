@@ -64,7 +64,7 @@ def restore(
     for name, new in _setting(problem).items():
         pair = state["setting"][name], new
         changes[f"with another {name}"] = (jnp if is_traced(pair) else np).not_equal(*pair).any()
-    if not problem.plan.batch_size:
+    if not problem.plan.is_stochastic:
         is_old &= problem.plan.method not in FIXED_RATE_METHODS
         run, changes["on another function, or other args or data"] = _updated(
             problem, run, evaluate(run.point.x), fresh.rule.asked, np.bool_(is_old)
@@ -99,7 +99,7 @@ def _updated(
     is_other = jnp.abs(now.value - old.value) > allowed
     is_other |= jnp.isfinite(now.value) != jnp.isfinite(old.value)
     is_other |= (run.status == Status.NOT_FINITE) & jnp.isfinite(now.value + now.grad).all()
-    if problem.plan.method != "optax":  # Its state would count the step twice.
+    if not getattr(problem.method, "counts_steps", False):
         if problem.plan.method == "lm":
             state = state._replace(is_fresh=jnp.bool_(True))
         unvisited = Point(x, now._replace(value=jnp.full_like(old.value, jnp.inf)))

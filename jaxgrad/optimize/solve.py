@@ -16,6 +16,7 @@ from jax import Array
 
 from jaxgrad.data.sources import Callback
 from jaxgrad.optimize import chunked_vmap, implicit, loops, packing
+from jaxgrad.optimize.callback import run_with_callback
 from jaxgrad.optimize.convergence import confirm
 from jaxgrad.optimize.finish import RECORDS, calls_function, finish, make_trace
 from jaxgrad.optimize.footprint import check_memory
@@ -25,6 +26,7 @@ from jaxgrad.optimize.problem import Problem, Schedule
 from jaxgrad.optimize.pytrees import is_traced
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.resume import restore, saved
+from jaxgrad.optimize.score_test import warn_if_far
 from jaxgrad.optimize.status import CANDIDATE, RUNNING, Status
 from jaxgrad.optimize.stepper import Evaluation, Run, is_running
 from jaxgrad.reporting import progress_bar, warn_unconverged
@@ -62,23 +64,39 @@ def _go_on(problem: Problem, x0: Array, run: Run, schedule: Schedule, traced: bo
         run = restore(problem, run, schedule.resume, evaluate)
     if traced:
         length = _trace_length(schedule)
-        result, run, rows = _solve_traced(problem, x0, run, schedule.max_steps, record, length)
-    else:
-        total = schedule.max_steps if schedule.is_given or schedule.is_planned else None
-        with progress_bar(schedule.progress, total, "step") as show:
-            report = functools.partial(_report, show, problem) if schedule.progress else None
-            run, rows = run_eagerly(problem, run, schedule.max_steps, record, report)
-        result = _finish(problem if calls_function(problem) else problem.bare(), x0, run)
+        ended = _solve_traced(problem, x0, run, schedule.max_steps, record, length)
+        return _with_history(problem, schedule, *ended, traced)
 
-    result = dataclasses.replace(
+    def conclude(run: Run, rows: Any) -> Result:
+        result = _finish(problem if calls_function(problem) else problem.bare(), x0, run)
+        return _with_history(problem, schedule, result, run, rows, traced)
+
+    total = schedule.max_steps if schedule.is_given or schedule.is_planned else None
+    with progress_bar(schedule.progress, total, "step") as show:
+        report = functools.partial(_report, show, problem) if schedule.progress else None
+        go_on = functools.partial(run_eagerly, problem, record=record, report=report)
+        if schedule.callback is None:
+            result = conclude(*go_on(run, schedule.max_steps))
+        else:
+            result = run_with_callback(
+                problem, run, schedule.max_steps, schedule.callback, go_on, conclude
+            )
+    if int(result.status) == Status.MAX_STEPS and schedule.is_planned:
+        warn_if_far(problem, x0, result)
+    elif int(result.status) not in (Status.CONVERGED, Status.STOPPED):
+        warn_unconverged(result.message)
+    return result
+
+
+def _with_history(
+    problem: Problem, schedule: Schedule, result: Result, run: Run, rows: Any, traced: bool
+) -> Result:
+    """Return `result` with its trace, and the run that `resume` needs."""
+    return dataclasses.replace(
         result,
         trace=rows and make_trace(problem, rows, schedule.resume, traced),
         state={name: kept | saved(problem, run) for name, kept in result.state.items()},
     )
-    expected = (Status.CONVERGED, Status.MAX_STEPS if schedule.is_planned else None)
-    if not traced and int(result.status) not in expected:
-        warn_unconverged(result.message)
-    return result
 
 
 def solve_each(starts: Any, problem: Problem, schedule: Schedule) -> Result:
@@ -117,6 +135,11 @@ def _evaluate_traced(problem: Problem, run: Run, x: Array) -> Evaluation:
 def _trace_length(schedule: Schedule) -> int:
     if schedule.progress:
         raise ValueError("progress cannot be shown inside jit, vmap or grad. Leave it out there.")
+    if schedule.callback:
+        raise ValueError(
+            "callback cannot be called inside jit, vmap or grad. Leave it out there, or call the "
+            "solver outside them: it compiles its own steps."
+        )
     if not schedule.trace:
         return 0
     if not (schedule.is_given or schedule.is_planned) or is_traced(schedule.max_steps):

@@ -56,8 +56,8 @@ def read_start(name: str, tree: Any) -> Start:
         if is_key(leaf) or _is_raw_key(leaf):
             raise TypeError(
                 f"{name}{jax.tree_util.keystr(path)} is a PRNG key, which cannot be fitted and "
-                "would draw the same numbers on every step. Take it out, and pass keys in args or "
-                "data."
+                "would draw the same numbers on every step. Take it out, and pass it as carry, "
+                "or in args or data."
             )
     leaves, is_fitted = [leaf for _, leaf in named], [*_fitted(tree, False, False)]
     rest = {at: leaf for at, leaf in enumerate(leaves) if not is_fitted[at]}

@@ -14,6 +14,7 @@ class Status(enum.IntEnum):
     STALLED = 4
     NO_ROOT = 5
     FLAT = 6
+    STOPPED = 7
 
 
 # A run that nothing has stopped goes on until its steps are used up, and can then be given more.

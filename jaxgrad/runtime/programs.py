@@ -184,6 +184,20 @@ def standard_jax() -> Iterator[None]:
         yield
 
 
+def under_present_settings(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `function`, bound to the precision and the strict checks that hold now."""
+    present = [(setting, setting.value) for setting in (jax.enable_x64, *dict(_STANDARD))]
+
+    def call(*args: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for setting, value in present:
+                if setting.value != value:
+                    stack.enter_context(setting(value))
+            return function(*args)
+
+    return call
+
+
 def batch_size(tree: Any) -> int:
     """Return how many calls the `vmap`s around this one make of it, as far as `tree` shows."""
     sizes = {}

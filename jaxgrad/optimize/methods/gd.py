@@ -21,6 +21,8 @@ class UpdateState(NamedTuple):
 
     trial: Array
     memory: Any = None
+    history: Any = None  # What the method notes of its updates. It does not steer them.
+    carry: Any = None  # The user's, with which the trial is to be evaluated.
 
     @property
     def accepted(self) -> Array:

@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxgrad.optimize.linalg import largest
+from jaxgrad.optimize.methods.gd import UpdateState
 from jaxgrad.optimize.pytrees import Layout
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Evaluation, Point, is_finite
@@ -20,10 +21,10 @@ from jaxgrad.runtime.programs import standard_jax
 _capture = functools.partial(capture, is_differentiated=False)
 
 
-class OptaxState(NamedTuple):
-    trial: Array
-    memory: Any  # The optimiser's own state.
-    # The largest entry of the update that leads to `trial`, and of any update before it.
+class History(NamedTuple):
+    """What is noted of an optimiser's updates."""
+
+    # The largest entry of the update that leads to the trial, and of any update before it.
     length: Array
     longest: Array
     # How many batches were not finite: in all, and since the last that was.
@@ -32,18 +33,16 @@ class OptaxState(NamedTuple):
     # For a schedule-free optimiser, from the current point to the average that is its answer.
     to_average: Array | None
 
-    @property
-    def accepted(self) -> Array:
-        return jnp.bool_(True)
 
-    @property
-    def stalled(self) -> Array:
-        return jnp.bool_(False)
+class OptaxState(UpdateState):
+    """Its `memory` is the optimiser's own state, and its `history` a `History`."""
+
+    __slots__ = ()
 
     @property
     def is_slowing(self) -> Array:
         """Whether updates have shrunk. One that is zero, or was always short, proves nothing."""
-        return (self.length > 0) & (self.length <= self.longest / 2)
+        return (self.history.length > 0) & (self.history.length <= self.history.longest / 2)
 
 
 @jax.tree_util.register_dataclass
@@ -56,30 +55,40 @@ class OptaxMethod:
     average: Captured | None
     region: Region
     is_stochastic: bool = dataclasses.field(metadata={"static": True})
+    # Its state would count a step twice if it were shown the same point again.
+    counts_steps: ClassVar[bool] = True
 
     def init(self, x0: Array) -> OptaxState:
         zero, to_average = jnp.zeros((), x0.dtype), jnp.zeros_like(x0) if self.average else None
-        return OptaxState(x0, self.begin(x0), zero, zero, jnp.int32(0), jnp.int32(0), to_average)
+        history = History(zero, zero, jnp.int32(0), jnp.int32(0), to_average)
+        return OptaxState(x0, self.begin(x0), history)
 
     def advance(self, state: OptaxState, here: Point, evaluation: Evaluation) -> OptaxState:
         x, (value, grad, *_) = state.trial, evaluation
         # A guard such as `optax.apply_if_finite` sees only the gradient, so a bad value goes there.
         grad = jnp.where(jnp.isfinite(value) | ~jnp.isfinite(grad).all(), grad, jnp.nan)
         move, memory = self.update(x, value, grad, state.memory)
-        is_bad = ~is_finite(evaluation)
-        return OptaxState(
-            trial=self.region.clip(x + move),
-            memory=memory,
+        is_bad, past = ~is_finite(evaluation), state.history
+        history = History(
             length=largest(move),
-            longest=jnp.maximum(state.longest, state.length),
-            skipped=state.skipped + is_bad,
-            skipped_in_a_row=(state.skipped_in_a_row + 1) * is_bad,
+            longest=jnp.maximum(past.longest, past.length),
+            skipped=past.skipped + is_bad,
+            skipped_in_a_row=(past.skipped_in_a_row + 1) * is_bad,
             to_average=self.average(x, state.memory) - x if self.average else None,
         )
+        return OptaxState(self.region.clip(x + move), memory, history)
 
     def bears(self, x: Array, evaluation: Evaluation, state: OptaxState) -> Array:
         """Whether the run can go on: after a bad minibatch, if the optimiser passed over it."""
-        return is_finite(evaluation) | (jnp.isfinite(state.length) & self.is_stochastic)
+        return is_finite(evaluation) | (jnp.isfinite(state.history.length) & self.is_stochastic)
+
+    def bears_bad_rows(self, state: OptaxState, epoch: int) -> Array:
+        """Whether it passes over bad batches, and has met a good one in the last `epoch` steps."""
+        return (state.history.skipped > 0) & (state.history.skipped_in_a_row <= epoch)
+
+    def answer(self, x: Array, state: OptaxState) -> Array:
+        """Return what a run that is cut short at the iterate `x` should report."""
+        return x + state.history.to_average if self.average else x
 
 
 @standard_jax()
@@ -104,7 +113,7 @@ def optax_method(
         if is_bounded or is_stochastic:
             raise ValueError(
                 "it evaluates the function itself, for a line search or for its curvature, and "
-                "knows nothing of lower, upper or batch_size"
+                "knows nothing of lower, upper, batch_size or carry"
             )
         return value(layout.flatten(params))
 
