@@ -26,11 +26,14 @@ _USER_SLACK = 1e-2
 _DEFAULT_SLACK = 2
 
 
-def finish(problem: Problem, start: Array, run: Run) -> Result:
-    """Return the result of a run from `start`, without its trace and its run."""
+def finish(problem: Problem, start: Array, run: Run, is_near: bool = False) -> Result:
+    """Return the result of a run from `start`, without its trace and its run.
+
+    One that `is_near` its start cannot have blown up, which saves compiling that test.
+    """
     fixed = jax.lax.stop_gradient(problem)
     x0 = fixed.region.clip(jax.lax.stop_gradient(start))
-    status, point, carry = _last_point(fixed, x0, run)
+    status, point, carry = _last_point(fixed, x0, run, is_near)
     objective, region = problem.objective.with_carry(carry), problem.region
     scale = jnp.abs(point.x) + jnp.minimum(largest(x0), 1)
     if problem.plan.seeks_root and problem.tolerances.are_given:
@@ -100,10 +103,12 @@ def _evaluates_again(problem: Problem) -> bool:
     return bool(problem.plan.batch_size or (problem.optax and problem.optax.average))
 
 
-def _last_point(problem: Problem, x0: Array, run: Run) -> tuple[Array, Point, Arrays | None]:
+def _last_point(
+    problem: Problem, x0: Array, run: Run, is_near: bool
+) -> tuple[Array, Point, Arrays | None]:
     """Return the status, the point to report, evaluated on all the rows, and its carry."""
     status, objective = run.status, problem.objective
-    if problem.plan.is_stochastic:
+    if problem.plan.is_stochastic and not is_near:
         blown_up = _has_blown_up(objective.with_carry(_parted(run.point)[1]), x0, run.point.x)
         status = status_if((status == Status.MAX_STEPS) & blown_up, Status.DIVERGED, status)
     point = run.point
@@ -157,8 +162,12 @@ def _has_blown_up(objective: Objective, x0: Array, x: Array) -> Array:
         first, last = jax.lax.map(objective.value, jnp.stack([x0, x]))
         return last - first > RUNAWAY * jnp.abs(first)
 
-    is_far = largest(x) > RUNAWAY * (1 + largest(x0))
-    return jax.lax.cond(is_far, is_worse, lambda: jnp.bool_(False))
+    return jax.lax.cond(is_far(x0, x), is_worse, lambda: jnp.bool_(False))
+
+
+def is_far(x0: Any, x: Any) -> Any:
+    """Whether `x` lies far out from `x0`, both in NumPy or both in JAX."""
+    return abs(x).max() > RUNAWAY * (1 + abs(x0).max())
 
 
 def as_seen(problem: Problem, x: Any, value: Any, grad: Any) -> Trace:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxgrad.data.distributed import on_host
 from jaxgrad.data.validation import refuse_masked
 
 
@@ -91,6 +92,11 @@ def as_arrays(name: str, tree: Any) -> Any:
         return unshared(array)
 
     return jax.tree.map(convert, tree, is_leaf=is_number_list)
+
+
+def as_numpy(array: Any) -> np.ndarray:
+    """Return an array in NumPy, wherever it lies."""
+    return np.asarray(on_host(array))
 
 
 def is_key(leaf: Any) -> bool:

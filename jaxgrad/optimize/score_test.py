@@ -28,11 +28,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgrad.data.distributed import on_host
 from jaxgrad.data.minibatches import batch_at
 from jaxgrad.optimize.carry import Arrays
 from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.problem import Problem
+from jaxgrad.optimize.pytrees import as_numpy
 from jaxgrad.optimize.result import Result
 from jaxgrad.reporting import warn_unconverged
 from jaxgrad.runtime.programs import outermost
@@ -127,7 +127,7 @@ def _sampler(objective: Objective, seed: Any, count: int) -> Sampler:
         parts, carry, place = [], objective.carry, x.astype(objective.layout.dtype)
         for call in range(number * calls, (number + 1) * calls):
             carry, part = _evaluate(objective.with_carry(carry), place, np.int32(call), seed)
-            parts.append(jax.tree.map(on_host, part))
+            parts.append(jax.tree.map(as_numpy, part))
         values, grads = (np.concatenate(each, dtype=float) for each in zip(*parts, strict=True))
         return values, grads
 
@@ -160,8 +160,8 @@ def _evaluate_each(
     return jax.vmap(evaluate, (None, 0))(None, objective.data.at(picked))
 
 
-_evaluate = outermost(_evaluate_each, is_foreign=True)
+_evaluate = outermost(_evaluate_each)
 
 
 def _flat(tree: Any) -> np.ndarray:
-    return np.concatenate([np.ravel(on_host(leaf)) for leaf in jax.tree.leaves(tree)], dtype=float)
+    return np.concatenate([as_numpy(leaf).ravel() for leaf in jax.tree.leaves(tree)], dtype=float)

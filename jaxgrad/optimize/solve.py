@@ -18,12 +18,12 @@ from jaxgrad.data.sources import Callback
 from jaxgrad.optimize import chunked_vmap, implicit, loops, packing
 from jaxgrad.optimize.callback import run_with_callback
 from jaxgrad.optimize.convergence import confirm
-from jaxgrad.optimize.finish import RECORDS, calls_function, finish, make_trace
+from jaxgrad.optimize.finish import RECORDS, calls_function, finish, is_far, make_trace
 from jaxgrad.optimize.footprint import check_memory
 from jaxgrad.optimize.initialisation import initialise
 from jaxgrad.optimize.loops import Record, Report
 from jaxgrad.optimize.problem import Problem, Schedule
-from jaxgrad.optimize.pytrees import is_traced
+from jaxgrad.optimize.pytrees import as_numpy, is_traced
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.resume import restore, saved
 from jaxgrad.optimize.score_test import warn_if_far
@@ -35,6 +35,8 @@ from jaxgrad.runtime.programs import batch_size, jitted, outermost, unshared_pro
 UNKNOWN_LENGTH = "multistart returns a list of unknown length. Under jit, vmap the solver."
 
 _finish = outermost(finish, is_foreign=True)
+# One pass after many steps: its time to compile is all that counts.
+_finish_near = outermost(functools.wraps(finish)(functools.partial(finish, is_near=True)))
 
 
 def solve(problem: Problem, x0: Any, schedule: Schedule) -> Result:
@@ -68,7 +70,9 @@ def _go_on(problem: Problem, x0: Array, run: Run, schedule: Schedule, traced: bo
         return _with_history(problem, schedule, *ended, traced)
 
     def conclude(run: Run, rows: Any) -> Result:
-        result = _finish(problem if calls_function(problem) else problem.bare(), x0, run)
+        is_near = problem.plan.is_stochastic and not is_far(*map(as_numpy, (x0, run.point.x)))
+        program = _finish_near if is_near else _finish
+        result = program(problem if calls_function(problem) else problem.bare(), x0, run)
         return _with_history(problem, schedule, result, run, rows, traced)
 
     total = schedule.max_steps if schedule.is_given or schedule.is_planned else None
