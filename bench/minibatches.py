@@ -3,7 +3,7 @@
 Each family draws problems whose least value is known, from NumPy or SciPy in float64. A run is
 *far* if its excess over that is more than both the standard deviation of the rows' values at the
 optimum and 1e-4 of the start's excess. It is *close* under a tenth of the first or a hundredth of
-the second. Networks have no known optimum, and count as close: training should draw no warning.
+the second. Networks and factors have no known optimum, and count as close.
 """
 
 import argparse
@@ -99,6 +99,18 @@ def network(rng: np.random.Generator) -> Trial:
     return Trial(loss, (first, np.zeros(hidden), last, 0.0), (X, y), None)
 
 
+def factors(rng: np.random.Generator) -> Trial:
+    """Some entries of a matrix of low rank."""
+    rank, cells = rng.choice([2, 5]), rng.integers(20, size=(ROWS, 2))
+    matrix = rng.normal(size=(20, 2)) @ rng.normal(size=(2, 20))
+
+    def loss(p: jax.Array, row: tuple[jax.Array, jax.Array]) -> jax.Array:
+        return (p[0, row[0][0]] @ p[1, row[0][1]] - row[1]) ** 2
+
+    y = noisy(rng, matrix[*cells.T])
+    return Trial(loss, rng.normal(0, 0.3, (2, 20, rank)), (cells, y), None)
+
+
 FAMILIES = {
     "squares": linear(lambda out, y: (out - y) ** 2, noisy, 10),
     "no noise": linear(lambda out, y: (out - y) ** 2, lambda rng, mean: mean),
@@ -115,6 +127,18 @@ FAMILIES = {
     "Huber": linear(optax.huber_loss, lambda rng, mean: mean + rng.standard_t(3, ROWS), 10),
     "absolute": linear(lambda out, y: jnp.abs(out - y), noisy, 3),
     "decay": decay,
+    "counts": linear(
+        lambda out, y: jnp.exp(out / 10) - y * out / 10 + jax.scipy.special.gammaln(y + 1),
+        lambda rng, mean: rng.poisson(np.exp(3 + mean / 10)),
+        5,
+    ),
+    "quantile": linear(lambda out, y: jnp.maximum(0.9 * (y - out), 0.1 * (out - y)), noisy, 3),
+    "Cauchy": linear(
+        lambda out, y: jnp.log1p((out - y) ** 2),
+        lambda rng, mean: mean + rng.standard_cauchy(ROWS),
+        5,
+    ),
+    "factors": factors,
 }
 
 
@@ -137,12 +161,15 @@ def judge(name: str, seed: int) -> tuple[str, bool]:
     """Run one problem; return how far it ended, and whether it warned."""
     rng = np.random.default_rng([seed, *name.encode()])
     trial = FAMILIES[name](rng)
-    loss, options = trial.loss, {"batched": rng.random() < 0.3}
-    if options["batched"]:
+    options = {"batched": rng.random() < 0.3}
 
-        def loss(x: Any, batch: Any) -> jax.Array:
-            return jax.vmap(trial.loss, (None, 0))(x, batch).mean()
+    def of_row(x: Any, row: Any) -> jax.Array:
+        return trial.loss(x, row) + seed % 2 * 30 * row[1]  # As if a normaliser were left out.
 
+    def of_batch(x: Any, batch: Any) -> jax.Array:
+        return jax.vmap(of_row, (None, 0))(x, batch).mean()
+
+    loss = of_batch if options["batched"] else of_row
     if rng.random() < 0.3:
         options["method"] = optax.adam(3e-3)
     with warnings.catch_warnings(record=True) as caught:

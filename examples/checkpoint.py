@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,19 +21,19 @@ def loss(p: dict[str, jax.Array], row: tuple[jax.Array, jax.Array]) -> jax.Array
     return (row[0] @ p["slopes"] + p["level"] - row[1]) ** 2
 
 
-def train(epochs: int, resume: jg.Result | None = None) -> jg.Result:
+def train(**options: Any) -> jg.Result:
     start = {"slopes": np.zeros(X.shape[1]), "level": 0.0}
-    return jg.minimize(loss, start, data=(X, y), batch_size=32, epochs=epochs, resume=resume)
+    return jg.minimize(loss, start, data=(X, y), batch_size=32, epochs=EPOCHS, **options)
 
 
 def train_with_checkpoints(file: Path) -> None:
-    result = None
-    for epoch in range(1, EPOCHS + 1):
-        result = train(epoch, result)
+    def save(result: jg.Result) -> None:
         # Written aside and then renamed, so that a kill never leaves half a file.
         file.with_suffix(".part").write_bytes(pickle.dumps(result))
         file.with_suffix(".part").replace(file)
-        print(epoch, flush=True)
+        print(result.steps, flush=True)
+
+    train(callback=save)
 
 
 def kill_and_resume() -> None:
@@ -44,7 +45,7 @@ def kill_and_resume() -> None:
                 worker.stdout.readline()
             worker.kill()
         saved = pickle.loads(file.read_bytes())
-    resumed, unbroken = train(EPOCHS, saved), train(EPOCHS)
+    resumed, unbroken = train(resume=saved), train()
     np.testing.assert_array_equal(resumed.x["slopes"], unbroken.x["slopes"])
     print(f"Killed at step {saved.steps}; by step {resumed.steps} the same as an unbroken run.")
 

@@ -202,7 +202,7 @@ def run_solver(
 
     def run(data: Any, rest: Any) -> Result:
         x, args, held = rest
-        given = options | {
+        given: dict[str, Any] = options | {
             "data": data,
             "args": args,
             "carry": None if held is None else Carry(held),

@@ -45,7 +45,8 @@ class Carry:
     def arrays_of(self, returned: Any) -> Arrays:
         """Return the arrays of the carry that `fun` returned, which must be like the one it got."""
         named, structure = jax.tree.flatten_with_path(self.tree)
-        leaves, found = jax.tree.flatten(returned)
+        leaves = jax.tree.leaves(returned)
+        found: Any = jax.tree.structure(returned)
         if found != structure:
             raise TypeError(
                 f"carry is {structure}, but fun returns {found} in its place. Return a carry of "
@@ -86,7 +87,7 @@ class Carried(NamedTuple):
     """The `aux` of an evaluation in a run with a carry."""
 
     given: Arrays
-    returned: Arrays
+    returned: Any
     aux: Any
 
 

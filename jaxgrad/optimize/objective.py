@@ -299,10 +299,10 @@ def make_objective(
     sign: int,
     squares: bool,
     exact: bool,
-    batched: bool,
-    batch_size: int | None,
-    seed: Any,
-    carry: Carry | None,
+    batched: bool = False,
+    batch_size: int | None = None,
+    seed: Any = None,
+    carry: Carry | None = None,
 ) -> Objective:
     """Trace `fun`, once for each length of batch. If `exact`, a GPU's products keep every digit."""
     if not callable(fun):
@@ -325,7 +325,7 @@ def make_objective(
     if batched:
         length = min(batch_size or data.count, data.count)
         row = batch_of(row, length)
-    arrays = carry and carry.arrays
+    arrays = carry.arrays if carry else None
     # Floats and arrays are traced. Anything else may be a size, a name or a switch, and stays.
     operands = {
         index: unshared(leaf)

@@ -6,18 +6,19 @@ The direction of Berndt, Hall, Hall and Hausman (BHHH) and the score statistic a
     d = -(C + g gᵀ)⁻¹ g,    S = -gᵀd.
 
 S lies between 0, at a stationary point, and 1. No linear change of the parameters alters it, so it
-sees a narrow valley that no entry of g shows. With σ the standard deviation of the rows' values, a
-run is far from stationary if some step t d, tried on another sample,
+sees a narrow valley that no entry of g shows. It is large too where the valley bends at once, as in
+a network, and in a fit with no noise however close. So the step is tried, on another sample. It
+starts at 1% of the size of x, and doubles while the mean value falls. With δ the fall in each row's
+value at the best step, the run is far from stationary if
 
-    lowers the mean value by more than σ / 4,    and    max |w t d| > max |w x| / 100,
+    mean(δ) > std(δ) / 3.
 
-where w = √diag(C + g gᵀ) takes out the parameters' units, and |x| is at least the start's. σ does
-not change when a constant is added to the function. For a squared error with normal noise it is
-√2 times the value, so the step must remove 35% of that. The second condition excuses a fit with no
-noise, where σ vanishes with the value.
+Neither a factor on the function nor a constant in each row changes that. For a squared error with
+normal noise, it means that the step removes over 35% of the value.
 
-On a parabola such a gain exists only if t = σ / 2S has it, so the search starts there and doubles.
-A batched function is sampled in batches, whose variances are scaled to those of a row.
+The size of x is max |w x|, or the start's if that is larger, where w = √diag(C + g gᵀ) takes out
+the parameters' units. A batched function is sampled in batches, whose variances are scaled to
+those of a row.
 """
 
 from collections.abc import Callable
@@ -37,17 +38,17 @@ from jaxgrad.optimize.result import Result
 from jaxgrad.reporting import warn_unconverged
 from jaxgrad.runtime.programs import outermost
 
-_GAIN, _MOVE = 1 / 4, 1e-2
-# Such a gain comes with an S of 0.15 to 0.35. Far under that, the first trial would be a wild one.
-_LEAST_SCORE = 0.02
-# The sample's mean is then within σ / 16, and its C good enough for a step to have 3/4 of its gain.
+_GAIN, _MOVE = 1 / 3, 1e-2
+# Such a gain takes an S of at least 0.1, so under half of that no step is tried.
+_LEAST_SCORE = 0.05
+# mean(δ) is then known to std(δ) / 16, and C well enough for a step to have 3/4 of its gain.
 _LEAST_SAMPLE, _SAMPLE_EACH = 256, 4
 # The test takes n³ operations for n parameters. Above this it would cost as much as a default run.
 _MOST_PARAMETERS = 512
 # Rows or batches in one call of the program.
 _ROWS, _BATCHES = 256, 64
-# Enough to go from the rounding of a float64 to its size.
-_MOST_DOUBLINGS = 53
+# By then the step is ten million times the size of x.
+_MOST_DOUBLINGS = 30
 
 
 @np.errstate(all="ignore")
@@ -63,6 +64,8 @@ def warn_if_far(problem: Problem, x0: Array, result: Result) -> None:
     x, grad, value = _flat(result.x), objective.sign * _flat(result.grad), float(result.value)
     count = max(_LEAST_SAMPLE, _SAMPLE_EACH * size)
     if objective.batches:
+        if objective.batches.size == objective.rows:  # There is no other batch to compare with.
+            return
         count = min(count, max(_LEAST_SAMPLE, steps // 8))
     gain = _gain(problem, _sampler(objective, problem.seed, count), _flat(x0), x, grad)
     if gain:
@@ -81,10 +84,10 @@ def _gain(
 ) -> float:
     """Return the gain of a step that shows `x` to be far from stationary, or 0."""
     objective, region = problem.objective, jax.tree.map(np.asarray, problem.region)
-    eps, rows = np.finfo(objective.layout.dtype).eps, 1
+    eps, rows = np.finfo(objective.layout.dtype).eps, 1.0
     values, grads = sample(x, 0)
-    if objective.batches:
-        rows = objective.batches.size
+    if objective.batches:  # A batch is drawn without replacement.
+        rows = 1 / (1 / objective.batches.size - 1 / objective.rows)
     if objective.carry is not None:  # The last pass saw only one carry, such as one random draw.
         grad = grads.mean(axis=0)
     if not (np.isfinite(grad).all() and np.isfinite(grads).all() and np.isfinite(values).all()):
@@ -100,23 +103,22 @@ def _gain(
     is_firm = variances > max(16 * eps**2, np.finfo(float).eps) * len(x)
     along = np.where(is_firm, (inverse * grad) @ axes / variances, 0)
     direction = -inverse * (axes @ along)
-    score, spread = -grad @ direction, values.std() * rows**0.5
-    if spread <= eps**0.5 * abs(values.mean()):  # Every sample is the same function.
-        spread = abs(values.mean())
-    if not score > _LEAST_SCORE:
+    if not -grad @ direction > _LEAST_SCORE:
         return 0
 
-    def mean_at(place: np.ndarray) -> float:
-        return region.penalised(place, sample(place, 1)[0].mean())
+    def values_at(place: np.ndarray) -> np.ndarray:
+        return region.penalised(place, sample(place, 1)[0])
 
-    here, gain, best = mean_at(x), _GAIN * spread, x
-    for length in 2 * _GAIN * spread / score * 2.0 ** np.arange(_MOST_DOUBLINGS):
-        trial = region.confine(x + length * direction, x, grad)
-        if not (found := here - mean_at(trial)) > gain:
+    step = (
+        direction * _MOVE * max(weights * np.fmax(abs(x), abs(x0))) / max(weights * abs(direction))
+    )
+    here, falls = values_at(x), np.zeros(1)
+    for doublings in range(_MOST_DOUBLINGS):
+        found = here - values_at(region.confine(x + 2**doublings * step, x, grad))
+        if not found.mean() > falls.mean():
             break
-        gain, best = found, trial
-    has_moved = (weights * abs(best - x)).max() > _MOVE * (weights * np.fmax(abs(x), abs(x0))).max()
-    return float(gain) if has_moved else 0
+        falls = found
+    return float(falls.mean()) if falls.mean() > _GAIN * falls.std() * rows**0.5 else 0
 
 
 def _sampler(objective: Objective, seed: Any, count: int) -> Sampler:

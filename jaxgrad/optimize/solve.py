@@ -66,8 +66,8 @@ def _go_on(problem: Problem, x0: Array, run: Run, schedule: Schedule, traced: bo
         run = restore(problem, run, schedule.resume, evaluate)
     if traced:
         length = _trace_length(schedule)
-        ended = _solve_traced(problem, x0, run, schedule.max_steps, record, length)
-        return _with_history(problem, schedule, *ended, traced)
+        result, run, rows = _solve_traced(problem, x0, run, schedule.max_steps, record, length)
+        return _with_history(problem, schedule, result, run, rows, traced)
 
     def conclude(run: Run, rows: Any) -> Result:
         is_near = problem.plan.is_stochastic and not is_far(*map(as_numpy, (x0, run.point.x)))

@@ -206,7 +206,7 @@ def _surface_of(
 ) -> _Surface:
     """Return `fun` as the solver read it, given the flat `path` of `result` and its `values`."""
     start = read_start("result.x", result.x)
-    reading = {"has_aux": result.aux is not None, "exact": True, "may_stream": True}
+    reading: dict[str, Any] = {"has_aux": result.aux is not None, "exact": True}
     objective = make_objective(
         fun, start, layout_of(start.x), args, data, sign=1, squares=True, **reading
     )

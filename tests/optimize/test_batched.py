@@ -53,7 +53,7 @@ def spread(x, batch):
 
 
 def test_the_last_pass_over_sorted_rows_takes_batches_like_those_of_the_steps():
-    rows = np.linspace(-3, 3, 1000)
+    rows = np.linspace(-3, 3, 1100)
     result = jg.minimize(spread, 0.0, data=rows, batched=True, batch_size=100, epochs=100)
     np.testing.assert_allclose(result.x, rows.var(), rtol=0.03)
     assert result.value < 0.2  # Runs of neighbours would give 8.8.

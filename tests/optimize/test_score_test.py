@@ -23,12 +23,14 @@ def loss(p, rows):
 
 @pytest.mark.parametrize("batched", [False, True])
 @pytest.mark.parametrize(
-    ("solver", "scale", "shift"), [(jg.minimize, 1, 0), (jg.maximize, -9, 1e4)]
+    ("solver", "scale", "shift"), [(jg.minimize, 1, 0), (jg.maximize, -9, 1e3)]
 )
 def test_a_raw_column_of_years_draws_a_warning(solver, scale, shift, batched):
     def solve(t):
         options = {"data": (t, Y), "batch_size": 32, "batched": batched}
-        return solver(lambda p, rows: scale * loss(p, rows) + shift, [0, 0], **options)
+        return solver(
+            lambda p, rows: scale * loss(p, rows) + shift * rows[1].mean(), [0, 0], **options
+        )
 
     with pytest.warns(jg.ConvergenceWarning, match="far from stationary"):
         assert loss(solve(YEARS).x, (YEARS, Y)) > 100

@@ -34,6 +34,25 @@ def check_mean(rows):
     np.testing.assert_allclose(result.x, POINTS.mean(axis=0), rtol=1e-5)
 
 
+def check_training(rows):
+    def spread(x, batch, steps=None):
+        value = ((x - batch.var(axis=0)) ** 2).sum()
+        return value if steps is None else (value, steps + 1)
+
+    options = {"data": rows, "batched": True}
+    result = jg.minimize(spread, [0, 0], tol=1e-5, **options)
+    np.testing.assert_allclose(result.x, POINTS.var(axis=0), rtol=1e-4)
+
+    def stops(result):  # One process's word is enough, and only that one reads the value.
+        return jax.process_index() == 0 and result.value >= 0
+
+    options |= {"carry": 0, "batch_size": 16}
+    stopped = jg.minimize(spread, [0, 0], callback=stops, **options)
+    assert (stopped.status, stopped.carry) == (jg.Status.STOPPED, -(-len(POINTS) // 16))
+    result = jg.minimize(spread, [0, 0], max_steps=600, resume=stopped, **options)
+    np.testing.assert_allclose(result.x, POINTS.var(axis=0), rtol=0.2)
+
+
 def by_rows(array, mesh):
     sharding = NamedSharding(mesh, PartitionSpec("rows"))
     return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
@@ -51,6 +70,7 @@ def on_four_devices():
         np.testing.assert_allclose(chances, model.predict_proba(X), atol=1e-4)
         assert (np.asarray(model.predict(sharded)) == model.predict(X)).mean() > 0.9999
         check_mean(by_rows(POINTS, explicit))
+        check_training(by_rows(POINTS, explicit))
 
 
 def on_two_processes(rank):
@@ -64,6 +84,7 @@ def on_two_processes(rank):
     mesh = Mesh(jax.devices(), ("rows",))
     check_optimum(jg.LogisticRegression().fit(by_rows(X, mesh), by_rows(Y, mesh)))
     check_mean(POINTS[:301] if rank == 0 else POINTS[301:])
+    check_training(POINTS[:301] if rank == 0 else POINTS[301:])
 
     with pytest.raises(ValueError, match="y has NaN"):
         jg.LogisticRegression().fit(X[own], Y[own] * (np.nan if rank else 1))
