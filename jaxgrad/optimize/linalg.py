@@ -67,10 +67,20 @@ def _reduce_each(vectors: list[Array], join: Callable[[Array, Array], Array]) ->
     return jax.lax.reduce(vectors, zeros, lambda a, b: [*map(join, a, b)], (0,))
 
 
-def triangulate(columns: Array, target: Array) -> tuple[Array, Array]:
+def diagonal(matrix: Array) -> Array:
+    """Return the diagonal of a square matrix, by a slice: JAX's own is a gather, slow to compile."""
+    return matrix.ravel()[:: len(matrix) + 1]
+
+
+def is_few(columns: Sequence[Array] | Array) -> bool:
+    """Whether so many columns are quicker as separate vectors than as a matrix."""
+    return len(columns) <= _UNROLLED_COLUMNS
+
+
+def triangulate(columns: Sequence[Array] | Array, target: Array) -> tuple[Array, Array]:
     """Return R and Qᵀ`target`, where QR is the matrix whose columns are the rows of `columns`."""
     count = len(columns)
-    if count > _UNROLLED_COLUMNS:
+    if not is_few(columns):
         both = jnp.linalg.qr(jnp.vstack([columns, target]).T, mode="r")[:count]
         both = jnp.pad(both, ((0, count - len(both)), (0, 0)))
         return both[:, :count], both[:, count]
@@ -128,6 +138,8 @@ def times(a: Array, b: Array) -> Array:
     """Return the product of two matrices, never in reduced precision."""
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         return a @ b
+    if a.ndim == b.ndim == 2 and max(a.size, b.size) <= _FUSED_ENTRIES:
+        return (a[:, None] * b.T).sum(axis=2)
     return jnp.dot(a, b, precision=backend.tuning().precision)
 
 

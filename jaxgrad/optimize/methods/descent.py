@@ -10,10 +10,11 @@ from typing import Any, NamedTuple, Protocol
 import jax.numpy as jnp
 from jax import Array
 
+from jaxgrad.optimize.branches import select
 from jaxgrad.optimize.linalg import dot
 from jaxgrad.optimize.methods import line_search
 from jaxgrad.optimize.region import Region
-from jaxgrad.optimize.stepper import Evaluation, Point, is_finite, select
+from jaxgrad.optimize.stepper import Evaluation, Point, is_finite
 
 # The rounding noise of a value, in units of its last digit. Too few, and a search fails on noise.
 NOISE_ULPS = 64
@@ -85,8 +86,9 @@ class Descent(NamedTuple):
         evaluation = self._tame(state.trial, evaluation)
         trial = Point(state.trial, evaluation)
         search, stepped, failed = self._judge(state, here, trial)
-        stepped |= state.is_sure & is_finite(evaluation)
-        accepted = stepped | first
+        # A jump starts the method anew, so it is no step to learn from.
+        accepted = stepped | first | (state.is_sure & is_finite(evaluation))
+        stepped &= ~state.is_sure
 
         point = select(accepted, trial, here)
         grad = self.region.projected_gradient(point.x, point.evaluation.grad)
