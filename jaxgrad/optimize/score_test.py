@@ -84,25 +84,23 @@ def _gain(
 ) -> float:
     """Return the gain of a step that shows `x` to be far from stationary, or 0."""
     objective, region = problem.objective, jax.tree.map(np.asarray, problem.region)
-    eps, rows = np.finfo(objective.layout.dtype).eps, 1.0
-    values, grads = sample(x, 0)
+    eps, rows = float(np.finfo(objective.layout.dtype).eps), 1.0
+    grads = sample(x, 0)[1]
+    mean = grads.mean(axis=0)
     if objective.batches:  # A batch is drawn without replacement.
         rows = 1 / (1 / objective.batches.size - 1 / objective.rows)
     if objective.carry is not None:  # The last pass saw only one carry, such as one random draw.
-        grad = grads.mean(axis=0)
-    if not (np.isfinite(grad).all() and np.isfinite(grads).all() and np.isfinite(values).all()):
+        grad = mean
+    if not np.isfinite(grad + mean).all():
         return 0
     grad = region.projected_gradient(x, grad)
-    factor = region.free(x, grad) * np.vstack(
-        [(grads - grads.mean(axis=0)) * (rows / len(grads)) ** 0.5, grad]
-    )
-    weights = np.linalg.norm(factor, axis=0)
+    moments = rows * (grads.T @ grads / len(grads) - np.outer(mean, mean)) + np.outer(grad, grad)
+    weights = region.free(x, grad) * np.sqrt(moments.diagonal().clip(0))
     inverse = np.where(weights > 0, 1 / weights, 0)
-    variances, axes = np.linalg.eigh((factor := factor * inverse).T @ factor)
-    # Under this, a variance is the rounding of the gradients or of their product.
-    is_firm = variances > max(16 * eps**2, np.finfo(float).eps) * len(x)
-    along = np.where(is_firm, (inverse * grad) @ axes / variances, 0)
-    direction = -inverse * (axes @ along)
+    # A variance under this is the rounding of the gradients, or of their product.
+    ridge = 16 * max(eps**2, rows * np.finfo(float).eps) * len(x) * np.eye(len(x))
+    balanced = inverse[:, None] * moments * inverse
+    direction = -inverse * np.linalg.solve(balanced + ridge, inverse * grad)
     if not -grad @ direction > _LEAST_SCORE:
         return 0
 

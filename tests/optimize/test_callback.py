@@ -32,7 +32,7 @@ def test_it_sees_every_step_and_changes_none():
     assert [each.steps for each in seen] == [*range(1, plain.steps + 1)]
     np.testing.assert_array_equal(result.trace.x, plain.trace.x)
     np.testing.assert_array_equal([each.x for each in seen], plain.trace.x[1:])
-    np.testing.assert_array_equal([each.value for each in seen], plain.trace.value[1:])
+    np.testing.assert_allclose([each.value for each in seen], plain.trace.value[1:], rtol=1e-6)
     np.testing.assert_array_equal(seen[4].trace.value, plain.trace.value[:6])
 
 

@@ -44,11 +44,12 @@ def check_training(rows):
     np.testing.assert_allclose(result.x, POINTS.var(axis=0), rtol=1e-4)
 
     def stops(result):  # One process's word is enough, and only that one reads the value.
-        return jax.process_index() == 0 and result.value >= 0
+        return jax.process_index() == 0 and float(result.value) >= 0
 
     options |= {"carry": 0, "batch_size": 16}
     stopped = jg.minimize(spread, [0, 0], callback=stops, **options)
-    assert (stopped.status, stopped.carry) == (jg.Status.STOPPED, -(-len(POINTS) // 16))
+    assert int(stopped.status) == jg.Status.STOPPED
+    assert int(stopped.carry) == -(-len(POINTS) // 16)
     result = jg.minimize(spread, [0, 0], max_steps=600, resume=stopped, **options)
     np.testing.assert_allclose(result.x, POINTS.var(axis=0), rtol=0.2)
 
