@@ -130,7 +130,7 @@ class Stopping(NamedTuple):
             met = jnp.bool_(False)
             if model is not None and model.error is not None:
                 candidate &= ~run.method.is_fresh
-                met = model.error <= ROOT_ULPS / 2 * eps
+                met = model.error <= ROOT_ULPS * eps
 
         vast = eps**-_UNBOUNDED_POWER
         diverged = (size > vast * (1 + stopping.first_size)) | (
@@ -211,7 +211,6 @@ def _after(
     )
     rests = gain <= eps * (worth / (_MARGIN * len(x)) + grain)
     # A solution at zero is found by the test, which tries it.
-    rests |= (size < eps ** (1 / 3) * jnp.minimum(stopping.first_size, 1)) & (
-        stopping.failures == 0
-    )
+    has_vanished = size < eps ** (1 / 3) * jnp.minimum(stopping.first_size, 1)
+    rests |= has_vanished & (stopping.failures == 0) & (run.steps > 0)
     return stopping, size, rests | (stopping.idle >= IDLE_STEPS)
