@@ -27,11 +27,13 @@ from jaxgrad.data.frames import (
 from jaxgrad.data.text import MISSING, advise, tidy
 from jaxgrad.data.validation import as_table, check_finite
 from jaxgrad.metrics.containers import Taken, float_type, frame_like, like, precision_of
-from jaxgrad.metrics.space import Data, check_shape
+from jaxgrad.metrics.space import Chart, Data, check_shape
 
 # For each column, the entry that each code stands for, with None for the missing level; or None,
 # for a numeric column.
 Codebook = list[list[Hashable] | None]
+# A chart has at most this many axes for each column, on average.
+_AXES_EACH = 64
 
 
 class Sheet(NamedTuple):
@@ -158,6 +160,29 @@ def encode(sheet: Sheet, codebook: Codebook) -> Data:
         return like(given, as_objects(ends))
 
     return Data(rows, rows.shape[1:], precision_of(floats), as_given, as_array if numeric else None)
+
+
+def one_hot_chart(
+    codebook: Codebook, gap: float, centres: np.ndarray, scales: np.ndarray
+) -> Chart | None:
+    """Return a chart in which two levels lie `gap` apart, unless there are too many levels.
+
+    Each level has an axis, and those that the reference lacks share one more.
+    """
+    widths = [1 if levels is None else len(levels) + 1 for levels in codebook]
+    if sum(widths) > _AXES_EACH * len(widths):
+        return None
+    starts, is_number = np.cumsum([0, *widths]), np.array([each is None for each in codebook])
+
+    def place(rows: np.ndarray) -> np.ndarray:
+        points = np.zeros((len(rows), starts[-1]))
+        axes = starts[:-1] + np.where(is_number, 0, rows).clip(max=np.diff(starts) - 1).astype(int)
+        values = np.where(is_number, (rows - centres) / scales, gap / 2**0.5)
+        np.put_along_axis(points, axes, values, axis=1)
+        return points
+
+    levels = (slice(starts[j], starts[j + 1] - 1) for j in np.flatnonzero(~is_number))
+    return Chart(place, 2, tuple(levels))
 
 
 def _is_text(dtype: Any) -> bool:

@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxgrad.metrics.containers import read_numbers
-from jaxgrad.metrics.space import Data
+from jaxgrad.metrics.space import EUCLIDEAN, Data, Geometry
 
 # Data is scaled by a power of two, which is exact, to put its largest value near 2 ** 50. Squared
 # distances then neither overflow float32 nor underflow it for thirty orders of magnitude.
@@ -26,6 +27,24 @@ class Euclidean:
 
     def read(self, name: str, given: Any) -> Data:
         return read_numbers(name, given, series=True)
+
+    def geometry(self, reference: np.ndarray) -> Geometry:
+        def distances(points: np.ndarray, rows: np.ndarray) -> np.ndarray:
+            from scipy.spatial.distance import cdist
+
+            return cdist(points, rows)
+
+        def paired(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+            offsets = np.subtract(first, second, dtype=np.float64)
+            return np.sqrt(np.einsum("...j,...j", offsets, offsets))
+
+        def average(points: np.ndarray, members: np.ndarray, weights: np.ndarray) -> np.ndarray:
+            offsets = np.subtract(reference[members], points[:, None], dtype=np.float64)
+            return points + (weights[:, None] @ offsets)[:, 0]
+
+        return Geometry(
+            distances, paired, average, reference.shape[1], chart=EUCLIDEAN, embedding=EUCLIDEAN
+        )
 
 
 class Position(NamedTuple):

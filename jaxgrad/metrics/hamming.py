@@ -6,7 +6,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxgrad.data.frames import Text
-from jaxgrad.metrics.categorical import Codebook, encode, learn_codebook, open_sheet
+from jaxgrad.metrics.categorical import Codebook, encode, learn_codebook, one_hot_chart, open_sheet
 from jaxgrad.metrics.space import TIED, Data, Geometry
 from jaxgrad.metrics.tiles import Tiled
 
@@ -48,6 +48,7 @@ class Hamming(NamedTuple):
             lambda first, second: _mismatches(first, second) / columns,
             average,
             columns,
+            embedding=one_hot_chart(self.coding, 1.0, np.zeros(columns), np.ones(columns)),
         )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxgrad.metrics.containers import read_numbers
-from jaxgrad.metrics.space import CHART_COLUMNS, TIED, Chart, Data, Geometry, check_magnitude
+from jaxgrad.metrics.space import TIED, Chart, Data, Geometry, check_magnitude, suits_tree
 from jaxgrad.metrics.tiles import Tiled
 
 
@@ -32,9 +32,10 @@ class Manhattan:
             )
 
         tiled, columns = Tiled(Partial(_distance)), reference.shape[1]
-        chart = Chart(np.asarray, 1) if columns <= CHART_COLUMNS else None
+        embedding = Chart(np.asarray, 1)
+        chart = embedding if suits_tree(*reference.shape) else None
         return Geometry(
-            tiled.distances, _distance, average, columns, chart=chart, units=np.ones(columns)
+            tiled.distances, _distance, average, columns, chart=chart, embedding=embedding
         )
 
 

@@ -9,16 +9,23 @@ from numpy.typing import ArrayLike
 
 from jaxgrad.data.encoding import ColumnStatistics, choose_levels
 from jaxgrad.data.frames import Text, is_frame
-from jaxgrad.metrics.categorical import Codebook, Sheet, encode, learn_codebook, open_sheet
+from jaxgrad.metrics.categorical import (
+    Codebook,
+    Sheet,
+    encode,
+    learn_codebook,
+    one_hot_chart,
+    open_sheet,
+)
 from jaxgrad.metrics.hamming import majority
-from jaxgrad.metrics.space import CHART_COLUMNS, Chart, Data, Geometry, check_magnitude
+from jaxgrad.metrics.space import Data, Geometry, check_magnitude, suits_tree
 from jaxgrad.metrics.tiles import Tiled
 
 # Two levels lie this many ranges apart, about one standard deviation of a normal column. With more,
 # every combination of levels is a cluster, even of columns that are pure noise.
 _MISMATCH = 0.2
-# A level costs a tree less than a numeric column does, but every distance reads all the axes.
-_CHART_AXES = 32
+# Every distance in a tree reads an axis for each level.
+_TREE_LEVELS = 24
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -67,32 +74,19 @@ class MixedSpace(NamedTuple):
             )
 
         distance = Partial(_distance, categorical, 1 / self.ranges)
-        cost, chart = 2 * len(categorical), self._chart(reference)
+        embedding = one_hot_chart(self.coding, _MISMATCH, np.median(reference, axis=0), self.ranges)
+        # A level costs a tree far less than a numeric column does.
+        chart = embedding if suits_tree(len(reference), self.coding.count(None)) else None
         return Geometry(
             Tiled(distance).distances,
             distance,
             average,
-            cost,
-            chart=chart,
-            units=~categorical / self.ranges,
+            2 * len(categorical),
+            chart=chart
+            if sum(len(levels or ()) for levels in self.coding) <= _TREE_LEVELS
+            else None,
+            embedding=embedding,
         )
-
-    def _chart(self, reference: np.ndarray) -> Chart | None:
-        """Give each level an axis, and one more to the levels that the reference lacks."""
-        widths = [1 if levels is None else len(levels) + 1 for levels in self.coding]
-        if self.coding.count(None) > CHART_COLUMNS or sum(widths) > _CHART_AXES:
-            return None
-        centre = np.median(reference, axis=0)
-
-        def place(rows: np.ndarray) -> np.ndarray:
-            parts = list(((rows - centre) / self.ranges).T)
-            for j, levels in enumerate(self.coding):
-                if levels is not None:
-                    corners = np.eye(widths[j]) * _MISMATCH / 2**0.5
-                    parts[j] = corners.take(rows[:, j].astype(int), axis=0, mode="clip")
-            return np.column_stack(parts)
-
-        return Chart(place, 2)
 
 
 def _distance(categorical: Any, scales: Any, first: Any, second: Any) -> Any:

@@ -17,14 +17,8 @@ _LARGEST_VALUE = 1e150
 # Shares of a window's weight that differ by less than this are equal but for rounding.
 TIED = 1e-12
 
-# The most columns in which a k-d tree is used. A tree prunes less with each column, and each of
-# these limits weighs it against another rival. They are chosen for speed alone.
-# The compiled tree against matrix products, however few the rows. With many rows it takes more.
-COMPILED_TREE_COLUMNS = 4
-# SciPy's tree over a `Chart` against measuring every pair. Only numeric columns count.
-CHART_COLUMNS = 8
-# SciPy's tree against matrix products, for the Euclidean neighbour graph of `ModeShift`.
-GRAPH_TREE_COLUMNS = 12
+# A k-d tree pays in this many columns. In j more, it pays from 4ʲ times these rows.
+TREE_COLUMNS, _TREE_ROWS = 4, 1024
 
 
 class Data(NamedTuple):
@@ -41,10 +35,15 @@ class Data(NamedTuple):
 
 
 class Chart(NamedTuple):
-    """An isometric embedding under Minkowski's distance of this `power`, for a k-d tree."""
+    """Rows as points under Minkowski's distance of this `power`."""
 
     place: Callable[[np.ndarray], np.ndarray]
     power: int
+    # The axes of each category. Its levels lie on one each, equally far from the origin.
+    categories: tuple[slice, ...] = ()
+
+
+EUCLIDEAN = Chart(np.asarray, 2)
 
 
 class Geometry(NamedTuple):
@@ -63,10 +62,10 @@ class Geometry(NamedTuple):
     threads: int | None = None
     # The least default tolerance, as a share of the window's radius, for an average that is slow.
     tolerance: float = 0.0
-    # With a chart, `paired` must broadcast.
+    # An isometric one, if a search through it beats measuring every pair. `paired` must broadcast.
     chart: Chart | None = None
-    # The length of 1 in each numeric column; 0 for a category among them.
-    units: np.ndarray | None = None
+    # One that keeps the order of the distances, in which `ModeShift` looks for valleys.
+    embedding: Chart | None = None
 
 
 class Space(Protocol):
@@ -75,11 +74,13 @@ class Space(Protocol):
     def read(self, name: str, given: Any) -> Data:
         """Check the argument `name`, and return its points."""
 
+    def geometry(self, reference: np.ndarray) -> Geometry:
+        """Return the metric's operations on the host."""
 
-class PairwiseSpace(Space, Protocol):
-    """A space in which neighbours are found by measuring every pair."""
 
-    def geometry(self, reference: np.ndarray) -> Geometry: ...
+def suits_tree(rows: int, columns: int) -> bool:
+    """Whether a k-d tree finds neighbours sooner than a look at every pair."""
+    return columns <= TREE_COLUMNS or rows >= _TREE_ROWS * 4 ** (columns - TREE_COLUMNS)
 
 
 def check_size(size: int, need: str, cure: str) -> None:

@@ -18,7 +18,8 @@ from jax import Array
 
 from jaxgrad.data.validation import Table, describe_rows
 from jaxgrad.metrics.containers import read_numbers
-from jaxgrad.metrics.space import Data
+from jaxgrad.metrics.euclidean import Euclidean
+from jaxgrad.metrics.space import Data, Geometry
 
 _Lengths = TypeVar("_Lengths", np.ndarray, Array)
 
@@ -28,9 +29,23 @@ _ROUNDING = 1 + 1e-6
 _NO_DIRECTION = 64
 
 
+class _UnitVectors:
+    def geometry(self, reference: np.ndarray) -> Geometry:
+        """Return the operations on the host, which measure chords."""
+        flat = Euclidean().geometry(reference)
+
+        def average(points: np.ndarray, members: np.ndarray, weights: np.ndarray) -> np.ndarray:
+            means = flat.average(points, members, weights)
+            lengths = np.linalg.norm(means, axis=1, keepdims=True)
+            has_direction = lengths > _NO_DIRECTION * np.finfo(points.dtype).eps
+            return np.divide(means, lengths, out=points.astype(float), where=has_direction)
+
+        return flat._replace(average=average)
+
+
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Cosine:
+class Cosine(_UnitVectors):
     """One minus the cosine of the angle between two vectors."""
 
     def read(self, name: str, given: Any) -> Data:
@@ -54,7 +69,7 @@ class Cosine:
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Haversine:
+class Haversine(_UnitVectors):
     """The angle between two places, each a latitude and a longitude in radians."""
 
     def read(self, name: str, given: Any) -> Data:

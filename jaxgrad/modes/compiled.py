@@ -26,7 +26,7 @@ from jaxgrad.modes.density import WorkingUnits, make_kernel, make_tolerance
 from jaxgrad.modes.kernels import Kernel, KnnKernel, SphericalKernel
 from jaxgrad.modes.search.brute_force import chunk_rows
 from jaxgrad.modes.search.choice import NeighbourSearch, gains_from_float64, prepare, spatial_order
-from jaxgrad.modes.search.indexes import NeighbourIndex, VectorIndex
+from jaxgrad.modes.search.indexes import NeighbourIndex, vector_index
 from jaxgrad.reporting import progress_bar
 from jaxgrad.runtime import backend
 from jaxgrad.runtime.pacing import paced
@@ -69,10 +69,6 @@ class CompiledDensity(NamedTuple):
     sphere: Sphere | None
     devices: Sequence[jax.Device]
 
-    @property
-    def units(self) -> np.ndarray | None:
-        return None if self.sphere else np.ones(self.reference.shape[1])
-
     def climb(
         self, points: Table, weights: np.ndarray | None, options: Options
     ) -> tuple[loop.ShiftState, Table | None]:
@@ -108,7 +104,7 @@ class CompiledDensity(NamedTuple):
         return state._replace(position=ends, total_shift=shifts, radius=radius), path  # type: ignore
 
     def index_of(self, rows: np.ndarray) -> NeighbourIndex:
-        return VectorIndex(rows)
+        return vector_index(rows)
 
     def radii(self, k: int) -> np.ndarray:
         state, _ = self.climb(self.reference, None, Options("knn", k, None, 0.0, 1))

@@ -3,7 +3,15 @@
 For n reference rows,
 
     k = ⌈0.6 √n⌉, held within 3 to 50 and to at most n,
-    bandwidth = the median over rows of the distance to the k-th nearest (half of it for sech).
+    bandwidth = rₖ, the median over rows of the distance to the k-th nearest.
+
+In d dimensions a smooth kernel's weight lies about √d bandwidths out, and would reach across to
+other clusters. So for the Gaussian, and at half the width for sech,
+
+    bandwidth = rₖ / √(d / 4),    with d / 4 held within 1 to log(k n),
+
+where d is the intrinsic dimension that the growth from the (k/2)-th distance to the k-th implies.
+At any less, a row would outweigh the √(k n) or so rows of its cluster, and not move.
 
 A smooth kernel is truncated where it has fallen to exp(-cutoff) of the nearest row's value, with
 
@@ -33,6 +41,8 @@ from jaxgrad.runtime.programs import host_or_device
 _K_PER_ROOT, _LEAST_K = 0.6, 3
 # It stops here, so that a group of a few dozen rows keeps its mode in large data.
 _LARGEST_K = 50
+# Up to this many dimensions, the k-th distance is itself a good bandwidth.
+_FEW_DIMENSIONS = 4
 # Default tolerances, as shares of the window's radius. Under knn and flat a point arrives in
 # finitely many steps, so the tolerance need only exceed rounding. The others converge linearly.
 _SHARP_TOL, _SMOOTH_TOL = 1e-5, 1e-3
@@ -49,10 +59,6 @@ class Density(Protocol):
 
     @property
     def reference(self) -> Table: ...
-
-    @property
-    def units(self) -> np.ndarray | None:
-        """The length of 1 in each column, or 0 for a category; None if no column is numeric."""
 
     def climb(
         self, points: Table, weights: np.ndarray | None, options: Options
@@ -140,8 +146,16 @@ def make_tolerance(options: Options, units: WorkingUnits, least: float = 0) -> S
 
 def default_bandwidth(kernel: str | kernels.Profile, density: Density, k: int) -> float:
     """Return the bandwidth that spans about `k` rows."""
+    radius = _typical_radius(density, k)
+    if kernel not in ("gaussian", "sigmoid"):
+        return radius
+    # A row is its own nearest, so these are the distances to the (k - 1)-th and `half`-th others.
+    if (half := (k - 1) // 2) and (inner := float(np.median(density.radii(half + 1)))):
+        growth = math.log(radius / inner) / math.log((k - 1) / half)
+        least = 1 / math.log(k * len(density.reference))
+        radius *= math.sqrt(min(max(_FEW_DIMENSIONS * growth, least), 1))
     # sech is about twice as wide as a Gaussian of the same bandwidth.
-    return _typical_radius(density, k) / (2 if kernel == "sigmoid" else 1)
+    return radius / (2 if kernel == "sigmoid" else 1)
 
 
 def _typical_radius(density: Density, k: int) -> float:

@@ -1,44 +1,64 @@
 """`ModeShift`: clustering and denoising by mode shift, as a scikit-learn estimator.
 
-A fit shifts every row to its mode, groups the rows into basins of attraction (`clustering.basins`),
-and merges the basins whose persistence is within sampling noise (`clustering.merging`).
+A fit finds the basins of the modes in the neighbour graph of the distinct rows (`clustering.graph`),
+and joins those that no valley of density parts (`clustering.valleys` and `clustering.merging`).
 """
 
+import contextlib
+import functools
+from collections.abc import Sequence
 from typing import Any, Self
 
+import jax
 import numpy as np
 from sklearn.base import BaseEstimator, ClusterMixin, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxgrad.data.frames import is_pandas, native
-from jaxgrad.data.validation import check_count
+from jaxgrad.data.frames import empty_rows, is_frame, is_pandas, native, open_frame, take_rows
+from jaxgrad.data.validation import check_count, counting_dropped, row_weights
 from jaxgrad.metrics.choice import MetricLike, open_space
 from jaxgrad.metrics.dtw import DTW
-from jaxgrad.metrics.space import Data, check_shape
+from jaxgrad.metrics.space import Data, Space, check_magnitude, check_shape, check_size
 from jaxgrad.metrics.sphere import Sphere
-from jaxgrad.modes.arguments import check_concrete, check_k, check_options
-from jaxgrad.modes.clustering.basins import basin_graph, check_graph_size, nearest_mode
-from jaxgrad.modes.clustering.merging import merge
-from jaxgrad.modes.density import Density, default_bandwidth, default_k
+from jaxgrad.modes.arguments import Options, check_concrete, check_k, check_options
+from jaxgrad.modes.clustering.graph import default_neighbours, log_distances, log_radii
+from jaxgrad.modes.clustering.hierarchy import (
+    Hierarchy,
+    Labelling,
+    build_hierarchy,
+    lone_rows,
+    same_modes,
+)
+from jaxgrad.modes.clustering.sample import draw_sample, without_copies
+from jaxgrad.modes.density import default_bandwidth, default_k
+from jaxgrad.modes.host import HostDensity
 from jaxgrad.modes.kernels import Profile
+from jaxgrad.modes.loop import ShiftState
+from jaxgrad.modes.search.indexes import embedded_index
 from jaxgrad.modes.shift import density_of, on_devices_of, run_shift
 from jaxgrad.reporting import warn
 
+# With fewer neighbours, the graph of a single cluster falls apart by chance.
+_LEAST_NEIGHBOURS = 8
+
 
 class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstimator):
-    """Label each row by the mode it climbs to, and merge modes that no real valley separates.
+    """Find the modes of the density, and join those that no real valley separates.
 
     Args:
-        kernel, k, bandwidth, metric, tol, max_steps, progress: As for `mode_shift`. `k` also sets
-            the scale at which valleys of density are judged, so it may go with a `bandwidth`.
-        n_clusters: Merge down to this many clusters. By default the valleys decide.
+        kernel, k, bandwidth, metric, tol, max_steps, progress: As for `mode_shift`. A `k` also
+            sets the scale at which valleys are judged, so it may go with a `bandwidth`.
+        n_clusters: The number of clusters. By default the valleys decide.
+        min_cluster_size: The fewest rows in a cluster. The default is five distinct ones.
+        noise: Label -1 the rows of the thin background, and of groups that are too small.
+            Otherwise they join a neighbouring cluster.
 
     Attributes:
-        labels_: Each row's cluster. Cluster 0 is the largest.
-        cluster_centers_: The densest mode of each cluster, in the form that `transform` returns.
+        labels_: Each row's cluster. Cluster 0 is the largest, by weight.
+        cluster_centers_: The mode that each cluster's densest row climbs to, in the form that
+            `transform` returns.
         n_clusters_: Their number.
-        total_shift_: How far each row climbed.
-        k_, bandwidth_: The values used. `bandwidth_` is None for the KNN kernel.
+        k_, bandwidth_: The values that shifts use. `bandwidth_` is None for the KNN kernel.
     """
 
     def __init__(
@@ -49,6 +69,8 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
         metric: MetricLike = "euclidean",
         n_clusters: int | None = None,
         *,
+        min_cluster_size: int | None = None,
+        noise: bool = False,
         tol: float | None = None,
         max_steps: int | None = None,
         progress: bool = False,
@@ -58,31 +80,190 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
         self.bandwidth = bandwidth
         self.metric = metric
         self.n_clusters = n_clusters
+        self.min_cluster_size = min_cluster_size
+        self.noise = noise
         self.tol = tol
         self.max_steps = max_steps
         self.progress = progress
 
-    def fit(self, X: Any, y: object = None) -> Self:
-        """Cluster the rows of `X`. `y` is ignored."""
-        self._fit(X)
+    def fit(self, X: Any, y: object = None, sample_weight: Any = None) -> Self:
+        """Cluster the rows of `X`. `y` is ignored.
+
+        Weights move the centres, and are no evidence of a valley. A row of weight 0 is labelled as
+        a new one would be. A row that is empty in every column is left out, and labelled -1.
+        """
+        X = native(X)
+        check_concrete("X", X)
+        empty = _empty_rows(X)
+        filled = np.delete(np.arange(len(X)), empty) if len(empty) else None
+        # On a blank model, so that this one stays whole if anything fails.
+        model = ModeShift(**{name: getattr(self, name) for name in ModeShift._get_param_names()})
+        if filled is not None and (weights := row_weights(sample_weight, len(X))) is not None:
+            sample_weight = weights[filled]
+        with counting_dropped(empty):
+            model._fit(X if filled is None else take_rows(X, filled), sample_weight, empty)
+        for name in ("n_features_in_", "feature_names_in_", "total_shift_"):
+            vars(self).pop(name, None)
+        vars(self).update(vars(model))
         return self
 
     def transform(self, X: Any) -> Any:
         """Return `X` shifted on the density of the fitted rows: as an array, if it is numeric."""
-        data, _, ends = self._shift(X)
-        return _plain(data, ends)
+        data = self._read(X)
+        with on_devices_of(native(X)) as devices:
+            return _plain(data, np.asarray(self._shift(np.asarray(data.rows), devices).position))
 
-    def fit_transform(self, X: Any, y: object = None) -> Any:
+    def fit_transform(self, X: Any, y: object = None, sample_weight: Any = None) -> Any:
         """Cluster the rows of `X`, and return them shifted."""
-        return _plain(*self._fit(X))
+        return self.fit(X, sample_weight=sample_weight).transform(X)
 
     def predict(self, X: Any) -> np.ndarray:
-        """Return the cluster that each row of `X` climbs into."""
-        _, density, ends = self._shift(X)
-        modes = self._modes.astype(density.reference.dtype, copy=False)
-        return self._mode_labels[nearest_mode(density.index_of(modes), ends)]
+        """Return the cluster that each row of `X` climbs into, by way of the nearest fitted row."""
+        rows = np.asarray(self._read(X).rows)
+        with on_devices_of(native(X)) as devices:
+            if self._hierarchy is not None:
+                return self._labels_of(rows, self._labelling, devices)
+            # A model of 0.1.0 holds its modes, where a later one holds its distinct rows.
+            ends = np.asarray(self._shift(rows, devices).position)
+            density = density_of(self._space, self._reference, rows.dtype, devices)
+            index = density.index_of(self._modes.astype(density.reference.dtype, copy=False))
+            return self._mode_labels[index.nearest(ends, 1)[1][:, 0]]
 
-    def _shift(self, X: Any) -> tuple[Data, Density, np.ndarray]:
+    def score_samples(self, X: Any) -> np.ndarray:
+        """Return the log density at each row of `X`, up to a constant, from its k nearest rows."""
+        rows, hierarchy = np.asarray(self._read(X).rows), self._fitted_hierarchy("score_samples")
+        with on_devices_of(native(X)) as devices:
+            distances, nearest = self._nearest(rows, min(self.k_, len(self._distinct)), devices)
+        masses = hierarchy.masses[nearest].sum(axis=1)
+        return np.log(masses) - hierarchy.dimension * log_radii(log_distances(distances))
+
+    def cut(self, n_clusters: int) -> np.ndarray:
+        """Return the `labels_` that a fit with `n_clusters` would give. The model stays as it is."""
+        self._fitted_hierarchy("cut")
+        with on_devices_of() as devices:
+            return self._label(check_count("n_clusters", n_clusters), devices)[1]
+
+    @functools.cached_property
+    def total_shift_(self) -> np.ndarray:
+        """How far each fitted row climbs. It costs a whole shift when it is first read."""
+        check_is_fitted(self)
+        with on_devices_of() as devices:
+            lengths = np.asarray(self._shift(self._reference, devices).total_shift)
+        return self._with_empty_rows(lengths.astype(self._precision), np.nan)
+
+    def _fit(self, X: Any, sample_weight: Any, empty: np.ndarray) -> None:
+        space = open_space(self.metric, "X", X)
+        data = space.read("X", X)
+        rows = np.array(data.rows)
+        if rows.dtype.kind == "f":
+            check_magnitude("X", float(max(np.nanmax(rows), -np.nanmin(rows))))
+        weights = row_weights(sample_weight, len(rows))
+        if weights is not None and not weights.any():
+            raise ValueError("sample_weight is zero for every row. Give some row a weight above 0.")
+        kept = slice(None) if weights is None else weights > 0
+        count = None if self.n_clusters is None else check_count("n_clusters", self.n_clusters)
+        self._options = self._check_options(len(rows[kept]))
+        if len(data.shape) == 1 and not isinstance(space, DTW):
+            validate_data(self, X, skip_check_array=True)
+        self._space, self._shape, self._precision = space, data.shape, data.precision
+        self._reference, self._empty = rows, empty
+        self._weights = None if weights is None else weights / weights.max()
+
+        with on_devices_of(X) as devices:
+            ends = self._find_hierarchy(rows[kept], devices)
+            self._labelling, self.labels_ = self._label(count, devices)
+            centres = (self._distinct if ends is None else ends)[self._labelling.peaks]
+            if ends is None and len(centres):
+                # So few points climb sooner on the host than a program compiles.
+                density = HostDensity(rows[kept], space.geometry(rows[kept]), devices)
+                centres = run_shift(density, centres, self._kept()[1], self._options)[0].position
+        centres = (
+            _plain(data, centres) if len(centres) else take_rows(_plain(data, rows), empty[:0])
+        )
+        self.cluster_centers_ = centres.reset_index(drop=True) if is_pandas(centres) else centres
+        self.n_clusters_ = len(self._labelling.peaks)
+        self.k_, self.bandwidth_ = self._options.k, self._options.bandwidth
+
+    def _check_options(self, rows: int) -> Options:
+        options = check_options(self.kernel, None, self.bandwidth, self.tol, self.max_steps, rows)
+        k, least = check_k(self.k, rows) or default_k(rows), self.min_cluster_size
+        need = f"k is {k:,}, and that many neighbours for each of {rows:,} rows"
+        check_size(4 * rows * k, need, "Pass a smaller k, or fit a sample and predict the rest.")
+        self._least = None if least is None else check_count("min_cluster_size", least)
+        if self._least and self._least > rows:
+            raise ValueError(
+                f"min_cluster_size is {least:,}, but there are only {rows:,} rows. "
+                "Pass a smaller size, or leave it out."
+            )
+        if not isinstance(self.noise, bool | np.bool_):
+            raise TypeError(f"noise is {self.noise!r}. Pass True or False.")
+        self._noise = bool(self.noise)
+        return options._replace(k=k, progress=bool(self.progress))
+
+    def _find_hierarchy(self, rows: np.ndarray, devices: Sequence[jax.Device]) -> np.ndarray | None:
+        """Cluster `rows`. Under a kernel with a bandwidth, return where the distinct ones ended."""
+        geometry = self._space.geometry(rows)
+        self._distinct, self._copies = distinct, copies = without_copies(rows, geometry, devices)
+        counts, masses = np.bincount(copies), np.bincount(copies, self._kept()[1]).astype(float)
+        ends = modes = None
+        if (options := self._options).kernel != "knn":
+            density = density_of(self._space, distinct, rows.dtype, devices)
+            width = options.bandwidth or default_bandwidth(
+                options.kernel, density_of(self._space, rows, rows.dtype, devices), options.k or 1
+            )
+            self._options = options._replace(bandwidth=width)
+            shares = masses / masses.max() if np.ptp(masses) else None
+            ends = np.asarray(
+                run_shift(density, density.reference, shares, self._options)[0].position
+            )
+            modes = same_modes(density.index_of(ends), _as_indexed(self._space, width))
+
+        def neighbours(points: int) -> int:
+            given = self.k and min(max(options.k or 0, _LEAST_NEIGHBOURS), points - 1)
+            return given or default_neighbours(points)
+
+        self._hierarchy: Hierarchy | None = lone_rows(counts, masses) if len(distinct) < 3 else None
+        if self._hierarchy is None:
+            sample = draw_sample(distinct, counts, neighbours(len(distinct)), geometry, devices)
+            k = neighbours(len(sample.sources))
+            self._hierarchy = build_hierarchy(sample, k, counts, masses, modes)
+        return ends
+
+    def _label(
+        self, count: int | None, devices: Sequence[jax.Device]
+    ) -> tuple[Labelling, np.ndarray]:
+        """Return the clusters of the distinct rows, and the label of every row."""
+        labelling = self._fitted_hierarchy("cut").label(count, self._least, self._noise)
+        if count is not None and (found := len(labelling.peaks)) < count:
+            warn(
+                f"n_clusters is {count}, but the data has only {found} mode(s) at this "
+                "scale. Pass a smaller bandwidth or min_cluster_size to find more."
+            )
+        labels = labelling.labels[self._copies]
+        if self._weights is not None and (is_left := self._weights == 0).any():
+            left = self._labels_of(self._reference[is_left], labelling, devices)
+            labels = _inserted(labels, np.flatnonzero(is_left), left)
+        return labelling, self._with_empty_rows(labels, -1)
+
+    def _labels_of(
+        self, rows: np.ndarray, labelling: Labelling, devices: Sequence[jax.Device]
+    ) -> np.ndarray:
+        distances, nearest = self._nearest(rows, 1, devices)
+        labels = labelling.labels[nearest[:, 0]]
+        return np.where(distances[:, 0] > np.append(labelling.reaches, 0)[labels], -1, labels)
+
+    def _nearest(
+        self, rows: np.ndarray, k: int, devices: Sequence[jax.Device]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Search the distinct rows, under the distance that their graph was built with."""
+        dtype = np.result_type(self._distinct, rows)
+        distinct, rows = self._distinct.astype(dtype, copy=False), rows.astype(dtype, copy=False)
+        geometry = self._space.geometry(distinct)
+        if geometry.embedding:
+            distinct, rows = map(geometry.embedding.place, (distinct, rows))
+        return embedded_index(distinct, geometry, devices).nearest(rows, k)
+
+    def _read(self, X: Any) -> Data:
         check_is_fitted(self)
         X = native(X)
         check_concrete("X", X)
@@ -90,64 +271,34 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
             validate_data(self, X, reset=False, skip_check_array=True)
         data = self._space.read("X", X)
         check_shape("X", data.shape, self._shape)
-        rows = np.asarray(data.rows)
-        with on_devices_of(X) as devices:
-            density = density_of(self._space, self._reference, rows.dtype, devices)
-            state, _ = run_shift(density, rows, None, self._options)
-        return data, density, np.asarray(state.position)
+        return data
 
-    def _fit(self, X: Any) -> tuple[Data, np.ndarray]:
-        X = native(X)
-        check_concrete("X", X)
-        space = open_space(self.metric, "X", X)
-        data = space.read("X", X)
-        rows = np.asarray(data.rows)
-        count = None if self.n_clusters is None else check_count("n_clusters", self.n_clusters)
-        options = check_options(
-            self.kernel, None, self.bandwidth, self.tol, self.max_steps, len(rows)
-        )
-        k = check_k(self.k, len(rows)) or default_k(len(rows))
-        options = options._replace(k=k, progress=bool(self.progress))
-        check_graph_size(len(rows), k)
-        # On a blank model, so that this one stays whole if anything fails.
-        named = ModeShift()
-        if len(data.shape) == 1 and not isinstance(space, DTW):
-            validate_data(named, X, skip_check_array=True)
-        # In sorted order, so that not even a tie depends on the order the rows came in.
-        order = _sorting(rows)
-        reference, unsorted = rows[order], np.argsort(order)
-        with on_devices_of(X) as devices:
-            density = density_of(space, reference, rows.dtype, devices)
-            if options.kernel != "knn" and options.bandwidth is None:
-                options = options._replace(bandwidth=default_bandwidth(options.kernel, density, k))
-            state, _ = run_shift(density, reference, None, options)
+    def _shift(self, rows: np.ndarray, devices: Sequence[jax.Device]) -> ShiftState:
+        reference, weights = self._kept()
+        density = density_of(self._space, reference, rows.dtype, devices)
+        return run_shift(density, rows, weights, self._options)[0]
 
-        ends, index = np.asarray(state.position), density.index_of(reference)
-        width = options.bandwidth
-        if width and isinstance(space, Sphere):
-            width = float(space.chord(np.array(width)))
-        graph = basin_graph(index, ends, k, width, density.units)
-        roots, clusters = np.unique(merge(graph, index, k, count), return_inverse=True)
-        by_size = np.argsort(-np.bincount(clusters[graph.basins]), kind="stable")
-        centres = _plain(data, graph.modes[roots[by_size]])
-        if count is not None and len(roots) < count:
-            warn(
-                f"n_clusters is {count}, but the data has only {len(roots)} mode(s) at this "
-                "scale. Pass a smaller k or bandwidth to find more."
-            )
+    def _kept(self) -> tuple[np.ndarray, np.ndarray | None]:
+        """Return the fitted rows that have any weight, and their weights."""
+        if self._weights is None:
+            return self._reference, None
+        return self._reference[self._weights > 0], self._weights[self._weights > 0]
 
-        for name in ("n_features_in_", "feature_names_in_"):
-            self.__dict__.pop(name, None)
-            if hasattr(named, name):
-                setattr(self, name, getattr(named, name))
-        self._space, self._shape = space, data.shape
-        self._reference, self._options = reference, options
-        self._modes, self._mode_labels = graph.modes, np.argsort(by_size)[clusters]
-        self.labels_ = self._mode_labels[graph.basins[unsorted]]
-        self.cluster_centers_ = centres.reset_index(drop=True) if is_pandas(centres) else centres
-        self.n_clusters_, self.k_, self.bandwidth_ = len(roots), k, options.bandwidth
-        self.total_shift_ = np.asarray(state.total_shift)[unsorted].astype(data.precision)
-        return data, ends[unsorted]
+    def _with_empty_rows(self, values: np.ndarray, filler: float) -> np.ndarray:
+        return _inserted(values, self._empty, filler)
+
+    def _fitted_hierarchy(self, method: str) -> Hierarchy:
+        check_is_fitted(self, "_hierarchy")
+        if self._hierarchy is None:
+            raise ValueError(f"{method} needs more than jaxgrad 0.1.0 stored. Fit the model again.")
+        return self._hierarchy
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # 0.1.0 had neither these options nor, in a fitted model, weights and a hierarchy.
+        added: dict[str, Any] = {"min_cluster_size": None, "noise": False}
+        if "_modes" in state:
+            added |= {"_weights": None, "_hierarchy": None}
+        super().__setstate__(added | state)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -159,11 +310,24 @@ def _plain(data: Data, rows: np.ndarray) -> Any:
     return (data.as_array or data.as_given)(rows)
 
 
-def _sorting(rows: np.ndarray) -> np.ndarray:
-    """Return the permutation that sorts `rows`; none, if they are objects without an order."""
-    if rows.dtype != object:
-        return np.lexsort(rows.reshape(len(rows), -1).T[::-1])
-    try:
-        return np.argsort(rows, kind="stable")
-    except (TypeError, ValueError):
-        return np.arange(len(rows))
+def _inserted(values: np.ndarray, places: np.ndarray, fillers: float | np.ndarray) -> np.ndarray:
+    """Return `values` with `fillers` among them, which end up at the rising `places`."""
+    return np.insert(values, places - np.arange(len(places)), fillers)
+
+
+def _as_indexed(space: Space, length: float) -> float:
+    """Return a length as an index measures it, which on a sphere is by chords."""
+    return float(space.chord(np.array(length))) if isinstance(space, Sphere) else length
+
+
+def _empty_rows(X: Any) -> np.ndarray:
+    """Return the rows that hold nothing, as blank lines do; none, if that is all of them."""
+    rows = np.empty(0, int)
+    # Faulty input is refused later, by its cause.
+    with contextlib.suppress(TypeError, ValueError):
+        if is_frame(X):
+            rows = empty_rows(*open_frame(X))
+        elif isinstance(X, np.ndarray) and X.ndim == 2 and X.size and X.dtype.kind == "f":
+            rows = np.flatnonzero(np.isnan(X[:, 0]))
+            rows = rows[np.isnan(X[rows]).all(axis=1)]
+    return rows[:0] if len(rows) and len(rows) == len(X) else rows

@@ -16,12 +16,19 @@ import jax
 import numpy as np
 
 from jaxgrad.data.validation import Table
-from jaxgrad.metrics.space import Geometry
+from jaxgrad.metrics.space import EUCLIDEAN, Geometry
 from jaxgrad.modes import loop
 from jaxgrad.modes.arguments import Options
 from jaxgrad.modes.density import WorkingUnits, default_k, make_kernel, make_tolerance
 from jaxgrad.modes.kernels import Kernel
-from jaxgrad.modes.search.indexes import NeighbourIndex, PairIndex, TreeIndex, in_blocks, keys
+from jaxgrad.modes.search.indexes import (
+    NeighbourIndex,
+    PairIndex,
+    TreeIndex,
+    in_blocks,
+    keys,
+    vector_index,
+)
 from jaxgrad.reporting import progress_bar
 
 # A shortlist has k rows and these, and grows by this factor for the points that it fails.
@@ -46,10 +53,6 @@ class HostDensity(NamedTuple):
     # They take turns at the blocks.
     devices: Sequence[jax.Device]
 
-    @property
-    def units(self) -> np.ndarray | None:
-        return self.geometry.units
-
     def climb(
         self, points: Table, weights: np.ndarray | None, options: Options
     ) -> tuple[loop.ShiftState, np.ndarray | None]:
@@ -67,6 +70,8 @@ class HostDensity(NamedTuple):
         return state._replace(radius=state.radius**0.5), np.stack(path) if options.trace else None
 
     def index_of(self, rows: np.ndarray) -> NeighbourIndex:
+        if self.geometry.chart is EUCLIDEAN:
+            return vector_index(rows)
         if self.geometry.chart:
             return TreeIndex(rows, self.geometry.chart)
         return PairIndex(rows, self.geometry, self.devices)

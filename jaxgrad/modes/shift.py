@@ -18,7 +18,7 @@ average), and returns the result in the caller's own type.
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -28,7 +28,7 @@ from jaxgrad.data.meshes import without_mesh
 from jaxgrad.data.validation import Table
 from jaxgrad.metrics.choice import MetricLike, open_space
 from jaxgrad.metrics.euclidean import Euclidean
-from jaxgrad.metrics.space import Data, PairwiseSpace, Space, check_shape
+from jaxgrad.metrics.space import Data, Space, check_shape
 from jaxgrad.metrics.sphere import Sphere
 from jaxgrad.modes.arguments import (
     Options,
@@ -99,7 +99,8 @@ def mode_shift(
             exp(-u²/2), `"flat"` by u ≤ 1 and `"sigmoid"` by sech(u). Or a JAX function of u.
         k: The default is 0.6 times the root of the reference's row count, from 3 to 50.
         bandwidth: For every kernel but `"knn"`. The default is the median distance from a
-            reference row to its k-th nearest, or half of that for `"sigmoid"`.
+            reference row to its k-th nearest, or half of that for `"sigmoid"`. That and
+            `"gaussian"` are up to three times narrower in many dimensions.
         metric: A distance and its average: `"euclidean"` (mean; columns are never rescaled),
             `"manhattan"` (median), `"cosine"` or `"haversine"` (mean on the sphere), `"hamming"`
             (majority), `"mixed"` or `metrics.Mixed`, `"dtw"` or `metrics.DTW`, a function of two
@@ -174,7 +175,7 @@ def density_of(
     if isinstance(space, Euclidean | Sphere):
         return CompiledDensity(reference, space if isinstance(space, Sphere) else None, devices)
     rows = np.asarray(reference, np.result_type(reference.dtype, points))
-    return HostDensity(rows, cast(PairwiseSpace, space).geometry(rows), devices)
+    return HostDensity(rows, space.geometry(rows), devices)
 
 
 def run_shift(

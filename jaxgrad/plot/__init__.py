@@ -3,9 +3,10 @@
 Matplotlib is loaded by the first call, so this package imports without it.
 """
 
+from jaxgrad.plot.clusters import clusters
 from jaxgrad.plot.convergence import convergence
 from jaxgrad.plot.decision_boundary import decision_boundary
 from jaxgrad.plot.descent import descent
 from jaxgrad.plot.shift import shift
 
-__all__ = ["convergence", "decision_boundary", "descent", "shift"]
+__all__ = ["clusters", "convergence", "decision_boundary", "descent", "shift"]

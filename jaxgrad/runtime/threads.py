@@ -4,13 +4,18 @@ import collections
 import functools
 import itertools
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
+from threadpoolctl import ThreadpoolController
 
 from jaxgrad.runtime import backend
+
+# The limit is the whole process's, so two callers at once could leave it in place.
+_BLAS_LOCK = threading.Lock()
 
 
 def ahead(work: Callable[[Any], Any], items: Iterable[Any], depth: int) -> Iterator[Any]:
@@ -33,6 +38,17 @@ def ahead(work: Callable[[Any], Any], items: Iterable[Any], depth: int) -> Itera
             yield pending.popleft().result()
 
     return results()
+
+
+def serial_blas_map(work: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+    """Return each `work(item)`, from all cores. Meanwhile BLAS starts no threads of its own."""
+    with _BLAS_LOCK, _blas().limit(limits=1):
+        return list(ahead(work, items, 2 * backend.cores()))
+
+
+@functools.cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
 
 
 @functools.cache

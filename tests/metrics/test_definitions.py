@@ -203,7 +203,7 @@ def test_a_tree_finds_the_windows_that_measuring_every_pair_does(name, kernel, m
     if name == "mixed":
         table[:, [0, 2]] += rng.random((1530, 2)) / 10  # Scaled amounts tie only by rounding.
     found = jg.mode_shift(table[:100], table[30:], **options)
-    monkeypatch.setattr(f"jaxgrad.metrics.{name}.CHART_COLUMNS", 0)
+    monkeypatch.setattr(f"jaxgrad.metrics.{name}.suits_tree", lambda *shape: False)
     expected = jg.mode_shift(table[:100], table[30:], **options)
     assert np.count_nonzero(expected.total_shift) > 30
     np.testing.assert_allclose(found.points, expected.points, rtol=0, atol=1e-6)

@@ -25,7 +25,8 @@ def blobs():
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
 @pytest.mark.usefixtures("quick_compiler")
 def test_scikit_learn_accepts_it():
-    results = check_estimator(jg.ModeShift(), on_fail=None)
+    excused = {"check_sample_weight_equivalence_on_dense_data": "A KNN window counts rows."}
+    results = check_estimator(jg.ModeShift(), on_fail=None, expected_failed_checks=excused)
     assert [each for each in results if each["status"] == "failed"] == []
 
 

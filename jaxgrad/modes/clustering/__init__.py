@@ -1,1 +1,1 @@
-"""From shifted points to clusters: basins of attraction, merged by their persistence."""
+"""From rows to clusters: basins in the neighbour graph, joined unless a valley parts them."""

@@ -1,197 +1,161 @@
-"""Persistence-based clustering: merge basins unless the valley between them exceeds sampling noise.
+"""Agglomerative clustering of basins, in which a valley forbids a join.
 
-Levels are those of `basins`, and rise as the density falls. Saddles are taken from the lowest, and
-each joins two groups. By the elder rule the one with the lower peak density ends there, with
+The linkage between groups A and B is that of Paris (Bonald and others), weighted by density:
 
-    persistence = the saddle's level - that group's peak level.
+    (the weight of their border) (the density at its saddle) / (vol A · vol B),
 
-A saddle that parts n rows into two groups of k or more is cut if its persistence exceeds
+where a volume is the summed weight of a group's edges. In each round, the groups that are each
+other's best partner are tested by `valleys`, and joined if none is found. A border is tested again
+whenever one of its groups has grown. What is left at the end are the clusters.
 
-    2.5 σ √(log(n / k) / D),    σ = irregularity / (d √max(k - 3, 1)),
-
-where σ is the standard error of a level, d the intrinsic dimension, and D the wide dimension held
-within 1 to 2. Each part is then tested in turn. `_significant` and `_typical_persistence` amend
-this test. For a given number of clusters there is no test, and Ward's criterion joins the groups.
+The joins then go on with no test, and at last between the nearest means, so that the whole is a
+dendrogram that can be cut at any count.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy.cluster.hierarchy import ward
-from scipy.spatial.distance import squareform
+from scipy.cluster.hierarchy import DisjointSet
 
-from jaxgrad.modes.clustering.basins import BasinGraph, IntrinsicDimension
-from jaxgrad.modes.search.indexes import NeighbourIndex
+from jaxgrad.modes.clustering.graph import Borders, components
+from jaxgrad.modes.clustering.valleys import Basins, has_valley, strength
+from jaxgrad.modes.search.indexes import vector_index
 
-# Measured: at this factor 1 or 2 in 100 samples from a Gaussian or a uniform cube are split.
-_THRESHOLD = 2.5
-# In data that has several clusters, a saddle is also cut at this share of the threshold, if it is
-# this many times as persistent as the next. Noise gives many saddles of similar persistence.
-_LEAST_SHARE, _STANDS_OUT = 0.6, 2.0
-# Basins of fewer rows, on average, are no clusters. A cut needs this many times their persistence.
-_FEW_ROWS, _UNUSUAL = 4, 1.25
-# The floor on persistence when joining to a count, so that distance decides among the weakest.
-_LEAST_PERSISTENCE = 1e-3
+# A border with under this share of the weight of each group's heaviest is too slight to test.
+_SLIGHT = 0.1
 
 
-class _Split(NamedTuple):
-    """A saddle that parts two groups of k rows or more, when all more persistent ones are cut."""
+class Dendrogram(NamedTuple):
+    """Joins in order: those that met no valley, the least costly first; then all the others."""
 
-    saddle: int  # Its index in the graph.
-    rows: int  # In both groups.
-    inner: list["_Split"]  # The most persistent splits within them.
+    ends: np.ndarray  # (joins, 2): a basin of each group.
+    free: int  # How many met no valley.
 
+    def cut(
+        self, sizes: np.ndarray, least: int, count: int | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return each basin's cluster, and whether it lies there only for being in a small group.
 
-class _UnionFind:
-    """Disjoint sets of basins. The root of each is its basin with the highest peak density."""
+        Groups are small under a summed size of `least`. There are `count` clusters, or as many as
+        can be had; by default, those that valleys part.
+        """
+        joins = self.free if count is None else self._joins_for(sizes, least, count)
+        groups = components(*self.ends[:joins].T, len(sizes))
+        is_large = np.bincount(groups, sizes) >= least
+        is_small, sets = ~is_large[groups], DisjointSet(range(len(is_large)))
+        for pair in groups[self.ends[joins:]].tolist():
+            if not all(large := [is_large[sets[each]] for each in pair]):
+                sets.merge(*pair)
+                is_large[sets[pair[0]]] = any(large)
+        return np.array([sets[each] for each in range(len(is_large))])[groups], is_small
 
-    def __init__(self, graph: BasinGraph) -> None:
-        self.peak_levels = graph.peak_levels.tolist()
-        self.parents = list(range(len(self.peak_levels)))
-        self.sizes = np.bincount(graph.basins, minlength=len(self.peak_levels)).tolist()
-
-    def find(self, basin: int) -> int:
-        while self.parents[basin] != basin:
-            self.parents[basin] = self.parents[self.parents[basin]]
-            basin = self.parents[basin]
-        return basin
-
-    def join(self, first: int, second: int) -> float:
-        """Join two different groups, and return the peak level of the less dense."""
-        denser, other = sorted(
-            (self.find(first), self.find(second)), key=self.peak_levels.__getitem__
-        )
-        self.parents[other] = denser
-        self.sizes[denser] += self.sizes[other]
-        return self.peak_levels[other]
-
-    def roots(self) -> np.ndarray:
-        return np.array([self.find(basin) for basin in range(len(self.parents))])
-
-
-def merge(graph: BasinGraph, index: NeighbourIndex, k: int, count: int | None) -> np.ndarray:
-    """Return for each basin the densest basin of its cluster.
-
-    With a `count`, there are that many clusters, or fewer if there are too few basins.
-    """
-    groups = _UnionFind(graph)
-    persistence = graph.saddle_levels - [groups.join(*pair) for pair in graph.saddles.tolist()]
-    outer, components = _splits(graph, persistence, k), len(graph.modes) - len(persistence)
-    if count is None:
-        unusual = persistence > _UNUSUAL * _typical_persistence(graph, persistence)
-        cut = _significant(outer, persistence * unusual, graph.intrinsic, k, components)
-    else:
-        # Every split, and the most persistent saddles of smaller groups only if they are needed.
-        large = np.isin(np.arange(len(persistence)), [split.saddle for split in _all(outer)])
-        ranked = np.lexsort((persistence, large))[::-1]
-        cut = ranked[: max(count - components, large.sum())].tolist()
-    groups = _UnionFind(graph)
-    for pair in np.delete(graph.saddles, cut, axis=0).tolist():
-        groups.join(*pair)
-    if count is not None and components + len(cut) > count:
-        floored = persistence[cut].clip(_LEAST_PERSISTENCE)
-        _join_by_ward(graph, index, groups, graph.saddles[cut], floored, count)
-    return groups.roots()
+    def _joins_for(self, sizes: np.ndarray, least: int, count: int) -> int:
+        sets, totals = DisjointSet(range(len(sizes))), sizes.tolist()
+        large = [int((sizes >= least).sum())]
+        for pair in self.ends.tolist():
+            first, second = (totals[sets[each]] for each in pair)
+            sets.merge(*pair)
+            totals[sets[pair[0]]] = first + second
+            large.append(
+                large[-1] + (first + second >= least) - (first >= least) - (second >= least)
+            )
+        choices = np.flatnonzero(np.array(large) == min(count, max(large)))
+        return int(choices[abs(choices - self.free).argmin()])
 
 
-def _splits(graph: BasinGraph, persistence: np.ndarray, k: int) -> list[_Split]:
-    """Return the most persistent split of each connected component."""
-    groups, strongest = _UnionFind(graph), dict[int, list[_Split]]()
-    for saddle in np.argsort(persistence, kind="stable").tolist():
-        pair = [groups.find(basin) for basin in graph.saddles[saddle].tolist()]
-        sizes = [groups.sizes[group] for group in pair]
-        inner = strongest.pop(pair[0], []) + strongest.pop(pair[1], [])
-        groups.join(*pair)
-        strongest[groups.find(pair[0])] = (
-            [_Split(saddle, sum(sizes), inner)] if min(sizes) >= k else inner
-        )
-    return [split for splits in strongest.values() for split in splits]
+def merge(basins: Basins, starts: np.ndarray | None = None) -> Dendrogram:
+    """Return the dendrogram of `basins`; or of their `starts`, a numbered group for each basin."""
+    groups = _Groups(basins, np.arange(basins.labels.max() + 1) if starts is None else starts)
+    groups.join_all(basins.borders.between(groups.owners), tested=True)
+    groups.join_all(basins.borders.between(groups.owners), tested=False)
+    while np.ptp(groups.owners):
+        groups.join_all(groups.nearest_means(), tested=False)
+    return Dendrogram(np.concatenate(groups.stages), len(groups.stages[0]))
 
 
-def _all(outer: list[_Split]) -> list[_Split]:
-    splits = list(outer)
-    for split in splits:
-        splits.extend(split.inner)
-    return splits
+class _Groups:
+    """Groups of basins. Each join makes a group with a new number."""
 
+    def __init__(self, basins: Basins, owners: np.ndarray) -> None:
+        self.basins, self.owners = basins, owners
+        self.count = int(owners.max()) + 1
+        rows, most = owners[basins.labels], 2 * self.count
+        self.sizes = np.bincount(rows, minlength=most)
+        self.volumes = np.bincount(owners, basins.volumes, most)
+        self.peaks = np.full(most, np.inf, np.float32)
+        np.minimum.at(self.peaks, rows, basins.graph.levels)
+        # A leaf of each group; and for a joined one, a leaf of its other part too.
+        self.members = np.arange(most).repeat(2).reshape(-1, 2)
+        self.costs = np.zeros(most)
+        self.stages: list[np.ndarray] = []
 
-def _significant(
-    outer: list[_Split],
-    persistence: np.ndarray,
-    intrinsic: IntrinsicDimension,
-    k: int,
-    components: int,
-) -> list[int]:
-    """Return the saddles to cut. Each group is tested as a sample by itself, and then its parts."""
+    def join_all(self, borders: Borders, tested: bool) -> None:
+        """Join groups across `borders`, until none is left or a valley lies in each."""
+        parted, start = np.empty(0, np.int64), self.count
+        self.costs[:] = 0
+        while True:
+            first, second, weights, _ = borders
+            pairs = first << 32 | second
+            is_open = np.ones(len(pairs), bool)
+            if tested:
+                heaviest = self._greatest(first, second, weights)
+                is_open = weights >= _SLIGHT * np.minimum(heaviest[first], heaviest[second])
+                is_open &= ~np.isin(pairs, parted)
+            if not is_open.any():
+                order = np.argsort(self.costs[start : self.count], kind="stable")
+                self.stages.append(self.members[start + order])
+                return
+            chosen = self._best_partners(borders, np.flatnonzero(is_open))
+            if tested:
+                is_parted = self._test(borders, chosen)
+                parted, chosen = np.append(parted, pairs[chosen[is_parted]]), chosen[~is_parted]
+            if len(chosen):
+                borders = borders.between(
+                    self._join(first[chosen], second[chosen], weights[chosen])
+                )
 
-    def significance(split: _Split) -> float:
-        return persistence[split.saddle] / _noise_persistence(intrinsic, split.rows, k)
+    def nearest_means(self) -> Borders:
+        """Return a border from each group to the one whose mean is nearest, weighted by 1 / d²."""
+        groups, rows = np.unique(self.owners[self.basins.labels], return_inverse=True)
+        sums = np.column_stack([np.bincount(rows, each) for each in self.basins.coordinates.T])
+        means = sums / self.sizes[groups, None]
+        distances, nearest = vector_index(means).others(1)
+        weights = 1 / np.square(distances[:, 0].astype(float)).clip(np.finfo("f").tiny)
+        return Borders(np.arange(len(groups)), nearest[:, 0], weights, 0 * weights).between(groups)
 
-    cut, whole, waiting = [], [], list(outer)
-    for split in waiting:
-        if significance(split) > 1:
-            cut.append(split.saddle)
-            waiting.extend(split.inner)
-        else:
-            whole.append(split)
-    if not cut and components == 1:
-        return cut
-    rest = np.sort(np.append(np.delete(persistence, cut), 0))
-    doubtful = sorted(_all(whole), key=lambda split: -persistence[split.saddle])
-    for rank, split in enumerate(doubtful):
-        if significance(split) < _LEAST_SHARE:
-            break
-        own = persistence[split.saddle]
-        if own > _STANDS_OUT * rest[rest.searchsorted(own) - 1]:
-            return cut + [each.saddle for each in doubtful[: rank + 1]]
-    return cut
+    def _greatest(self, first: np.ndarray, second: np.ndarray, values: np.ndarray) -> np.ndarray:
+        found = np.full(self.count, -np.inf)
+        np.maximum.at(found, first, values)
+        np.maximum.at(found, second, values)
+        return found
 
+    def _best_partners(self, borders: Borders, chosen: np.ndarray) -> np.ndarray:
+        first, second = borders.first[chosen], borders.second[chosen]
+        linkage = strength(borders, chosen) - np.log(self.volumes[first] * self.volumes[second])
+        best = self._greatest(first, second, linkage)
+        kept = np.flatnonzero((linkage == best[first]) & (linkage == best[second]))
+        # Ties are broken at random, lest an even chain of basins join one pair a round.
+        first, second, lots = first[kept], second[kept], np.random.default_rng(0).random(len(kept))
+        best = self._greatest(first, second, lots)
+        return chosen[kept[(lots == best[first]) & (lots == best[second])]]
 
-def _typical_persistence(graph: BasinGraph, persistence: np.ndarray) -> float:
-    """Return the persistence that every mode has, where basins hold only a few rows each.
+    def _test(self, borders: Borders, chosen: np.ndarray) -> np.ndarray:
+        pairs = np.column_stack([borders.first[chosen], borders.second[chosen]])
+        sides = np.full(self.count, -2)
+        sides[pairs.ravel()] = np.arange(pairs.size)
+        peaks, sizes = self.peaks[pairs].max(axis=1), self.sizes[pairs].min(axis=1)
+        return has_valley(self.basins, sides[self.owners], borders.saddles[chosen], peaks, sizes)
 
-    That is so in many dimensions, where a mean of rows lies nearer to them than any row does.
-    """
-    return max(np.median(persistence), 0) if len(persistence) * _FEW_ROWS > len(graph.basins) else 0
-
-
-def _noise_persistence(intrinsic: IntrinsicDimension, rows: int, k: int) -> float:
-    """Return a persistence that a sample of a single cluster seldom exceeds."""
-    # Of one level. The very nearest rows add little to a window's radius, and much to its error.
-    error = intrinsic.irregularity / (intrinsic.dimension * math.sqrt(max(k - 3, 1)))
-    # On a line a path must cross the thinnest spot. In a plane it can go round.
-    detour = min(max(intrinsic.wide_dimension, 1), 2)
-    # Each window is a chance of a valley, and the largest of many errors grows as this root.
-    return _THRESHOLD * error * math.sqrt(math.log(rows / k) / detour)
-
-
-def _join_by_ward(
-    graph: BasinGraph,
-    index: NeighbourIndex,
-    groups: _UnionFind,
-    saddles: np.ndarray,
-    persistence: np.ndarray,
-    count: int,
-) -> None:
-    """Join groups down to `count`, by Ward's cost between their densest modes.
-
-    First across saddles, with that cost times the persistence; then wherever it is least.
-    """
-    roots, member_of = np.unique(groups.roots(), return_inverse=True)
-    apart, pairs = index.over(graph.modes[roots]).separations(), member_of[saddles]
-    for _ in range(min(len(roots) - count, len(saddles))):
-        sizes = np.array([groups.sizes[root] for root in roots.tolist()])[pairs]
-        best = np.argmin(
-            persistence * apart[*pairs.T] ** 2 * sizes.prod(axis=1) / sizes.sum(axis=1)
-        )
-        joined = pairs[best]
-        groups.join(*roots[joined])
-        pairs, persistence = np.delete(pairs, best, axis=0), np.delete(persistence, best)
-        pairs[np.isin(pairs, joined)] = member_of[groups.find(roots[joined[0]])]
-    members = np.unique(groups.roots()).tolist()  # A basin of each node in the linkage.
-    if (extra := len(members) - count) > 0:
-        left = member_of[members]
-        for first, second, *_ in ward(squareform(apart[np.ix_(left, left)], checks=False))[:extra]:
-            groups.join(members[int(first)], members[int(second)])
-            members.append(members[int(first)])
+    def _join(self, first: np.ndarray, second: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Join each group of `first` to one of `second`, and return every group's new number."""
+        new, renamed = self.count + np.arange(len(first)), np.arange(self.count)
+        renamed[first] = renamed[second] = new
+        self.sizes[new] = self.sizes[first] + self.sizes[second]
+        self.volumes[new] = self.volumes[first] + self.volumes[second]
+        self.peaks[new] = np.minimum(self.peaks[first], self.peaks[second])
+        self.members[new] = np.column_stack([self.members[first, 0], self.members[second, 0]])
+        # A join costs no less than those within it, so that it comes after them.
+        within = np.maximum(self.costs[first], self.costs[second])
+        self.costs[new] = np.maximum(self.volumes[first] * self.volumes[second] / weights, within)
+        self.owners, self.count = renamed[self.owners], self.count + len(new)
+        return renamed

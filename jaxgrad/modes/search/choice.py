@@ -15,7 +15,7 @@ from jax import Array
 from jaxgrad.data.padding import padded, power_of_two, round_up
 from jaxgrad.data.validation import Table
 from jaxgrad.metrics.euclidean import FAR, Position
-from jaxgrad.metrics.space import COMPILED_TREE_COLUMNS
+from jaxgrad.metrics.space import suits_tree
 from jaxgrad.modes.kernels import (
     CustomKernel,
     FlatKernel,
@@ -34,8 +34,6 @@ from jaxgrad.runtime.programs import host_or_device
 _FEWEST_ROWS = 512
 # Padding costs a brute-force search time, so it has this many sizes between two powers of two.
 _PADDED_SIZES = 8
-# With j columns over `COMPILED_TREE_COLUMNS`, a tree pays from 4ʲ times these rows.
-_TREE_ROWS = 1024
 # A shortlist has a quarter more rows than k, and at least these: room for ties and for rounding.
 _LEAST_SPARE = 12
 # The widest data on which a card has confirmed the Pallas kernels.
@@ -60,7 +58,7 @@ def prepare(
 ) -> tuple[NeighbourSearch, Table | None]:
     """Return a search of `reference`, and the rows' spatial order if the search gains from one."""
     tuning, tree_search = backend.shift_tuning(), _tree_search(reference, weights, kernel)
-    if tree_search is None or not _suits_tree(reference):
+    if tree_search is None or not suits_tree(*reference.shape):
         if tree_search is kd_tree.TreeSearch and _suits_pivots(kernel, reference):
             return _pivot_search(np.asarray(reference), weights, kernel)
         return _all_pairs_search(reference, weights, kernel), None
@@ -72,20 +70,14 @@ def prepare(
 
 def gains_from_float64(kernel: str | Profile, reference: Table) -> bool:
     """Whether to widen float32: at a sharp edge, float64 products beat float32 differences."""
-    return kernel not in ("knn", "gaussian", "sigmoid") and not _suits_tree(reference)
+    return kernel not in ("knn", "gaussian", "sigmoid") and not suits_tree(*reference.shape)
 
 
 def spatial_order(rows: Table, reference: Table) -> Table:
     """Return a permutation that puts near rows together. It may end with indices of padding."""
-    if not _suits_tree(reference):
+    if not suits_tree(*reference.shape):
         return pivots.voronoi_cells(np.asarray(rows)).order
     return kd_tree.spatial_order(_with_far_rows(rows, max(power_of_two(len(rows)), _FEWEST_ROWS)))
-
-
-def _suits_tree(reference: Table) -> bool:
-    rows, columns = reference.shape
-    extra = columns - COMPILED_TREE_COLUMNS
-    return extra <= 0 or rows >= _TREE_ROWS * 4**extra
 
 
 def _suits_pivots(kernel: Kernel, reference: Table) -> TypeGuard[KnnKernel]:

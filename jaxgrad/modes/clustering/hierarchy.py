@@ -1,0 +1,143 @@
+"""What a fit learns about its distinct rows, and the labels that follow for any number of clusters.
+
+A row is background if it lies farther out than an outlier's fence in its own cluster:
+
+    log r > median + 2 (median - the 5th percentile),
+
+with r as in `graph`. The fence is taken from the dense side, which the background does not touch. A whole
+group is background if even its core lies past the fence of a cluster, and borders on that cluster.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import ndimage
+from scipy.sparse import csr_array
+
+from jaxgrad.modes.clustering.graph import NeighbourGraph, majority, propagate, renumbered
+from jaxgrad.modes.clustering.merging import Dendrogram, merge
+from jaxgrad.modes.clustering.sample import Sample
+from jaxgrad.modes.clustering.valleys import Basins
+from jaxgrad.modes.search.indexes import NeighbourIndex, distinct
+
+# Distinct rows that a cluster needs by default.
+_HANDFUL = 5
+_CORE, _FENCE = 0.05, 2.0
+# Ends within this share of the bandwidth are one mode.
+_SAME_MODE = 0.2
+
+
+class Labelling(NamedTuple):
+    """Clusters of the distinct rows, the heaviest first."""
+
+    labels: np.ndarray
+    # For each cluster: its densest row, and how far from its rows the background starts.
+    peaks: np.ndarray
+    reaches: np.ndarray
+
+
+class Hierarchy(NamedTuple):
+    """The first three fields have an entry for each point of a `Sample`."""
+
+    sources: np.ndarray
+    basins: np.ndarray
+    log_radii: np.ndarray
+    affinity: csr_array
+    dendrogram: Dendrogram
+    dimension: float
+    # For each distinct row: its number of copies, their weight, and the weighted log density.
+    counts: np.ndarray
+    masses: np.ndarray
+    densities: np.ndarray
+    handful: int
+
+    def label(self, count: int | None, least: int | None, noise: bool) -> Labelling:
+        """Return `count` clusters, or those that valleys part, of at least `least` rows each."""
+        shares = (self.counts / np.bincount(self.sources))[self.sources]
+        sizes = np.bincount(self.basins, shares if least else None).round(6)
+        groups, is_small = self.dendrogram.cut(sizes, least or self.handful, count)
+        if count and not least and len(np.unique(groups)) < count:
+            groups, is_small = self.dendrogram.cut(sizes, 1, count)
+        labels = renumbered(groups)[self.basins]
+        # Votes tidy the borders, but may not bring a cluster under its size.
+        voted, clusters = propagate(self.affinity, labels), labels.max() + 1
+        is_short = np.bincount(voted, shares, clusters).round(6) < (least or self.handful)
+        labels = np.where(is_short[labels], labels, voted)
+
+        fences = np.full(clusters, np.inf)
+        if noise:
+            fences = self._fences(labels)
+            labels[is_small[self.basins] | (self.log_radii > fences[labels])] = -1
+        if len(self.sources) > len(self.counts):  # The copies of a row go with most of them.
+            labels = majority(csr_array((np.ones(len(labels)), (self.sources, labels + 1)))) - 1
+        labels = labels.astype(np.int64)
+        if noise and least:
+            labels[(np.bincount(labels + 1, self.counts) < least)[labels + 1]] = -1
+        masses = np.bincount(labels + 1, self.masses, clusters + 1)[1:]
+        order = np.argsort(-masses, kind="stable")[: np.count_nonzero(masses)]
+        ranks = np.full(clusters + 1, -1)
+        ranks[order] = np.arange(len(order))
+        peaks = ndimage.maximum_position(self.densities, labels, order) if len(order) else []
+        return Labelling(ranks[labels], np.array(peaks, int).ravel(), np.exp(fences[order]))
+
+    def _fences(self, labels: np.ndarray) -> np.ndarray:
+        ordered, sizes = self.log_radii[np.lexsort((self.log_radii, labels))], np.bincount(labels)
+        starts = np.cumsum(sizes) - sizes
+        core, median = (ordered[starts + (share * sizes).astype(int)] for share in (_CORE, 0.5))
+        fences, (here, there) = median + _FENCE * (median - core), self.affinity.tocoo().coords
+        own = labels[here]
+        is_around = (core[own] > fences[labels[there]]) & (self.log_radii[here] <= core[own])
+        fences[own[is_around]] = -np.inf
+        return fences
+
+
+def build_hierarchy(
+    sample: Sample, k: int, counts: np.ndarray, masses: np.ndarray, modes: np.ndarray | None
+) -> Hierarchy:
+    """Return the hierarchy of `sample`. Rows that a kernel shifted to one of `modes` stay as one."""
+    graph = NeighbourGraph(*sample.index.others(k))
+    labels, starts = graph.basins(), None
+    if modes is not None:
+        modes = modes[sample.sources]
+        _, firsts, labels = np.unique(modes * len(labels) + labels, True, True)
+        starts = modes[firsts]
+    dendrogram = merge(Basins.of(sample.coordinates, graph, labels), starts)
+    dimension = min(graph.dimension, sample.coordinates.shape[1])
+    shares = (masses / np.bincount(sample.sources))[sample.sources]
+    held = shares + shares.take(graph.neighbours).sum(axis=1)
+    densities = np.log(held) - dimension * graph.levels
+    return Hierarchy(
+        sample.sources,
+        labels if modes is None else modes,
+        graph.log_radii + np.float64(graph.log_unit),
+        graph.affinity,
+        dendrogram,
+        dimension,
+        counts,
+        masses,
+        np.maximum.reduceat(densities, np.flatnonzero(np.diff(sample.sources, prepend=-1))),
+        min(_HANDFUL, k + 1),
+    )
+
+
+def lone_rows(counts: np.ndarray, masses: np.ndarray) -> Hierarchy:
+    """Return the hierarchy of one or two distinct rows, each of which is a mode."""
+    rows = np.arange(len(counts))
+    dendrogram = Dendrogram(np.column_stack([rows[:-1], rows[1:]]), 0)
+    affinity, zeros = csr_array(np.eye(len(rows), dtype=np.float32)), np.zeros(len(rows))
+    return Hierarchy(rows, rows, zeros, affinity, dendrogram, 1.0, counts, masses, masses, 1)
+
+
+def same_modes(ends: NeighbourIndex, bandwidth: float) -> np.ndarray:
+    """Number the modes at which the rows of `ends` lie, by covering them greedily with balls."""
+    firsts, copies = distinct(ends.rows)
+    ends, radius = ends.over(ends.rows[firsts]), _SAME_MODE * bandwidth
+    modes = np.arange(len(firsts))
+    is_done = ends.others(1)[0][:, 0] > radius if len(modes) > 1 else np.ones(1, bool)
+    for row in np.flatnonzero(~is_done).tolist():
+        if not is_done[row]:
+            near = ends.around(row, radius)
+            near = near[~is_done[near]]
+            modes[near], is_done[near] = row, True
+    # In the order of their first rows.
+    return np.unique(firsts[modes], return_inverse=True)[1][copies]

@@ -1,0 +1,142 @@
+"""The sample that the valley test sees: the distinct rows, as points in Euclidean space.
+
+Copies of a row are no evidence of a valley, so each row counts once. But rounding makes equal rows
+out of different ones, and its steps would pass for gaps. So where a column's step is as wide as the
+rows' spacing, the rows are dequantised: each copy is drawn evenly from its own cell, with a fixed
+seed. A number's cell reaches half a step either way. The levels of a category are the corners of a
+simplex, and a level's cell is the part that lies nearest to it.
+
+A metric with no `Geometry.embedding` gets its coordinates from landmark multidimensional scaling.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxgrad.data.picking import scattered
+from jaxgrad.metrics.space import Geometry
+from jaxgrad.modes.search.indexes import NeighbourIndex, PairIndex, distinct, embedded_index
+
+# Rows that measure the spacing and the steps, and those that serve as landmarks.
+_SAMPLED_ROWS, _LANDMARKS = 256, 128
+# A column with fewer values holds groups, and the gaps between them are real.
+_LEAST_VALUES = 5
+# Lengths this close differ only by the rounding of floats.
+_SAME = 1.01
+# The densest rows, by whose spacing a step is judged; and the entries that may lie off the steps,
+# as imputed ones do.
+_SHARE = 0.25
+
+
+class Sample(NamedTuple):
+    """Points that stand for some distinct rows."""
+
+    index: NeighbourIndex
+    sources: np.ndarray  # The row that each stands for, rising.
+    coordinates: np.ndarray  # In float32 or float64, about 1 at most.
+
+
+def without_copies(
+    rows: np.ndarray, geometry: Geometry, devices: Sequence[jax.Device]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the distinct rows in an order that no shuffle changes, and which each row equals."""
+    if rows.dtype != object:
+        # Rows are sorted by their first entry, and compared whole only where that is tied.
+        _, keys, counts = np.unique(rows.reshape(len(rows), -1)[:, 0], False, True, True)
+        keys, is_tied = keys * len(rows), counts[keys] > 1
+        if is_tied.any():
+            keys[is_tied] += distinct(rows[is_tied])[1]
+        firsts = np.empty(len(rows), int)
+        keys, copies = np.unique(keys, return_inverse=True)
+        firsts[copies] = np.arange(len(rows))
+        return rows.take(firsts[: len(keys)], axis=0), copies
+    try:
+        order = np.argsort(rows, kind="stable")
+    except (TypeError, ValueError):
+        order = np.arange(len(rows))
+    # Only the metric can tell which objects are equal.
+    nearest = PairIndex(rows[order], geometry, devices).nearest(rows, 1)[1][:, 0]
+    firsts, copies = np.unique(nearest, return_inverse=True)
+    return rows[order[firsts]], copies
+
+
+def draw_sample(
+    rows: np.ndarray, counts: np.ndarray, k: int, geometry: Geometry, devices: Sequence[jax.Device]
+) -> Sample:
+    """Return the sample of distinct `rows` that occur `counts` times, for a graph of degree `k`."""
+    sources, embedding = np.arange(len(rows)), geometry.embedding
+    if embedding is None:
+        pairs = PairIndex(rows, geometry, devices)
+        return Sample(pairs, sources, _normalised(_landmark_scaling(pairs)))
+    index = embedded_index(embedding.place(rows), geometry, devices)
+    # A table that is repeated whole says no more than it did once.
+    repeats = -(-counts // counts.min())
+    steps, categories = _coarse_axes(index, repeats, k, embedding.categories)
+    if steps.any() or categories:
+        rng, sources = np.random.default_rng(0), sources.repeat(repeats)
+        points = index.rows[sources] + steps * rng.uniform(-0.5, 0.5, (len(sources), len(steps)))
+        for axes in categories:
+            points[:, axes] = _within_cells(index.rows[sources, axes], rng)
+        index = index.over(points)
+    return Sample(index, sources, _normalised(index.rows))
+
+
+def _coarse_axes(
+    index: NeighbourIndex, repeats: np.ndarray, k: int, categories: Sequence[slice]
+) -> tuple[np.ndarray, list[slice]]:
+    """Return the step of each coarse number, 0 for the other axes; and the coarse categories."""
+    chosen = scattered(len(index.rows), min(len(index.rows), _SAMPLED_ROWS))
+    points, steps = index.rows[chosen], np.zeros(index.rows.shape[1])
+    distances, neighbours = index.nearest(points, k + 1)
+    spacing = np.quantile(distances[:, 1], _SHARE) / _SAME
+    for axis in np.flatnonzero(np.ptp(points, axis=0) >= (_LEAST_VALUES - 1) * spacing):
+        steps[axis] = _step(points[:, axis])
+    # Noise hides what a category says. So a step that is no wider than the spacing, as in a table of
+    # categories alone, is coarse only if copies fill the windows.
+    filled = (np.cumsum(repeats[neighbours], axis=1) > k).argmax(axis=1)
+    radii = distances[np.arange(len(chosen)), filled]
+    radius = np.quantile(radii, _SHARE, method="inverted_cdf", weights=repeats[chosen])
+    finest = np.clip(radius * _SAME, spacing, spacing * _SAME**2)
+    coarse = [axes for axes in categories if 2**0.5 * index.rows[0, axes].max() > finest]
+    return steps * (steps >= spacing), coarse if len(index.rows) >= _LEAST_VALUES else []
+
+
+def _step(column: np.ndarray) -> float:
+    """Return the distance from most entries to the next value, or 0 if they do not agree on one."""
+    values, counts = np.unique(column, return_counts=True)
+    gaps = np.diff(values.astype(float), prepend=-np.inf, append=np.inf)
+    nearest = np.minimum(gaps[:-1], gaps[1:]).repeat(counts)
+    if len(values) < _LEAST_VALUES:
+        return 0.0
+    low, high = np.quantile(nearest, [_SHARE, 1 - _SHARE]).tolist()
+    return low if high <= low * _SAME else 0.0
+
+
+def _within_cells(corners: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Draw points evenly from the simplex, and reflect each into the cell of its own corner."""
+    points, rows = rng.dirichlet(np.ones(corners.shape[1]), len(corners)), np.arange(len(corners))
+    own, nearest = corners.argmax(axis=1), points.argmax(axis=1)
+    points[rows, own], points[rows, nearest] = points[rows, nearest], points[rows, own]
+    return points * corners.max()
+
+
+def _landmark_scaling(index: PairIndex) -> np.ndarray:
+    """Return classical scaling's coordinates for some landmarks, extended to all the rows."""
+    chosen = scattered(len(index.rows), min(len(index.rows), _LANDMARKS))
+    landmarks = index._replace(rows=index.rows[chosen])
+    (distances,) = landmarks.each(lambda _, distances: (distances,), index.rows)
+    squares = np.square(distances / (distances.max() or 1))
+    squares -= squares[chosen].mean(axis=0)
+    products = (squares.mean(axis=1, keepdims=True) - squares) / 2
+    values, vectors = np.linalg.eigh((products[chosen] + products[chosen].T) / 2)
+    # An axis no longer than the most negative one is the metric's departure from Euclid's.
+    kept = values >= min(max(-values[0], 1e-9 * values[-1]), values[-1])
+    return products @ (vectors[:, kept] / np.sqrt(values[kept].clip(np.finfo(float).tiny)))
+
+
+def _normalised(points: np.ndarray) -> np.ndarray:
+    """Return `points` about one of them, scaled so that the cube of a length is a float32."""
+    points = points - points[len(points) // 2]
+    return points / (np.median(np.abs(points[:: 1 + len(points) // _SAMPLED_ROWS]).max(1)) or 1)
