@@ -11,6 +11,8 @@ from sklearn.metrics import adjusted_rand_score
 from sklearn.neighbors import NearestNeighbors
 
 import jaxgrad as jg
+from bench import families, modes
+from bench.timing import race
 
 PEERS = {"euclidean": "HDBSCAN", "hamming": "k-modes", "mixed": "k-prototypes", "dtw": "tslearn"}
 
@@ -100,12 +102,36 @@ def noisy_blobs(seeds: int = 3) -> None:
     )
 
 
+def generated(draws: int, seed: int) -> None:
+    """Score generated families, beside HDBSCAN at two least sizes and Leiden on 15 neighbours."""
+
+    def scores(X: np.ndarray, truth: np.ndarray) -> list[float]:
+        peers = [HDBSCAN(size, copy=True).fit_predict(X) for size in (5, 15)]
+        return [
+            score(truth, each) for each in (jg.ModeShift().fit_predict(X), *peers, modes.leiden(X))
+        ]
+
+    print_scores(
+        ["family", "ModeShift", "HDBSCAN, 5", "HDBSCAN, 15", "Leiden"],
+        (
+            (name, np.mean([scores(*each) for each in families.draws(name, draws, seed)], axis=0))
+            for name in families.FAMILIES
+        ),
+    )
+
+
+def timed_set(file: Path) -> None:
+    """Time a fit of the rows `X` of one `.npz` file, beside the fastest peer."""
+    race(modes.clustering_case(file.stem, np.load(file)["X"].astype(np.float32)))
+
+
 def single_clusters() -> None:
     """Count the samples of one Gaussian or one uniform cube that `ModeShift()` splits."""
     rng = np.random.default_rng(12345)
     print("| rows | samples | Gaussians split | cubes split |\n|---|---|---|---|")
-    for rows, repeats in [(100, 25), (300, 20), (1000, 8), (5000, 2), (20_000, 1)]:
-        shapes = [(rows, columns) for columns in (1, 2, 2, 3, 8)[: 4 + (rows < 5000)]] * repeats
+    for rows, repeats in [(100, 20), (300, 20), (1000, 10), (5000, 3), (20_000, 1), (100_000, 1)]:
+        widths = (1, 2, 3, 5, 8, 20, 50, 200)[: 3 if rows > 20_000 else None]
+        shapes = [(rows, columns) for columns in widths] * repeats
         split = [
             sum(jg.ModeShift().fit(draw(size=shape)).n_clusters_ > 1 for shape in shapes)
             for draw in (rng.normal, rng.uniform)
@@ -127,6 +153,13 @@ def main() -> None:
     sets.set_defaults(job=labelled_sets)
     jobs.add_parser("noise", description=noisy_blobs.__doc__).set_defaults(job=noisy_blobs)
     jobs.add_parser("single", description=single_clusters.__doc__).set_defaults(job=single_clusters)
+    drawn = jobs.add_parser("families", description=generated.__doc__)
+    drawn.add_argument("--draws", type=int, default=10)
+    drawn.add_argument("--seed", type=int, default=100)
+    drawn.set_defaults(job=generated)
+    timed = jobs.add_parser("time", description=timed_set.__doc__)
+    timed.add_argument("file", type=Path)
+    timed.set_defaults(job=timed_set)
     options = vars(parser.parse_args())
     options.pop("job")(**options)
 

@@ -1,4 +1,4 @@
-"""Whole mode shifts on a CPU, beside the NumPy baseline, SciPy, faiss and scikit-learn."""
+"""Whole mode shifts on a CPU, beside the NumPy baseline, SciPy, faiss and other peers."""
 
 from collections.abc import Callable
 from functools import partial
@@ -127,15 +127,56 @@ def flat(bandwidth: float, scale: float) -> Case:
     return Case(f"Flat shift, {len(points):,} × 2, bandwidth {bandwidth}", ACCURACY, contenders)
 
 
-def clustering(scale: float) -> Case:
-    from sklearn.cluster import HDBSCAN
+def leiden(points: np.ndarray) -> np.ndarray:
+    """Return igraph's communities, by modularity, on faiss's exact graph of 15 neighbours."""
+    import faiss
+    import igraph
 
-    points = mixture(100_003 * scale, 2)
-    contenders = [
-        Contender("jaxgrad", lambda: jg.ModeShift().fit(points)),
-        Contender("HDBSCAN", lambda: HDBSCAN(copy=True, n_jobs=-1).fit(points), target=5),
-    ]
-    return Case(f"Clustering at default settings, {len(points):,} × 2", "", contenders)
+    neighbours = faiss.knn(points, points, 16)[1][:, 1:]
+    edges = np.column_stack([np.arange(len(points)).repeat(15), neighbours.ravel()])
+    graph = igraph.Graph(len(points), edges).simplify()
+    return np.array(graph.community_leiden("modularity").membership)
+
+
+def clustering_case(title: str, points: np.ndarray) -> Case:
+    contenders = [Contender("jaxgrad", lambda: jg.ModeShift().fit(points))]
+    if points.shape[1] <= 5 and find_spec("fast_hdbscan"):
+
+        def hdbscan() -> Any:
+            from fast_hdbscan import HDBSCAN
+
+            return HDBSCAN(min_cluster_size=15).fit(points)
+
+        contenders.append(Contender("fast_hdbscan", hdbscan, target=2, compiles=True))
+    if points.shape[1] > 5 and find_spec("faiss") and find_spec("igraph"):
+        contenders.append(Contender("faiss, then Leiden", partial(leiden, points), target=2))
+    return Case(f"Clustering {title}, {len(points):,} × {points.shape[1]}", "", contenders)
+
+
+def clustering(rows: int, columns: int, scale: float) -> Case:
+    return clustering_case("twelve Gaussians", mixture(rows * scale, columns))
+
+
+def one_blob(scale: float) -> Case:
+    shape = max(int(100_003 * scale), 3 * K), 30
+    return clustering_case("one Gaussian", np.random.default_rng(0).standard_normal(shape, "f"))
+
+
+def photograph(scale: float) -> Case:
+    from sklearn.datasets import load_sample_image
+
+    side = max(int(400 * scale**0.5), 16)
+    image = load_sample_image("china.jpg")[:side, :side] / np.float32(255)
+    # The five features that quickshift is given: colour, row and column.
+    pixels = np.dstack([100 * image, *np.indices((side, side))]).reshape(-1, 5).astype("f")
+    contenders = [Contender("jaxgrad", lambda: jg.ModeShift().fit(pixels))]
+    if find_spec("skimage"):
+        from skimage.segmentation import quickshift
+
+        contenders.append(
+            Contender("quickshift", lambda: quickshift(100 * image, convert2lab=False))
+        )
+    return Case(f"Segmenting a photograph of {len(pixels):,} pixels", "", contenders)
 
 
 def warping(scale: float) -> Case:
@@ -172,6 +213,10 @@ CASES = {
     "knn-128": partial(knn, 10_003, 128, None, 2),
     "gaussian": partial(gaussian, 0.5),
     "flat": partial(flat, 1.0),
-    "clustering": clustering,
+    "clustering": partial(clustering, 100_003, 2),
+    "clustering-5": partial(clustering, 100_003, 5),
+    "clustering-40": partial(clustering, 25_003, 40),
+    "clustering-blob": one_blob,
+    "photograph": photograph,
     "dtw": warping,
 }

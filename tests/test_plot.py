@@ -399,3 +399,39 @@ def test_descent_streams_rows_that_the_device_cannot_hold(monkeypatch, tmp_path)
     result = jg.minimize(loss, 0.0, data=rows, trace=True, tol=1e-4)
     x, y = jg.plot.descent(loss, result, data=rows).lines[0].get_data()
     np.testing.assert_allclose(y, (x - 3) ** 2 + 1, rtol=0.05)
+
+
+def scatters(ax):
+    return [each.get_offsets().data for each in ax.collections]
+
+
+def test_clusters_are_drawn_with_their_noise_and_centres():
+    X = np.random.default_rng(0).normal(size=(300, 2)) + 10 * (np.arange(300)[:, None] % 3 == 0)
+    frame = pd.DataFrame(np.vstack([X, [99, 0]]), columns=AWKWARD[:2])
+    model = jg.ModeShift(noise=True).fit(frame)
+    ax = jg.plot.clusters(model, frame)
+    expected = [*(frame[model.labels_ == label] for label in (-1, 0, 1)), model.cluster_centers_]
+    for drawn, rows in zip(scatters(ax), expected, strict=True):
+        np.testing.assert_array_equal(drawn, rows)
+    names = [text.get_text() for text in ax.get_legend().get_texts()]
+    assert names == ["noise", "cluster 0", "cluster 1", "centre"]
+    assert [ax.get_xlabel(), ax.get_ylabel()] == AWKWARD[:2]
+
+
+@pytest.mark.parametrize("longitude", [-40, 180])
+def test_places_are_drawn_in_degrees_with_longitude_across(longitude):
+    degrees = np.random.default_rng(0).normal([50, longitude], 1, (100, 2))
+    places = np.radians((degrees + 180) % 360 - 180)
+    ax = jg.plot.clusters(jg.ModeShift(metric="haversine").fit(places), places)
+    np.testing.assert_allclose(scatters(ax)[0], degrees[:, ::-1])
+
+
+@pytest.mark.parametrize("columns", [1, 20])
+def test_clusters_in_other_widths_lie_apart_across(columns):
+    X = np.random.default_rng(0).normal(size=(200, columns)) + 20 * (np.arange(200)[:, None] % 2)
+    model = jg.ModeShift().fit(X)
+    first, second, centres = scatters(jg.plot.clusters(model, X))
+    assert abs(first[:, 0].mean() - second[:, 0].mean()) == pytest.approx(20 * columns**0.5, 0.05)
+    np.testing.assert_allclose(centres[:, 0], [first[:, 0].mean(), second[:, 0].mean()], atol=1.5)
+    with pytest.raises(TypeError, match="Pass a fitted"):
+        jg.plot.clusters(model.labels_, X)

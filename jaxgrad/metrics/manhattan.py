@@ -33,7 +33,7 @@ class Manhattan:
 
         tiled, columns = Tiled(Partial(_distance)), reference.shape[1]
         embedding = Chart(np.asarray, 1)
-        chart = embedding if suits_tree(*reference.shape) else None
+        chart = embedding if suits_tree(*reference.shape, has_products=False) else None
         return Geometry(
             tiled.distances, _distance, average, columns, chart=chart, embedding=embedding
         )

@@ -76,15 +76,14 @@ class MixedSpace(NamedTuple):
         distance = Partial(_distance, categorical, 1 / self.ranges)
         embedding = one_hot_chart(self.coding, _MISMATCH, np.median(reference, axis=0), self.ranges)
         # A level costs a tree far less than a numeric column does.
-        chart = embedding if suits_tree(len(reference), self.coding.count(None)) else None
+        has_tree = suits_tree(len(reference), self.coding.count(None), has_products=False)
+        has_tree &= sum(len(levels or ()) for levels in self.coding) <= _TREE_LEVELS
         return Geometry(
             Tiled(distance).distances,
             distance,
             average,
             2 * len(categorical),
-            chart=chart
-            if sum(len(levels or ()) for levels in self.coding) <= _TREE_LEVELS
-            else None,
+            chart=embedding if has_tree else None,
             embedding=embedding,
         )
 

@@ -17,8 +17,8 @@ _LARGEST_VALUE = 1e150
 # Shares of a window's weight that differ by less than this are equal but for rounding.
 TIED = 1e-12
 
-# A k-d tree pays in this many columns. In j more, it pays from 4ʲ times these rows.
-TREE_COLUMNS, _TREE_ROWS = 4, 1024
+# Measured: a k-d tree pays in this many columns. In j more, it pays from 4ʲ times these rows.
+_TREE_COLUMNS, _TREE_ROWS = 4, 1024
 
 
 class Data(NamedTuple):
@@ -78,9 +78,13 @@ class Space(Protocol):
         """Return the metric's operations on the host."""
 
 
-def suits_tree(rows: int, columns: int) -> bool:
-    """Whether a k-d tree finds neighbours sooner than a look at every pair."""
-    return columns <= TREE_COLUMNS or rows >= _TREE_ROWS * 4 ** (columns - TREE_COLUMNS)
+def suits_tree(rows: int, columns: int, *, has_products: bool = True) -> bool:
+    """Whether a k-d tree finds neighbours sooner than a look at every pair.
+
+    Without matrix products that look is slower, and a tree pays in twice the columns.
+    """
+    extra = (columns if has_products else -(-columns // 2)) - _TREE_COLUMNS
+    return extra <= 0 or rows >= _TREE_ROWS * 4**extra
 
 
 def check_size(size: int, need: str, cure: str) -> None:

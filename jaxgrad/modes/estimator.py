@@ -1,13 +1,13 @@
 """`ModeShift`: clustering and denoising by mode shift, as a scikit-learn estimator.
 
-A fit finds the basins of the modes in the neighbour graph of the distinct rows (`clustering.graph`),
+A fit finds the basins of the modes in the distinct rows' neighbour graph (`clustering.graph`),
 and joins those that no valley of density parts (`clustering.valleys` and `clustering.merging`).
 """
 
 import contextlib
 import functools
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax
 import numpy as np
@@ -103,8 +103,8 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
         with counting_dropped(empty):
             model._fit(X if filled is None else take_rows(X, filled), sample_weight, empty)
         for name in ("n_features_in_", "feature_names_in_", "total_shift_"):
-            vars(self).pop(name, None)
-        vars(self).update(vars(model))
+            self.__dict__.pop(name, None)
+        self.__dict__.update(vars(model))
         return self
 
     def transform(self, X: Any) -> Any:
@@ -138,7 +138,7 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
         return np.log(masses) - hierarchy.dimension * log_radii(log_distances(distances))
 
     def cut(self, n_clusters: int) -> np.ndarray:
-        """Return the `labels_` that a fit with `n_clusters` would give. The model stays as it is."""
+        """Return the `labels_` that a fit with `n_clusters` would give. The model is unchanged."""
         self._fitted_hierarchy("cut")
         with on_devices_of() as devices:
             return self._label(check_count("n_clusters", n_clusters), devices)[1]
@@ -182,7 +182,8 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
         )
         self.cluster_centers_ = centres.reset_index(drop=True) if is_pandas(centres) else centres
         self.n_clusters_ = len(self._labelling.peaks)
-        self.k_, self.bandwidth_ = self._options.k, self._options.bandwidth
+        self.k_: int = cast(int, self._options.k)
+        self.bandwidth_ = self._options.bandwidth
 
     def _check_options(self, rows: int) -> Options:
         options = check_options(self.kernel, None, self.bandwidth, self.tol, self.max_steps, rows)

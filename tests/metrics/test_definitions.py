@@ -203,7 +203,7 @@ def test_a_tree_finds_the_windows_that_measuring_every_pair_does(name, kernel, m
     if name == "mixed":
         table[:, [0, 2]] += rng.random((1530, 2)) / 10  # Scaled amounts tie only by rounding.
     found = jg.mode_shift(table[:100], table[30:], **options)
-    monkeypatch.setattr(f"jaxgrad.metrics.{name}.suits_tree", lambda *shape: False)
+    monkeypatch.setattr(f"jaxgrad.metrics.{name}.suits_tree", lambda *_, **__: False)
     expected = jg.mode_shift(table[:100], table[30:], **options)
     assert np.count_nonzero(expected.total_shift) > 30
     np.testing.assert_allclose(found.points, expected.points, rtol=0, atol=1e-6)
@@ -228,7 +228,7 @@ def test_the_default_bandwidth_is_in_the_units_of_the_metric(name):
     case = CASES[name]
     kth = [sorted(case.distance(point, row) for row in case.data)[K - 1] for point in case.data]
     model = jg.ModeShift("gaussian", k=K, metric=case.metric).fit(case.data)
-    assert model.bandwidth_ == pytest.approx(np.median(kth))
+    assert np.median(kth) / np.log(K * ROWS) ** 0.5 <= model.bandwidth_ <= 1.001 * np.median(kth)
     assert adjusted_rand_score(TRUTH, model.labels_) == 1
 
 

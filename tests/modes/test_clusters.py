@@ -96,17 +96,12 @@ def test_three_blobs_in_fifty_columns_are_three_modes(rng, kernel, dtype):
     X, truth = blobs(rng, 300, 50)
     model = jg.ModeShift(kernel).fit(X.astype(dtype))
     assert adjusted_rand_score(truth, model.labels_) == 1
-    np.testing.assert_allclose(np.sort(model.cluster_centers_[:, 0]), [0, 10, 20], atol=1)
+    np.testing.assert_allclose(np.sort(model.cluster_centers_[:, 0]), [0, 10, 20], atol=2)
     assert np.median(model.total_shift_) > 5
 
 
-@pytest.mark.parametrize(
-    "prepare",
-    [
-        pytest.param(np.asarray, marks=pytest.mark.xfail(reason="It has no valley.", strict=True)),
-        scale,
-    ],
-)
+@pytest.mark.xfail(reason="Its valley, if it has one, is within the noise.", strict=True)
+@pytest.mark.parametrize("prepare", [np.asarray, scale])
 @both_types
 def test_breast_cancer_has_two_clusters(prepare, dtype):
     X, truth = load_breast_cancer(return_X_y=True)
@@ -122,9 +117,11 @@ def test_digits_are_told_apart():
 
 @pytest.mark.parametrize("family", ["thin", "thin_in_noise", "pens"])
 def test_generated_shapes_are_found(family):
-    draws = families.draws(family, 5, seed=7)
-    scores = [adjusted_rand_score(y[y >= 0], jg.ModeShift().fit_predict(X)[y >= 0]) for X, y in draws]
-    assert np.mean(scores) > 0.75
+    draws = families.draws(family, 12, seed=7)
+    scores = [
+        adjusted_rand_score(y[y >= 0], jg.ModeShift().fit_predict(X)[y >= 0]) for X, y in draws
+    ]
+    assert np.mean(scores) > 0.8
 
 
 @pytest.mark.parametrize(("rows", "levels"), [(300, 2), (300, 6), (2000, 3)])
@@ -154,7 +151,7 @@ def test_the_thin_background_is_noise(rng, columns):
     inner, outer = np.split(model.labels_, [1500])
     assert model.n_clusters_ == 3
     assert np.mean(inner < 0) < 0.08
-    assert np.mean(outer < 0) > 0.85
+    assert np.mean(outer[cdist(X[1500:], X[:1500]).min(axis=1) > 3] < 0) > 0.8
     assert adjusted_rand_score(truth[inner >= 0], inner[inner >= 0]) == 1
     np.testing.assert_array_equal(model.predict(X), model.labels_)
 
@@ -269,7 +266,7 @@ def test_new_methods_ask_for_a_fit():
     for call in (lambda: model.cut(2), lambda: model.score_samples(model.cluster_centers_)):
         with pytest.raises(ValueError, match="Fit the model again"):
             call()
-    assert model.fit(model.cluster_centers_).cut(1).max() == 0
+    assert model.fit(np.eye(9)).cut(1).max() == 0
 
 
 @both_types

@@ -70,7 +70,8 @@ class Borders(NamedTuple):
         pairs, kept = pairs[order], kept[order]
         starts = np.flatnonzero(np.diff(pairs, prepend=-1))
         return type(self)(
-            *np.divmod(pairs[starts], 1 << 32),
+            pairs[starts] >> 32,
+            pairs[starts] & 0xFFFFFFFF,
             np.add.reduceat(self.weights[kept], starts, dtype=np.float64),
             np.minimum.reduceat(self.saddles[kept], starts),
         )

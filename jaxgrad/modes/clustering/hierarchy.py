@@ -4,8 +4,8 @@ A row is background if it lies farther out than an outlier's fence in its own cl
 
     log r > median + 2 (median - the 5th percentile),
 
-with r as in `graph`. The fence is taken from the dense side, which the background does not touch. A whole
-group is background if even its core lies past the fence of a cluster, and borders on that cluster.
+with r as in `graph`. The fence is taken from the dense side, which the background does not touch.
+A whole group is background if even its core lies past a cluster's fence, and borders on it.
 """
 
 from typing import NamedTuple
@@ -94,8 +94,8 @@ class Hierarchy(NamedTuple):
 def build_hierarchy(
     sample: Sample, k: int, counts: np.ndarray, masses: np.ndarray, modes: np.ndarray | None
 ) -> Hierarchy:
-    """Return the hierarchy of `sample`. Rows that a kernel shifted to one of `modes` stay as one."""
-    graph = NeighbourGraph(*sample.index.others(k))
+    """Return the hierarchy of `sample`. Rows that a kernel shifted to one mode stay as one."""
+    graph = NeighbourGraph(*sample.search.others(k))
     labels, starts = graph.basins(), None
     if modes is not None:
         modes = modes[sample.sources]

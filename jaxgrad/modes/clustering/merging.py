@@ -40,7 +40,7 @@ class Dendrogram(NamedTuple):
         can be had; by default, those that valleys part.
         """
         joins = self.free if count is None else self._joins_for(sizes, least, count)
-        groups = components(*self.ends[:joins].T, len(sizes))
+        groups = components(self.ends[:joins, 0], self.ends[:joins, 1], len(sizes))
         is_large = np.bincount(groups, sizes) >= least
         is_small, sets = ~is_large[groups], DisjointSet(range(len(is_large)))
         for pair in groups[self.ends[joins:]].tolist():

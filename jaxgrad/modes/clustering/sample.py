@@ -33,9 +33,9 @@ _SHARE = 0.25
 class Sample(NamedTuple):
     """Points that stand for some distinct rows."""
 
-    index: NeighbourIndex
+    search: NeighbourIndex
     sources: np.ndarray  # The row that each stands for, rising.
-    coordinates: np.ndarray  # In float32 or float64, about 1 at most.
+    coordinates: np.ndarray  # Of about unit size.
 
 
 def without_copies(
@@ -93,8 +93,8 @@ def _coarse_axes(
     spacing = np.quantile(distances[:, 1], _SHARE) / _SAME
     for axis in np.flatnonzero(np.ptp(points, axis=0) >= (_LEAST_VALUES - 1) * spacing):
         steps[axis] = _step(points[:, axis])
-    # Noise hides what a category says. So a step that is no wider than the spacing, as in a table of
-    # categories alone, is coarse only if copies fill the windows.
+    # Noise hides what a category says. So a step that is no wider than the spacing, as in a table
+    # of categories alone, is coarse only if copies fill the windows.
     filled = (np.cumsum(repeats[neighbours], axis=1) > k).argmax(axis=1)
     radii = distances[np.arange(len(chosen)), filled]
     radius = np.quantile(radii, _SHARE, method="inverted_cdf", weights=repeats[chosen])
@@ -137,6 +137,6 @@ def _landmark_scaling(index: PairIndex) -> np.ndarray:
 
 
 def _normalised(points: np.ndarray) -> np.ndarray:
-    """Return `points` about one of them, scaled so that the cube of a length is a float32."""
+    """Return `points` about one of them, scaled to a typical size of 1."""
     points = points - points[len(points) // 2]
     return points / (np.median(np.abs(points[:: 1 + len(points) // _SAMPLED_ROWS]).max(1)) or 1)

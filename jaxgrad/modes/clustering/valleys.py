@@ -14,7 +14,7 @@ Balls see a gap of any shape in few dimensions. Their density is 1 / r, and with
 Slabs see across many dimensions, where all radii are alike, and they pool the rows of a wide
 border. As in ISO-SPLIT (Magland and Barnett), the m rows around the saddle are projected on a line
 that tells the two groups apart, scaled so that the groups' means lie at 0 and 1. Each row takes one
-mean shift step along it. With v and p the counts in a Gaussian window at the valley and at the peak,
+mean shift step along it. With v and p the counts in a Gaussian window at the valley and the peak,
 
     z = √2 (√p - √v) / 1.5,
 
@@ -34,6 +34,9 @@ _DEPTH = 0.75
 _THRESHOLD, _PER_LOG = 2.0, 0.4
 # The errors of a persistence and of a shifted count, as multiples of their formulas.
 _BALL_ERROR, _SLAB_ERROR = 1.05, 1.5
+# On a line a path must cross the thinnest spot, and in a plane it can go round. So in d dimensions,
+# under 2, the first is larger by this power of 2 / d.
+_DETOUR = 0.7
 # The window's standard deviation, as a share of the distance between the means.
 _WINDOW = 0.15
 # How much of the spread within the groups is taken off the line. All of it would fit the noise.
@@ -83,8 +86,7 @@ def has_valley(
             rows in the smaller group.
     """
     count, k = basins.graph.neighbours.shape
-    # On a line a path must cross the thinnest spot. In a plane it can go round.
-    error = _BALL_ERROR * basins.graph.error * max(2 / basins.graph.dimension, 1) ** 0.5
+    error = _BALL_ERROR * basins.graph.error * max(2 / basins.graph.dimension, 1) ** _DETOUR
     found = saddles - peaks > max(-np.log(_DEPTH), error * _threshold(count / k))
     if (is_open := ~found & (sizes >= _FEWEST_ROWS)).any():
         # The last entry serves the basins of no pair.
@@ -173,9 +175,10 @@ class _Lines:
         places = (places - first.repeat(self.sizes)) / span.repeat(self.sizes)
         bins = np.rint((places.clip(_BINS[0], _BINS[-1]) - _BINS[0]) / (_BINS[1] - _BINS[0]))
         slots = bins.astype(int) + len(_BINS) * np.arange(len(span)).repeat(self.sizes)
-        counts = np.bincount(slots, minlength=len(span) * len(_BINS)).reshape(len(span), -1)
+        histograms = np.bincount(slots, minlength=len(span) * len(_BINS)).reshape(len(span), -1)
         # At this height, the variance of a windowed count equals its mean.
-        counts = counts @ (2**0.5 * np.exp(-0.5 * np.square((_BINS[:, None] - _READ) / _WINDOW)))
+        window = 2**0.5 * np.exp(-0.5 * np.square((_BINS[:, None] - _READ) / _WINDOW))
+        counts = histograms @ window
         rising = np.maximum.accumulate(counts, axis=1)
         peaks = np.minimum(rising, np.maximum.accumulate(counts[:, ::-1], axis=1)[:, ::-1])
         is_valley = (counts < _DEPTH * peaks) & (abs(_READ - 0.5) < 0.51)

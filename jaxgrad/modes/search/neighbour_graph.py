@@ -28,7 +28,7 @@ _FLOOD = 64
 
 
 def nearest_others(centred: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return squared distances and neighbours for the rows of `centred`, and which rows lack them."""
+    """Return each row's squared distances and neighbours, and which rows are left."""
     count, lengths = len(centred), np.einsum("ij,ij->i", centred, centred)
     left = np.column_stack([centred, lengths, np.ones_like(lengths)])
     right = np.column_stack([-2 * centred, np.ones_like(lengths), lengths])
