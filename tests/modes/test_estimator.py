@@ -155,12 +155,12 @@ def test_a_refused_fit_leaves_the_model_whole(options, blobs):
 
 
 @pytest.mark.parametrize("rows", [300, 3000])
-def test_noisy_copies_of_two_binary_patterns_are_told_apart(rows):
+def test_noisy_copies_of_two_binary_patterns_make_two_clusters(rows):
     rng = np.random.default_rng(1)
     y = rng.integers(2, size=rows)
     X = np.array([[0] * 10, [1] * 4 + [0] * 6], bool)[y] ^ (rng.random((rows, 10)) < 0.08)
     model = jg.ModeShift(metric="hamming").fit(X)
-    assert np.mean(model.labels_ < 2) > 0.99
+    assert model.n_clusters_ == 2
     assert max(np.mean(model.labels_ == y), np.mean(model.labels_ == 1 - y)) > 0.94
 
 

@@ -28,6 +28,9 @@ _SAME = 1.01
 # The densest rows, by whose spacing a step is judged; and the entries that may lie off the steps,
 # as imputed ones do.
 _SHARE = 0.25
+# A category's cells are blurred by this share of its step. At a sharp edge between a common level
+# and a rare one, a mean shift would dig a valley.
+_BLUR = 0.15
 
 
 class Sample(NamedTuple):
@@ -119,7 +122,8 @@ def _within_cells(corners: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     points, rows = rng.dirichlet(np.ones(corners.shape[1]), len(corners)), np.arange(len(corners))
     own, nearest = corners.argmax(axis=1), points.argmax(axis=1)
     points[rows, own], points[rows, nearest] = points[rows, nearest], points[rows, own]
-    return points * corners.max()
+    blur = rng.normal(0, _BLUR * 2**0.5, points.shape)
+    return (points + blur - blur.mean(axis=1, keepdims=True)) * corners.max()
 
 
 def _landmark_scaling(index: PairIndex) -> np.ndarray:

@@ -28,6 +28,7 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import dijkstra
 
 from jaxgrad.modes.clustering.graph import Borders, NeighbourGraph
+from jaxgrad.runtime.threads import ahead
 
 # These were set on generated data, where a few in 100 samples of a single cluster are then split.
 _DEPTH = 0.75
@@ -44,8 +45,6 @@ _WHITENING = 0.6
 # The rows around a saddle lie within this many basins of it, or half the border's basins if that is
 # more, so a curved shape is about straight there. The way leads through no level this much higher.
 _REACH, _BACKGROUND = 4, 0.7
-# With fewer rows on one side, no slab can reach the threshold but by an outlier.
-_FEWEST_ROWS = 8
 # One side gives at most this many times the other's rows, or a mixture of many clusters would hide
 # the valley between one of them and the next.
 _BALANCE = 2.0
@@ -56,6 +55,8 @@ _DIMENSIONS = 3.0
 # The line is counted in bins, and read from a little before one mean to a little past the other.
 _BINS = np.linspace(-1, 2, 61)
 _READ = _BINS[15:46]
+# Rows whose neighbours stay in a core's cache.
+_BLOCK = 4096
 _TINY = np.finfo(np.float64).tiny
 
 
@@ -88,13 +89,19 @@ def has_valley(
     count, k = basins.graph.neighbours.shape
     error = _BALL_ERROR * basins.graph.error * max(2 / basins.graph.dimension, 1) ** _DETOUR
     found = saddles - peaks > max(-np.log(_DEPTH), error * _threshold(count / k))
-    if (is_open := ~found & (sizes >= _FEWEST_ROWS)).any():
+    # A slab need not be tried if even an empty one, beside all the smaller group, would not count.
+    utmost = _poisson(2**0.5 * sizes, 0) - _threshold(count / ((1 + _BALANCE) * sizes))
+    if (is_open := ~found & (utmost > 0)).any():
         # The last entry serves the basins of no pair.
         renamed = np.append(np.where(is_open, np.cumsum(is_open) - 1, -1), -1)
         sides = 2 * renamed[sides // 2] + sides % 2
         line = _Lines(basins, *_rows_around(basins, sides, saddles[is_open]))
         found[is_open] = line.significance() > _threshold(count / line.sizes)
     return found
+
+
+def _poisson(peaks: np.ndarray, valleys: np.ndarray | float) -> np.ndarray:
+    return 2**0.5 * (np.sqrt(peaks) - np.sqrt(valleys)) / _SLAB_ERROR
 
 
 def _threshold(chances: float | np.ndarray) -> np.ndarray:
@@ -169,20 +176,19 @@ class _Lines:
 
     def significance(self) -> np.ndarray:
         """Return the z of each pair's deepest valley, or 0 if it has none."""
-        places = self._shifted(self._projected())
-        first, second = self._means(places).reshape(-1, 2).T
-        span = np.where(second > first, second - first, np.inf)
-        places = (places - first.repeat(self.sizes)) / span.repeat(self.sizes)
+        places = self._scaled(self._shifted(self._scaled(self._projected())))
         bins = np.rint((places.clip(_BINS[0], _BINS[-1]) - _BINS[0]) / (_BINS[1] - _BINS[0]))
-        slots = bins.astype(int) + len(_BINS) * np.arange(len(span)).repeat(self.sizes)
-        histograms = np.bincount(slots, minlength=len(span) * len(_BINS)).reshape(len(span), -1)
+        slots = bins.astype(int) + len(_BINS) * np.arange(len(self.sizes)).repeat(self.sizes)
+        histograms = np.bincount(slots, minlength=len(self.sizes) * len(_BINS)).reshape(
+            len(self.sizes), -1
+        )
         # At this height, the variance of a windowed count equals its mean.
         window = 2**0.5 * np.exp(-0.5 * np.square((_BINS[:, None] - _READ) / _WINDOW))
         counts = histograms @ window
         rising = np.maximum.accumulate(counts, axis=1)
         peaks = np.minimum(rising, np.maximum.accumulate(counts[:, ::-1], axis=1)[:, ::-1])
         is_valley = (counts < _DEPTH * peaks) & (abs(_READ - 0.5) < 0.51)
-        return (2**0.5 * (peaks**0.5 - counts**0.5) * is_valley).max(axis=1) / _SLAB_ERROR
+        return (_poisson(peaks, counts) * is_valley).max(axis=1)
 
     def _projected(self) -> np.ndarray:
         """Project on u - β S u, which is one conjugate-gradient step toward Fisher's discriminant.
@@ -211,12 +217,25 @@ class _Lines:
     def _shifted(self, places: np.ndarray) -> np.ndarray:
         """Move each row to the mean of itself and its neighbours on the same line."""
         graph, pair = self.basins.graph, np.arange(len(self.sizes), dtype="i").repeat(self.sizes)
-        pairs, values = np.full(len(graph.levels), -1, "i"), np.zeros(len(graph.levels))
+        pairs, values = np.full(len(graph.levels), -1, "i"), np.zeros(len(graph.levels), "f")
         pairs[self.rows], values[self.rows] = pair, places
-        neighbours = graph.neighbours.take(self.rows, axis=0)
-        is_there = pairs.take(neighbours) == pair[:, None]
-        sums = np.einsum("ij,ij->i", values.take(neighbours), is_there)
-        return (places + sums) / (1 + np.einsum("ij->i", is_there, dtype="i"))
+
+        def shifted(block: slice) -> np.ndarray:
+            neighbours = graph.neighbours.take(self.rows[block], axis=0).astype(np.intp)
+            is_there = (pairs.take(neighbours) == pair[block, None]).astype("f")
+            sums = np.einsum("ij,ij->i", values.take(neighbours), is_there)
+            return (places[block] + sums) / (1 + np.einsum("ij->i", is_there))
+
+        blocks = [slice(first, first + _BLOCK) for first in range(0, len(pair), _BLOCK)]
+        return np.concatenate(
+            [*(ahead(shifted, blocks, len(blocks)) if blocks[1:] else map(shifted, blocks))]
+        )
+
+    def _scaled(self, places: np.ndarray) -> np.ndarray:
+        """Put each pair's means at 0 and 1; or all its rows at 0, if the line has failed."""
+        first, second = self._means(places).reshape(-1, 2).T
+        span = np.where(second > first, second - first, np.inf)
+        return (places - first.repeat(self.sizes)) / span.repeat(self.sizes)
 
     def _means(self, values: np.ndarray) -> np.ndarray:
         return np.add.reduceat(values, self.starts[:-1]) / self.counts
