@@ -10,7 +10,7 @@ import jaxgrad as jg
 centres = 7 * np.mgrid[:4, :3].reshape(2, -1).T
 X, truth = make_blobs([90] * 4 + [15] * 8, centers=centres, random_state=0)
 
-modes = jg.ModeShift(k=8).fit(X)
+modes = jg.ModeShift().fit(X)
 print(f"{modes.n_clusters_} clusters found, of {len(centres)}")
 
 for name, init in [("k-means++", "k-means++"), ("modes", modes.cluster_centers_)]:

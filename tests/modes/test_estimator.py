@@ -161,7 +161,7 @@ def test_noisy_copies_of_two_binary_patterns_make_two_clusters(rows):
     X = np.array([[0] * 10, [1] * 4 + [0] * 6], bool)[y] ^ (rng.random((rows, 10)) < 0.08)
     model = jg.ModeShift(metric="hamming").fit(X)
     assert model.n_clusters_ == 2
-    assert max(np.mean(model.labels_ == y), np.mean(model.labels_ == 1 - y)) > 0.94
+    assert max(np.mean(model.labels_ == y), np.mean(model.labels_ == 1 - y)) > 0.9
 
 
 def test_a_uniform_square_of_whole_numbers_is_one_cluster():

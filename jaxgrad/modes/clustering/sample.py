@@ -4,7 +4,8 @@ Copies of a row are no evidence of a valley, so each row counts once. But roundi
 out of different ones, and its steps would pass for gaps. So where a column's step is as wide as the
 rows' spacing, the rows are dequantised: each copy is drawn evenly from its own cell, with a fixed
 seed. A number's cell reaches half a step either way. The levels of a category are the corners of a
-simplex, and a level's cell is the part that lies nearest to it.
+simplex, and a level's cell is the part that lies nearest to it. A category that the other columns
+do not predict is also shrunk to the rows' spacing, or it would draw each cluster out into a line.
 
 A metric with no `Geometry.embedding` gets its coordinates from landmark multidimensional scaling.
 """
@@ -17,7 +18,13 @@ import numpy as np
 
 from jaxgrad.data.picking import scattered
 from jaxgrad.metrics.space import Geometry
-from jaxgrad.modes.search.indexes import NeighbourIndex, PairIndex, distinct, embedded_index
+from jaxgrad.modes.search.indexes import (
+    NeighbourIndex,
+    PairIndex,
+    distinct,
+    embedded_index,
+    vector_index,
+)
 
 # Rows that measure the spacing and the steps, and those that serve as landmarks.
 _SAMPLED_ROWS, _LANDMARKS = 256, 128
@@ -31,6 +38,10 @@ _SHARE = 0.25
 # A category's cells are blurred by this share of its step. At a sharp edge between a common level
 # and a rare one, a mean shift would dig a valley.
 _BLUR = 0.15
+# Standard errors by which a prediction must beat chance.
+_ERRORS = 2.0
+# A fill value is brought in this far, where sums of squares still fit float32.
+_FARTHEST = 1e12
 
 
 class Sample(NamedTuple):
@@ -80,16 +91,16 @@ def draw_sample(
     if steps.any() or categories:
         rng, sources = np.random.default_rng(0), sources.repeat(repeats)
         points = index.rows[sources] + steps * rng.uniform(-0.5, 0.5, (len(sources), len(steps)))
-        for axes in categories:
-            points[:, axes] = _within_cells(index.rows[sources, axes], rng)
+        for axes, scale in categories:
+            points[:, axes] = scale * _within_cells(index.rows[sources, axes], rng)
         index = index.over(points)
     return Sample(index, sources, _normalised(index.rows))
 
 
 def _coarse_axes(
     index: NeighbourIndex, repeats: np.ndarray, k: int, categories: Sequence[slice]
-) -> tuple[np.ndarray, list[slice]]:
-    """Return the step of each coarse number, 0 for the other axes; and the coarse categories."""
+) -> tuple[np.ndarray, list[tuple[slice, float]]]:
+    """Return the step of each coarse number, or 0; and each coarse category's scale."""
     chosen = scattered(len(index.rows), min(len(index.rows), _SAMPLED_ROWS))
     points, steps = index.rows[chosen], np.zeros(index.rows.shape[1])
     distances, neighbours = index.nearest(points, k + 1)
@@ -102,8 +113,20 @@ def _coarse_axes(
     radii = distances[np.arange(len(chosen)), filled]
     radius = np.quantile(radii, _SHARE, method="inverted_cdf", weights=repeats[chosen])
     finest = np.clip(radius * _SAME, spacing, spacing * _SAME**2)
-    coarse = [axes for axes in categories if 2**0.5 * index.rows[0, axes].max() > finest]
-    return steps * (steps >= spacing), coarse if len(index.rows) >= _LEAST_VALUES else []
+    coarse = [
+        (axes, 1.0 if _is_predicted(points, axes) else spacing / gap)
+        for axes in categories
+        if (gap := 2**0.5 * points[0, axes].max()) > finest and len(index.rows) >= _LEAST_VALUES
+    ]
+    return steps * (steps >= spacing), coarse
+
+
+def _is_predicted(points: np.ndarray, axes: slice) -> bool:
+    """Whether rows that are near in the other axes share a level more often than by chance."""
+    levels, others = points[:, axes].argmax(axis=1), np.delete(points, axes, axis=1)
+    shared = np.mean(levels[vector_index(others).others(_LEAST_VALUES - 1)[1]] == levels[:, None])
+    chance = np.square(np.bincount(levels) / len(levels)).sum()
+    return shared > chance + _ERRORS * np.sqrt(chance * (1 - chance) / len(levels))
 
 
 def _step(column: np.ndarray) -> float:
@@ -143,4 +166,6 @@ def _landmark_scaling(index: PairIndex) -> np.ndarray:
 def _normalised(points: np.ndarray) -> np.ndarray:
     """Return `points` about one of them, scaled to a typical size of 1."""
     points = points - points[len(points) // 2]
-    return points / (np.median(np.abs(points[:: 1 + len(points) // _SAMPLED_ROWS]).max(1)) or 1)
+    unit = np.median(np.abs(points[:: 1 + len(points) // _SAMPLED_ROWS]).max(axis=1)) or 1
+    with np.errstate(over="ignore"):
+        return (points / unit).clip(-_FARTHEST, _FARTHEST)
