@@ -102,7 +102,7 @@ def noisy_blobs(seeds: int = 3) -> None:
     )
 
 
-def generated(draws: int, seed: int) -> None:
+def generated(names: list[str], draws: int, seed: int) -> None:
     """Score generated families, beside HDBSCAN at two least sizes and Leiden on 15 neighbours."""
 
     def scores(X: np.ndarray, truth: np.ndarray) -> list[float]:
@@ -115,7 +115,7 @@ def generated(draws: int, seed: int) -> None:
         ["family", "ModeShift", "HDBSCAN, 5", "HDBSCAN, 15", "Leiden"],
         (
             (name, np.mean([scores(*each) for each in families.draws(name, draws, seed)], axis=0))
-            for name in families.FAMILIES
+            for name in names or families.FAMILIES
         ),
     )
 
@@ -154,6 +154,7 @@ def main() -> None:
     jobs.add_parser("noise", description=noisy_blobs.__doc__).set_defaults(job=noisy_blobs)
     jobs.add_parser("single", description=single_clusters.__doc__).set_defaults(job=single_clusters)
     drawn = jobs.add_parser("families", description=generated.__doc__)
+    drawn.add_argument("names", nargs="*", help="families to score (default: all)")
     drawn.add_argument("--draws", type=int, default=10)
     drawn.add_argument("--seed", type=int, default=100)
     drawn.set_defaults(job=generated)
