@@ -250,8 +250,8 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
         self, rows: np.ndarray, labelling: Labelling, devices: Sequence[jax.Device]
     ) -> np.ndarray:
         distances, nearest = self._nearest(rows, 1, devices)
-        labels = labelling.labels[nearest[:, 0]]
-        return np.where(distances[:, 0] > np.append(labelling.reaches, 0)[labels], -1, labels)
+        is_far = distances > labelling.reaches[nearest]
+        return np.where(is_far, -1, labelling.labels[nearest])[:, 0]
 
     def _nearest(
         self, rows: np.ndarray, k: int, devices: Sequence[jax.Device]

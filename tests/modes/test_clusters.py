@@ -163,6 +163,9 @@ def test_the_thin_background_is_noise(rng, columns):
     assert np.mean(outer[cdist(X[1500:], X[:1500]).min(axis=1) > 3] < 0) > 0.8
     assert adjusted_rand_score(truth[inner >= 0], inner[inner >= 0]) > 0.99
     np.testing.assert_array_equal(model.predict(X), model.labels_)
+    finer = model.cut(6)
+    assert finer.max() == 5
+    np.testing.assert_array_equal(finer < 0, model.labels_ < 0)
 
 
 def test_a_group_under_the_least_size_joins_its_neighbour_or_is_noise(rng):

@@ -31,9 +31,8 @@ class Labelling(NamedTuple):
     """Clusters of the distinct rows, the heaviest first."""
 
     labels: np.ndarray
-    # For each cluster: its densest row, and how far from its rows the background starts.
-    peaks: np.ndarray
-    reaches: np.ndarray
+    peaks: np.ndarray  # Each cluster's densest row.
+    reaches: np.ndarray  # How far from each row the background starts.
 
 
 class Hierarchy(NamedTuple):
@@ -53,21 +52,18 @@ class Hierarchy(NamedTuple):
 
     def label(self, count: int | None, least: int | None, noise: bool) -> Labelling:
         """Return `count` clusters, or those that valleys part, of at least `least` rows each."""
-        shares = (self.counts / np.bincount(self.sources))[self.sources]
-        sizes = np.bincount(self.basins, shares if least else None).round(6)
-        groups, is_small = self.dendrogram.cut(sizes, least or self.handful, count)
-        if count and not least and len(np.unique(groups)) < count:
-            groups, is_small = self.dendrogram.cut(sizes, 1, count)
-        labels = renumbered(groups)[self.basins]
-        # Votes tidy the borders, but may not bring a cluster under its size.
-        voted, clusters = propagate(self.affinity, labels), labels.max() + 1
-        is_short = np.bincount(voted, shares, clusters).round(6) < (least or self.handful)
-        labels = np.where(is_short[labels], labels, voted)
-
-        fences = np.full(clusters, np.inf)
+        shares = np.ones(len(self.sources))
+        if least:
+            shares = (self.counts / np.bincount(self.sources))[self.sources]
+        fences, is_noise = np.full(len(shares), np.inf), np.zeros(len(shares), bool)
+        labels, is_small = self._cut(None if noise else count, least, shares)
         if noise:
-            fences = self._fences(labels)
-            labels[is_small[self.basins] | (self.log_radii > fences[labels])] = -1
+            # The valleys decide what is background, whatever the count.
+            fences = self._fences(labels)[labels]
+            is_noise = is_small | (self.log_radii > fences)
+            if count:
+                labels, _ = self._cut(count, least, shares * ~is_noise)
+        clusters, labels = labels.max() + 1, np.where(is_noise, -1, labels)
         if len(self.sources) > len(self.counts):  # The copies of a row go with most of them.
             labels = majority(csr_array((np.ones(len(labels)), (self.sources, labels + 1)))) - 1
         labels = labels.astype(np.int64)
@@ -78,7 +74,22 @@ class Hierarchy(NamedTuple):
         ranks = np.full(clusters + 1, -1)
         ranks[order] = np.arange(len(order))
         peaks = ndimage.maximum_position(self.densities, labels, order) if len(order) else []
-        return Labelling(ranks[labels], np.array(peaks, int).ravel(), np.exp(fences[order]))
+        reaches = np.exp(fences[np.diff(self.sources, prepend=-1) > 0])
+        return Labelling(ranks[labels], np.array(peaks, int).ravel(), reaches)
+
+    def _cut(
+        self, count: int | None, least: int | None, shares: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return each point's cluster, and whether its own group was too small by `shares`."""
+        sizes = np.bincount(self.basins, shares).round(6)
+        groups, is_small = self.dendrogram.cut(sizes, least or self.handful, count)
+        if count and not least and len(np.unique(groups)) < count:
+            groups, is_small = self.dendrogram.cut(sizes, 1, count)
+        labels = renumbered(groups)[self.basins]
+        # Votes tidy the borders, but may not bring a cluster under its size.
+        voted = propagate(self.affinity, labels)
+        is_short = np.bincount(voted, shares, labels.max() + 1).round(6) < (least or self.handful)
+        return np.where(is_short[labels], labels, voted), is_small[self.basins]
 
     def _fences(self, labels: np.ndarray) -> np.ndarray:
         ordered, sizes = self.log_radii[np.lexsort((self.log_radii, labels))], np.bincount(labels)
