@@ -48,7 +48,8 @@ def mode_shift(rows, seed):
 
 def clustering(rows, seed):
     X, _ = tables.dense(rows, 3, seed=seed)
-    jg.ModeShift().fit(X).predict(X[: 20 + seed])
+    model = jg.ModeShift().fit(X)
+    model.predict(model.transform(X[: 20 + seed]))  # Only the shift compiles.
 
 
 # The most programs that each compiles, when they are called in this order in a new process.
