@@ -1,6 +1,7 @@
 """Rows on several devices or processes: where they lie, and all that the processes exchange.
 
 Every process must make the same exchanges in the same order, and only from the main thread.
+A process that fails sends its fault in place of a value, so the others raise at their next gather.
 """
 
 import contextlib
@@ -25,6 +26,8 @@ from jaxgrad.runtime.x64 import local_x64
 Found = TypeVar("Found")
 
 _is_alone = contextvars.ContextVar("is_alone", default=False)
+# The attribute that marks an error of which every process has heard.
+_KNOWN_TO_ALL = "_is_known_to_all"
 
 
 @contextlib.contextmanager
@@ -92,21 +95,27 @@ class Shares(NamedTuple):
         return scattered(self.own, (before + self.own) * size // total - before * size // total)
 
 
+@contextlib.contextmanager
+def opening(call: str, kinds: dict[str, Tree] | None = None) -> Iterator[None]:
+    """Open a public call: run its local checks within, and raise on all processes if any fails.
+
+    They must also agree on the call and on the `kinds` of its arguments, which decide the exchanges
+    that follow.
+    """
+    with _telling_of_faults():
+        yield
+    if are_joined():
+        refuse_differences({"the function that they call": call} | (kinds or {}))
+
+
 def together(work: Callable[[], Found]) -> list[Found]:
-    """Return what `work()` gives on each process. If it fails on one, it raises on all."""
-    if not are_joined():
-        return [work()]
-    try:
+    """Return what `work()` gives on each process. If it fails on one, it raises on all.
+
+    The work may itself gather, but not sum: a sum has no room for a fault.
+    """
+    with _telling_of_faults():
         found = work()
-    except Exception as error:
-        all_gather((None, str(error)))
-        error.add_note(f"This is process {jax.process_index()}, which numbers its own rows from 0.")
-        raise
-    outcomes = all_gather((found, None))
-    for rank, (_, fault) in enumerate(outcomes):
-        if fault is not None:
-            raise ValueError(f"Process {rank} failed: {fault}")
-    return [found for found, _ in outcomes]
+    return all_gather(found) if are_joined() else [found]
 
 
 def agreed(work: Callable[[], Found]) -> Found:
@@ -118,6 +127,30 @@ def agreed(work: Callable[[], Found]) -> Found:
 
 def all_gather(value: Found) -> list[Found]:
     """Return every process's `value`, which may be anything that pickles."""
+    outcomes = _exchange((value, None))
+    for rank, (_, fault) in enumerate(outcomes):
+        if fault is not None:
+            error = ValueError(f"Process {rank} failed: {fault}")
+            setattr(error, _KNOWN_TO_ALL, True)
+            raise error
+    return [found for found, _ in outcomes]
+
+
+@contextlib.contextmanager
+def _telling_of_faults() -> Iterator[None]:
+    """Send an error to the other processes, once. Their next exchange must be a gather."""
+    try:
+        yield
+    except Exception as error:
+        if are_joined() and not hasattr(error, _KNOWN_TO_ALL):
+            _exchange((None, str(error)))
+            setattr(error, _KNOWN_TO_ALL, True)
+            rank = jax.process_index()
+            error.add_note(f"This is process {rank}, which numbers its own rows from 0.")
+        raise
+
+
+def _exchange(value: Found) -> list[Found]:
     mine = np.frombuffer(pickle.dumps(value), np.uint8)
     longest = int(multihost_utils.process_allgather(np.int32(len(mine))).max())
     # A power of two, so that few sizes are compiled. A pickle knows where it ends.
@@ -153,10 +186,10 @@ def have_same_rows(tables: Iterable[Matrix]) -> bool:
 
 
 def refuse_differences(setting: dict[str, Tree]) -> None:
-    """Refuse a joint fit unless each entry is the same on all the processes."""
+    """Refuse a joint fit unless all the processes have the same entries, with the same values."""
     marks = together(lambda: {name: _mark(tree) for name, tree in setting.items()})
-    for name in setting:
-        if any(each[name] != marks[0][name] for each in marks):
+    for name in dict.fromkeys(itertools.chain(*marks)):
+        if any(each.get(name) != marks[0].get(name) for each in marks):
             raise ValueError(
                 f"The processes differ in {name}, but fit one model together. Make them agree, "
                 "or fit apart under `with jaxgrad.one_process():`."

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad.data.blocks import Chunk, SparseChunk, is_mapped, on_device, pick
+from jaxgrad.data.blocks import Chunk, SparseChunk, on_device, pick
 from jaxgrad.data.padding import padded, power_of_two
 from jaxgrad.data.sources import Source
 from jaxgrad.runtime.programs import jitted
@@ -73,7 +73,7 @@ def shuffled_slabs(source: Source, batch_size: int, seed: int, epochs: int) -> I
     count, table = source.count, source.whole
     batches = min(source.slab_rows, count) // batch_size + 1
     size = power_of_two(batches) * batch_size
-    is_file = is_mapped(table.data if source.is_sparse else table) and not size % _RUNS
+    is_file = source.is_mapped and not size % _RUNS
     slabs = steps_per_epoch(count, size)
 
     def gather(step: int) -> Slab:

@@ -2,6 +2,7 @@
 
     the rows are                    the pieces are                    made by
     in memory, or a memory map      the one array                     Source.of
+    the same, less some rows        its slabs, less those rows        Gapped.without
     sharded over devices            this process's shards             Source.of
     an iterator of batches          read anew on each pass            Source(read, ...)
     on several processes            any of those, on each process     source.joined
@@ -27,7 +28,7 @@ from jaxgrad.data.blocks import Chunk, Matrix, Score, Shards, SparseChunk, Targe
 from jaxgrad.data.distributed import Shares
 from jaxgrad.data.padding import filled, padded, power_of_two
 from jaxgrad.data.validation import is_sparse
-from jaxgrad.runtime import backend
+from jaxgrad.runtime import backend, memory
 from jaxgrad.runtime.threads import ahead
 
 # A chunk smaller than this costs more to dispatch than a second thread saves.
@@ -42,8 +43,9 @@ Loader = Callable[[], Chunk | SparseChunk]
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """The rows of a table. `count`, `nnz` and `sum` cover every process; all else is this one's.
+    """The rows of a table. Pieces, targets and row numbers are this process's own.
 
+    `count`, `nnz`, `nbytes`, `dtype` and `sum` cover every process.
     A piece is a run of rows: a matrix, or for a user's function any pytree of arrays.
     """
 
@@ -103,6 +105,11 @@ class Source:
             return None
         return self.pieces[0]
 
+    @property
+    def is_mapped(self) -> bool:
+        """Whether the rows lie in one file."""
+        return blocks.is_mapped(self.whole.data if is_sparse(self.whole) else self.whole)
+
     def read(self) -> Iterator[Tree]:
         """Yield the pieces. One that is not held may be overwritten when the next is read."""
         yield from self.pieces() if callable(self.pieces) else self.pieces
@@ -123,7 +130,7 @@ class Source:
         """Return the same rows with these labels and weights."""
         return dataclasses.replace(self, targets=(labels, weights))
 
-    def map(self, change: Callable[[Matrix], Matrix]) -> Self:
+    def map(self, change: Callable[[Matrix], Matrix]) -> "Source":
         """Return the source with `change`, which keeps the shape, applied to each piece."""
         if self.whole is not None:
             return self.of(change(self.whole)).with_targets(*self.targets)
@@ -204,6 +211,41 @@ class Source:
 
         nnz = self.nnz and self.nnz * shares.total // self.count
         return Source(read, shares, self.width, self.dtype, nnz)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Gapped(Source):
+    """A dense table less some of its rows, which each pass leaves out a slab at a time."""
+
+    table: np.ndarray
+    gaps: np.ndarray  # For each row left out, how many of the others come before it.
+
+    @classmethod
+    def without(cls, table: np.ndarray, rows: np.ndarray) -> Self:
+        """Return the source of all but these ascending `rows`."""
+        size = power_of_two(Source.of(table).slab_rows + 1) // 2
+
+        def read() -> Iterator[np.ndarray]:
+            for start in range(0, len(table), size):
+                slab = table[start : start + size]
+                low, high = np.searchsorted(rows, [start, start + size])
+                if high - low < len(slab):
+                    yield np.delete(slab, rows[low:high] - start, axis=0) if high > low else slab
+
+        shares, gaps = Shares((len(table) - len(rows),)), rows - np.arange(len(rows))
+        return cls(read, shares, table.shape[1], table.dtype, table=table, gaps=gaps)
+
+    @property
+    def is_mapped(self) -> bool:
+        return blocks.is_mapped(self.table)
+
+    def at(self, indices: np.ndarray) -> np.ndarray:
+        rows = pick(self.table, indices + np.searchsorted(self.gaps, indices, "right"))
+        return rows.astype(self.dtype, copy=False)
+
+    def map(self, change: Callable[[Matrix], Matrix]) -> Source:
+        plain = Source(self.pieces, self.shares, self.width, self.dtype, targets=self.targets)
+        return plain.map(change)
 
 
 def _count(rows: Tree) -> int:
@@ -372,12 +414,18 @@ def as_operand(rows: Tree, *, may_stream: bool) -> Operand:
         # Only the mesh of a traced array is known. Rows that are sharded at all split like this.
         shards = math.gcd(count, max(jax.typeof(leaf).sharding.mesh.size or 1 for leaf in traced))
         return Shards(rows, (count // shards,) * shards)
+    if distributed.are_joined():
+        # First, so that a fault on another process is heard before any rows are placed.
+        are_global = [*map(distributed.is_global, leaves)]
+        distributed.refuse_differences({"the arrays of data, or which are sharded": are_global})
+        if not any(are_global):
+            own = Source.of(jax.device_get(rows))
+            if own.is_one_of_several():
+                return _spread(own.joined({"the form of a row of data": str(blocks.row_of(rows))}))
     for leaf in filter(distributed.is_spread, leaves):
         sharding = distributed.rows_like(leaf)
         shards, is_joint = sharding.mesh.shape["rows"], distributed.is_global(leaf)
         return Shards(jax.device_put(rows, sharding), (count // shards,) * shards, is_joint)
-    if distributed.are_joined() and (own := Source.of(jax.device_get(rows))).is_one_of_several():
-        return _spread(own.joined({"the form of a row of data": str(blocks.row_of(rows))}))
     if may_stream and _exceeds_device(leaves):
         return Callback.of(Source.of(jax.device_get(rows)))
     return Shards(rows, (count,))
@@ -394,9 +442,21 @@ def _exceeds_device(leaves: list[blocks.Vector]) -> bool:
 
 
 def _spread(source: Source) -> Shards:
-    """Spread every process's rows over its own devices, as the shards of one array."""
+    """Spread every process's rows over its own devices, as the shards of one array.
+
+    JAX's shards have one shape, so each is padded to the largest.
+    """
     shares, local = source.shares, jax.local_device_count()
     counts = tuple(len(range(at, each, local)) for each in shares.counts for at in range(local))
+    rows = next(source.read())
+    # A CPU holds all its devices' shards, and one more while that is copied.
+    copies = local + 1 if backend.on_cpu() else 1
+    memory.check_fits(
+        copies * max(counts) * blocks.row_bytes(blocks.row_of(rows)),
+        f"On several processes each holds a copy of its data, padded to the {max(shares.counts):,} "
+        "rows of the largest share, which",
+        "Share the rows out evenly, or over more processes.",
+    )
     ends = np.cumsum(counts[shares.rank * local :][:local])
     devices = sorted(jax.devices(), key=lambda device: device.process_index)
     sharding = distributed.by_rows(np.array(devices)[:, None])
@@ -407,4 +467,4 @@ def _spread(source: Source) -> Shards:
         shape = (max(counts) * len(counts), *leaf.shape[1:])
         return jax.make_array_from_single_device_arrays(shape, sharding, list(pieces))
 
-    return Shards(jax.tree.map(spread, next(source.read())), counts, True)
+    return Shards(jax.tree.map(spread, rows), counts, True)

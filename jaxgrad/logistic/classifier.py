@@ -170,6 +170,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         setting = {name: getattr(self, name, None) for name in _SHARED_OPTIONS}
         if getattr(self, "warm_start", False):
             setting["the fit that warm_start goes on from"] = getattr(self, "coef_", None)
+        if like is not None:
+            setting["the fit to summarise"] = self.coef_, self.intercept_
         matrix = tidied(on_host_if_cpu(matrix))
         source, y, sample_weight = inputs.make_source(matrix, y, sample_weight, setting)
         shares = source.shares

@@ -17,7 +17,7 @@ from jaxgrad.data import distributed
 from jaxgrad.data.arrow import plain_series
 from jaxgrad.data.blocks import Matrix
 from jaxgrad.data.distributed import Shares, in_float64, refuse_differences
-from jaxgrad.data.validation import check_count, check_number, refuse_masked
+from jaxgrad.data.validation import check_count, check_number, counting_dropped, refuse_masked
 from jaxgrad.logistic import inputs
 from jaxgrad.logistic.classifier import Classifier
 from jaxgrad.logistic.likelihood import Terms, gradient_terms
@@ -72,14 +72,16 @@ class LogisticRegressionCV(Classifier):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Fit a path on each fold, then all the rows. `groups` are for the splitter."""
-        alphas = _check_alphas(self.alphas)
-        l1_ratio, tol, max_steps = self._check_shared_options()
+        with inputs.opening("fit", X, y, sample_weight):
+            alphas = _check_alphas(self.alphas)
+            l1_ratio, tol, max_steps = self._check_shared_options()
+            groups = plain_series(groups)
+            refuse_masked("groups", groups)
+            empty, X, y, sample_weight, groups = inputs.without_rows(
+                inputs.empty_rows(X, y), X, y, sample_weight, groups
+            )
         max_steps = MAX_STEPS if max_steps is None else max_steps
-        groups = plain_series(groups)
-        refuse_masked("groups", groups)
-        empty = inputs.empty_rows(X, y)
-        filled = inputs.without_rows(empty, X, y, sample_weight, groups)
-        with in_float64(), filled as (X, y, sample_weight, groups):
+        with in_float64(), counting_dropped(empty):
             matrix, encoding = inputs.learn_matrix(X, baseline=False)
             # A fold's path is held, and again to be scored, beside that of the fold before.
             training = self._read(matrix, encoding, y, sample_weight, kept_fits=3 * len(alphas))
@@ -132,7 +134,9 @@ def _folds(
     # scikit-learn keeps listed pairs in `cv`.
     listed = isinstance(splitter, PredefinedSplit) or isinstance(getattr(splitter, "cv", 0), list)
     given = shares.among(shares.own + len(empty))
-    has_all_groups = all(shares.gather(np.shape(groups)[:1] == (given.total,)))
+    has_all_groups = all(
+        shares.gather(shares.agreed(lambda: np.shape(groups))[:1] == (given.total,))
+    )
     needs_all = has_all_groups or isinstance(splitter, TimeSeriesSplit)
     # Such folds number all the rows as given: those of every process, and the empty ones.
     of_all = listed or (shares.is_joint and needs_all)

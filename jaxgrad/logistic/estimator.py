@@ -12,6 +12,7 @@ from jaxgrad.data.blocks import Matrix
 from jaxgrad.data.distributed import in_float64
 from jaxgrad.data.encoding import Encoding
 from jaxgrad.data.sources import Source
+from jaxgrad.data.stream import BatchReader
 from jaxgrad.data.validation import (
     check_choice,
     check_count,
@@ -104,9 +105,11 @@ class LogisticRegression(Classifier):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to `X`: a NumPy or JAX array, a memory map, a sparse matrix or a data frame."""
-        options = self._check_options(self.solver)
-        filled = inputs.without_rows(inputs.empty_rows(X, y), X, y, sample_weight)
-        with in_float64(), filled as (X, y, sample_weight):
+        with inputs.opening("fit", X, y, sample_weight):
+            options = self._check_options(self.solver)
+            empty = inputs.empty_rows(X, y)
+            empty, X, y, sample_weight = inputs.without_rows(empty, X, y, sample_weight)
+        with in_float64(), counting_dropped(empty):
             matrix, encoding = inputs.learn_matrix(X, sample_weight, baseline=options.baseline)
             return self._fit(options, matrix, encoding, y, sample_weight)
 
@@ -116,9 +119,10 @@ class LogisticRegression(Classifier):
         `make_batches()` is called for each pass, and returns an iterator over the same batches in
         the same order. Each is `(X, y)` or `(X, y, sample_weight)`, with any `X` that `fit` takes.
         """
-        options = self._check_options(self.solver)
+        with distributed.opening("fit_batches"):
+            options, stream = self._check_options(self.solver), BatchReader(make_batches)
         source, encoding, y, weights, empty = inputs.read_batches(
-            make_batches, baseline=options.baseline, at_random=options.solver == "sgd"
+            stream, baseline=options.baseline, at_random=options.solver == "sgd"
         )
         with in_float64(), counting_dropped(empty):
             return self._fit(options, source, encoding, y, weights)
@@ -152,8 +156,8 @@ class LogisticRegression(Classifier):
             )
         if len(empty := inputs.empty_rows(X, y)) and fitted and len(empty) == np.shape(X)[0]:
             return self
-        filled = inputs.without_rows(empty, X, y, sample_weight)
-        with in_float64(), filled as (X, y, sample_weight):
+        empty, X, y, sample_weight = inputs.without_rows(empty, X, y, sample_weight)
+        with in_float64(), counting_dropped(empty):
             if fitted:
                 matrix, encoding, classes = self._known_matrix(X), self._coding, self.classes_
             else:
@@ -169,28 +173,21 @@ class LogisticRegression(Classifier):
 
         Weights count as numbers of rows. In place of all three, pass a function that makes batches.
         """
-        check_is_fitted(self)
-        if self.class_weight is not None:
-            raise ValueError(
-                "class_weight counts rows that were never seen, so the p-values would not be "
-                "honest. Fit without it for a summary."
+        with inputs.opening("summary", X, y, sample_weight):
+            self._check_unpenalised()
+            stream = BatchReader(X) if inputs.is_stream(X, y) else None
+            if stream and not (y is None and sample_weight is None):
+                raise ValueError(
+                    "X makes batches, which bring their own y and sample_weight. "
+                    "Leave those two out."
+                )
+            empty = inputs.empty_rows(X, y)
+            empty, X, y, sample_weight = inputs.without_rows(empty, X, y, sample_weight)
+        if stream:
+            X, _, y, sample_weight, empty = inputs.read_batches(
+                stream, baseline=False, encoding=self._coding
             )
-        if self._alpha:
-            raise ValueError(
-                f"alpha was {self._alpha:g}, and a penalised fit has no honest p-values. "
-                "Fit with alpha=0 for a summary."
-            )
-        is_stream = callable(X) or (y is None and isinstance(X, list | tuple))
-        if is_stream and not (y is None and sample_weight is None):
-            raise ValueError(
-                "X makes batches, which bring their own y and sample_weight. Leave those two out."
-            )
-        if is_stream:
-            X, _, y, sample_weight, _ = inputs.read_batches(
-                X, baseline=False, encoding=self._coding
-            )
-        filled = inputs.without_rows(inputs.empty_rows(X, y), X, y, sample_weight)
-        with in_float64(), filled as (X, y, sample_weight):
+        with in_float64(), counting_dropped(empty):
             matrix = distributed.agreed(lambda: self._known_matrix(X))
             problem, classes, _ = self._read(
                 matrix, self._coding, y, sample_weight, like=self.classes_
@@ -209,6 +206,19 @@ class LogisticRegression(Classifier):
         for note in notes:
             warn(note)
         return table
+
+    def _check_unpenalised(self) -> None:
+        check_is_fitted(self)
+        if self.class_weight is not None:
+            raise ValueError(
+                "class_weight counts rows that were never seen, so the p-values would not be "
+                "honest. Fit without it for a summary."
+            )
+        if self._alpha:
+            raise ValueError(
+                f"alpha was {self._alpha:g}, and a penalised fit has no honest p-values. "
+                "Fit with alpha=0 for a summary."
+            )
 
     def _fit(
         self,

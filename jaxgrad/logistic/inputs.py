@@ -13,11 +13,11 @@ import jax
 import numpy as np
 
 from jaxgrad.data import distributed, frames, one_hot
-from jaxgrad.data.blocks import Matrix, Tree, Vector
+from jaxgrad.data.blocks import Matrix, Tree, Vector, is_mapped
 from jaxgrad.data.distributed import Shares, is_global, on_host
 from jaxgrad.data.encoding import Encoding, TableStatistics
 from jaxgrad.data.frames import is_frame, spell_ends
-from jaxgrad.data.sources import Source
+from jaxgrad.data.sources import Gapped, Source
 from jaxgrad.data.stream import BatchReader, spilled
 from jaxgrad.data.validation import (
     as_matrix,
@@ -55,11 +55,25 @@ class _FirstPass(NamedTuple):
     empty: list[np.ndarray]  # The empty rows of each batch.
 
 
+def opening(call: str, X: Any, y: Any, weights: Any) -> contextlib.AbstractContextManager[None]:
+    """Return the `distributed.opening` of a call on these rows."""
+    kinds = {
+        "whether X is a frame, an array or batches": (is_frame(X), is_stream(X, y)),
+        "which arrays are sharded over them": [*map(is_global, (X, y, weights))],
+    }
+    return distributed.opening(call, kinds)
+
+
+def is_stream(X: Any, y: Any) -> bool:
+    """Whether `X` stands for batches, where a table may be passed too."""
+    return callable(X) or (y is None and isinstance(X, list | tuple))
+
+
 def empty_rows(X: Any, y: Any) -> np.ndarray:
     """Return the numbers of the rows that hold nothing in `X` or `y`, as blank lines do."""
     if isinstance(y, jax.Array) or getattr(getattr(y, "dtype", None), "kind", "O") in "biu":
         return _NO_ROWS
-    # Faulty input is refused later, where every process comes to hear of it.
+    # Faulty input is left for the usual checks.
     with contextlib.suppress(TypeError, ValueError):
         if is_frame(X):
             frame, names = frames.open_frame(X)
@@ -71,30 +85,37 @@ def empty_rows(X: Any, y: Any) -> np.ndarray:
             by_y = vector.dtype.kind == "f" or isinstance(X, np.memmap)
             rows = missing_rows(vector if by_y else X[:, 0])
             rows = rows[missing_rows(vector[rows])]
-            return rows[np.isnan(X[rows]).all(axis=1)]
+            parts = np.array_split(rows, len(rows) // Source.of(X).slab_rows + 1)
+            return np.concatenate([part[np.isnan(X[part]).all(axis=1)] for part in parts])
     return _NO_ROWS
 
 
-@contextlib.contextmanager
-def without_rows(rows: np.ndarray, X: Any, *vectors: Any) -> Iterator[tuple[Any, ...]]:
-    """Yield `X` and each vector without `rows`. Messages within still count those rows.
+def without_rows(rows: np.ndarray, X: Any, *vectors: Any) -> tuple[Any, ...]:
+    """Return the `rows` that are left out, and then `X` and each vector without them.
 
-    A table with no other row, or a vector of another length, is left for the usual checks, whose
-    errors reach every process.
+    A large array is not copied, and comes as a `Source`. A table with no other row is left for the
+    usual checks.
     """
     if not len(rows) or len(rows) == (count := np.shape(X)[0]):
-        yield X, *vectors
-        return
+        return _NO_ROWS, X, *vectors
+    most = backend.tuning().slab_bytes if is_mapped(X) else backend.resident_bytes()
+    with distributed.in_float64():
+        if isinstance(X, np.ndarray) and X.nbytes > most:
+            return rows, Gapped.without(as_matrix(X), rows), *_without(rows, count, *vectors)
+        return rows, *_without(rows, count, X, *vectors)
+
+
+def _without(rows: np.ndarray, count: int, *arrays: Any) -> tuple[Any, ...]:
+    """Return copies without `rows`. One that lacks `count` rows is left for the usual checks."""
+    if not len(rows):
+        return arrays
     kept = np.delete(np.arange(count), rows)
 
-    def take(vector: Any) -> Any:
-        by_row = (
-            hasattr(vector, "__len__") and getattr(vector, "ndim", 1) > 0 and len(vector) == count
-        )
-        return frames.take_rows(vector, kept) if by_row else vector
+    def take(array: Any) -> Any:
+        by_row = hasattr(array, "__len__") and getattr(array, "ndim", 1) > 0 and len(array) == count
+        return frames.take_rows(array, kept) if by_row else array
 
-    with counting_dropped(rows):
-        yield frames.take_rows(X, kept), *map(take, vectors)
+    return tuple(map(take, arrays))
 
 
 def learn_matrix(
@@ -102,7 +123,7 @@ def learn_matrix(
 ) -> tuple[Matrix, Encoding | None]:
     """Return the matrix to fit, and the encoding of its columns if `X` is a frame."""
     if not is_frame(X):
-        return distributed.agreed(lambda: as_matrix(X)), None
+        return distributed.agreed(lambda: X if isinstance(X, Source) else as_matrix(X)), None
     if distributed.are_joined():
         shares = distributed.together(
             lambda: TableStatistics.of(X, row_weights(sample_weight, len(X)) if baseline else None)
@@ -118,7 +139,8 @@ def known_matrix(X: Any, encoding: Encoding | None, width: int, owner: str) -> M
     """Return `X` as a matrix with the `width` columns that `owner` was fitted on."""
     if is_frame(X) and encoding is not None:
         return coded(X, encoding)
-    if encoding is not None and encoding["levels"] and not isinstance(X, Source):
+    is_coded = isinstance(X, Source) and not isinstance(X, Gapped)  # By `read_batches`.
+    if encoding is not None and encoding["levels"] and not is_coded:
         raise TypeError(
             f"X is not a data frame, but {owner} was fitted on one with text columns. "
             f"Pass a frame with the columns {encoding['labels']}."
@@ -158,14 +180,17 @@ def refuse_not_finite(rows: Matrix | Source, encoding: Encoding | None) -> NoRet
 
 
 def read_batches(
-    make_batches: Any, *, baseline: bool, at_random: bool = False, encoding: Encoding | None = None
+    stream: BatchReader,
+    *,
+    baseline: bool,
+    at_random: bool = False,
+    encoding: Encoding | None = None,
 ) -> Batches:
     """Read a stream once, and return a source that reads it again on each pass.
 
     Rows that are few, or are to be read `at_random`, are copied to where that is quick. The
     `encoding` of frames is learned unless it is given.
     """
-    stream = BatchReader(make_batches)
     own, y, weights, marks, empty = distributed.agreed(lambda: _first_pass(stream, baseline))
     sizes = np.cumsum([0, *(shape[0] for shape, _ in marks)])
     dropped = np.concatenate([start + rows for start, rows in zip(sizes, empty, strict=False)])
@@ -180,8 +205,8 @@ def read_batches(
         def code(X: frames.Frame) -> Matrix | None:
             if len(rows := next(empties)) == np.shape(X)[0]:
                 return None
-            with counting_dropped(_NO_ROWS), without_rows(rows, X) as (X,):
-                return coded(X, encoding)
+            with counting_dropped(rows):
+                return coded(_without(rows, np.shape(X)[0], X)[0], encoding)
 
         for piece in stream.again(marks, _mark, code):
             if piece is not None:
@@ -261,7 +286,8 @@ def _first_pass(stream: BatchReader, baseline: bool) -> _FirstPass:
         mark, empty = _mark(X), empty_rows(X, y)
         if len(empty) == np.shape(X)[0]:
             return mark, empty
-        with without_rows(empty, X, y, weights) as (X, y, weights):
+        X, y, weights = _without(empty, np.shape(X)[0], X, y, weights)
+        with counting_dropped(empty):
             # The weights are copied, as the reader may fill their memory again.
             weights = copy.copy(row_weights(weights, np.shape(X)[0]))
             statistics = TableStatistics.of(X, weights if baseline else None)

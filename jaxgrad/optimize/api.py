@@ -1,5 +1,6 @@
 """The four public solvers. They take the same options, which `minimize` describes."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -8,11 +9,12 @@ from typing import Any
 
 import jax
 
-from jaxgrad.data.distributed import on_automatic_axes
+from jaxgrad.data import distributed
 from jaxgrad.optimize import precision
 from jaxgrad.optimize.carry import Carry
 from jaxgrad.optimize.options import prepare
 from jaxgrad.optimize.problem import Observer, Problem, Schedule
+from jaxgrad.optimize.pytrees import is_traced
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.solve import solve
 from jaxgrad.optimize.start import Start, read_start
@@ -150,8 +152,23 @@ GOALS: dict[Callable[..., Result], dict[str, Any]] = {
 def _run(
     solver: Callable[..., Result], fun: Callable[..., Any], x0: Any, options: dict[str, Any]
 ) -> Result:
-    start = read_start("x0", x0)
+    with _opening(solver, options):
+        start = read_start("x0", x0)
     return _as_given(start, options.get("carry"), run_solver(solver, fun, start, options))
+
+
+def _is_shared(options: dict[str, Any]) -> bool:
+    """Whether other processes make this call too, with rows of their own."""
+    data = options.get("data")
+    return data is not None and distributed.are_joined() and not is_traced(data)
+
+
+def _opening(
+    solver: Callable[..., Result], options: dict[str, Any], kinds: dict[str, Any] | None = None
+) -> contextlib.AbstractContextManager[None]:
+    if not _is_shared(options):
+        return contextlib.nullcontext()
+    return distributed.opening(solver.__name__, kinds)
 
 
 def _as_given(start: Start, carry: Any, result: Result) -> Result:
@@ -184,18 +201,24 @@ def run_solver(
     solve: Callable[[Problem, Any, Schedule], Result] = solve,
 ) -> Result:
     """Check a call to `solver`, and `solve` the problem that it poses, in the start's precision."""
-    options = _completed(options) | GOALS[solver]
+    resume, carry, callback = map(options.get, ("resume", "carry", "callback"))
     # With x64 on, or a float64 run to resume, there is no other precision to fall back on.
-    is_settled = jax.enable_x64.value or options["resume"] is not None
-    carry, callback = options["carry"], options.pop("callback")
-    is_stochastic = options["batch_size"] is not None or carry is not None
-    if callback is not None:
-        if not callable(callback):
-            raise TypeError(f"callback is {type(callback).__name__}. Pass a function of a Result.")
-        callback = under_present_settings(callback)
+    is_settled = jax.enable_x64.value or resume is not None
+    is_stochastic = options.get("batch_size") is not None or carry is not None
+    in_float64 = precision.asks_for_float64(start, resume, is_stochastic)
+    kinds = {"the precision that x0 and their options ask for": (in_float64, is_settled)}
+    with _opening(solver, options, kinds):
+        options = _completed(options) | GOALS[solver]
+        if options.pop("callback") is not None:
+            if not callable(callback):
+                kind = type(callback).__name__
+                raise TypeError(f"callback is {kind}. Pass a function of a Result.")
+            callback = under_present_settings(callback)
 
     def solved(posed: tuple[Problem, Any, Schedule], convert: Callable[[Any], Any]) -> Result:
         problem, x0, schedule = posed
+        if options["data"] is not None and problem.objective.data.is_joint:
+            distributed.refuse_differences({"having a callback": callback is None})
         shown = callback and _shown_to(callback, start, carry, convert)
         with standard_jax():
             return convert(solve(problem, x0, schedule._replace(callback=shown)))
@@ -208,13 +231,15 @@ def run_solver(
             "carry": None if held is None else Carry(held),
         }
         pose = functools.partial(prepare, fun, dataclasses.replace(start, x=x), **given)
-        if precision.asks_for_float64(start, options["resume"], is_stochastic):
+        if _is_shared(options):
+            pose = functools.partial(distributed.agreed, pose)
+        if in_float64:
             with local_x64():
                 if posed := pose() if is_settled else _unless_changed_by_x64(pose):
                     return solved(posed, precision.in_numpy)
         return solved(pose(), lambda result: result)
 
-    return on_automatic_axes(run, options["data"], (start.x, options["args"], carry))
+    return distributed.on_automatic_axes(run, options["data"], (start.x, options["args"], carry))
 
 
 def _unless_changed_by_x64(

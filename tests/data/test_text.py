@@ -14,6 +14,7 @@ from sklearn.model_selection import GroupKFold, PredefinedSplit
 
 import jaxgrad as jg
 from jaxgrad.data.one_hot import coded_names, encode, learn_and_encode
+from jaxgrad.data.stream import BatchReader
 from jaxgrad.logistic.inputs import read_batches
 from jaxgrad.metrics.choice import open_space
 from jaxgrad.runtime import backend
@@ -73,7 +74,7 @@ def readers(make, values):
     stream = [(X[at : at + 7], [0] * len(X[at : at + 7])) for at in range(0, len(X), 7)]
     return [
         lambda: learn(X)[1]["levels"]["c"],
-        lambda: read_batches(stream, baseline=False).encoding["levels"]["c"],
+        lambda: read_batches(BatchReader(stream), baseline=False).encoding["levels"]["c"],
         lambda: open_space("mixed", "X", X).coding[0],
     ]
 
@@ -206,7 +207,7 @@ def test_zip_codes_that_lost_their_zeros_are_refused(make):
 
 def test_padded_numbers_are_numbers_beside_batches_of_plain_ones(make):
     stream = [(make({"x": x}), [0, 1]) for x in ([" 1.5", "2"], [3.0, 0.1], [" 4", " 5"])]
-    assert read_batches(stream, baseline=False).source.whole.ravel().tolist() == [
+    assert read_batches(BatchReader(stream), baseline=False).source.whole.ravel().tolist() == [
         1.5,
         2,
         3,
@@ -224,7 +225,9 @@ def test_booleans_with_a_missing_entry_are_three_levels(make, repeats):
     for rows in slice(1), slice(2), slice(2, 3), slice(None):
         assert_array_equal(encode(X[rows], encoding), matrix[rows])
     stream = [(make({"b": b}), [0] * len(b)) for b in ([True, False], [None], [True])]
-    assert_array_equal(read_batches(stream, baseline=False).source.whole, np.eye(3)[[1, 0, 2, 1]])
+    assert_array_equal(
+        read_batches(BatchReader(stream), baseline=False).source.whole, np.eye(3)[[1, 0, 2, 1]]
+    )
 
 
 def test_an_empty_row_is_refused_at_predict_or_with_a_label(make):

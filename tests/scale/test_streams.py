@@ -5,6 +5,7 @@ import itertools
 import signal
 import threading
 import time
+import tracemalloc
 
 import jax.numpy as jnp
 import numpy as np
@@ -48,6 +49,42 @@ def test_batches_sorted_by_label_reach_the_optimum(length, form):
     model = jg.LogisticRegression().fit_batches(batches(form(X), Y))
     assert model.converged_
     assert excess(model) < 1e-3
+
+
+@pytest.fixture
+def small_slabs(monkeypatch):
+    tuning = backend.tuning()._replace(slab_bytes=1 << 16)
+    monkeypatch.setattr(backend, "tuning", lambda: tuning)
+
+
+def with_blank_rows(folder, X, y, gaps):
+    np.save(folder / "rows.npy", np.insert(X, gaps, np.nan, axis=0))
+    return np.load(folder / "rows.npy", mmap_mode="r"), np.insert(1.0 * y, gaps, np.nan)
+
+
+def test_a_file_with_blank_rows_gives_the_results_of_the_tidy_table(tmp_path, small_slabs):
+    # At both ends, and more in a row than a slab holds.
+    rows, y = with_blank_rows(tmp_path, X, Y, [0, 0, 17, *[1000] * 5000, 2999, 3000])
+    assert excess(jg.LogisticRegression().fit(rows, y)) < 1e-3
+    assert excess(jg.LogisticRegression(solver="sgd", random_state=0).fit(rows, y)) < 0.1
+    model = jg.LogisticRegression(alpha=0).fit(X, Y)
+    np.testing.assert_allclose(model.summary(rows, y).std_err, model.summary(X, Y).std_err, 1e-4)
+    tuned = jg.LogisticRegressionCV([1], 2)
+    np.testing.assert_allclose(tuned.fit(rows, y).scores_, tuned.fit(X, Y).scores_, atol=1e-4)
+    spoiled = np.array(rows)
+    spoiled[7000, 2] = np.nan
+    with pytest.raises(ValueError, match=r"column 2 \(row 7000\)"):
+        model.fit(spoiled, y)
+
+
+def test_a_blank_row_does_not_make_a_fit_copy_a_file(tmp_path, small_slabs):
+    rows, y = with_blank_rows(tmp_path, *tables.dense(64_000, 40, "raw"), [30_000])
+    jg.LogisticRegression().fit(rows, y)  # Compiling takes memory too.
+    tracemalloc.start()
+    jg.LogisticRegression().fit(rows, y)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < rows.nbytes / 2
 
 
 def test_a_long_stream_is_sampled_and_may_reuse_its_buffer(monkeypatch):

@@ -17,6 +17,7 @@ from sklearn import model_selection
 import jaxgrad as jg
 from bench import tables
 from bench.baselines import logistic as baseline
+from jaxgrad.runtime import memory
 
 X, Y = tables.dense(48_000, 40, "raw")
 X, Y = X[np.argsort(Y, kind="stable")], np.sort(Y)
@@ -97,6 +98,7 @@ def on_two_processes(rank):
         jg.LogisticRegressionCV(cv=3 + rank).fit(X[own], Y[own])
     with pytest.raises(ValueError, match="differ in x0"):
         jg.minimize(lambda x, row: (x - row) ** 2, rank, data=np.arange(rank + 2.0))
+    with_faults_on_one(rank)
     # Rows that differ only at their very end are not copies, which would count once.
     almost = np.zeros(5_000_000, np.float32)
     almost[-1] = 1e7 * rank
@@ -105,6 +107,50 @@ def on_two_processes(rank):
     if rank == 0:
         with jg.one_process():
             check_optimum(jg.LogisticRegression().fit(X, Y))
+
+
+def with_faults_on_one(rank):
+    """Each call is faulty on the second process only. It raises on both, and both go on."""
+    X, y = POINTS[rank::2], (POINTS[rank::2, 0] > 3).astype(int)
+    plain, tuned = jg.LogisticRegression, jg.LogisticRegressionCV
+
+    def refused(message, call, good, bad):
+        with pytest.raises((TypeError, ValueError), match=message):
+            call(bad if rank else good)
+
+    refused("alpha is -1", lambda alpha: plain(alpha).fit(X, y), 1, -1)
+    refused("alphas is empty", lambda alphas: tuned(alphas).fit(X, y), 3, [])
+    refused("one after another", lambda name: plain(solver=name).fit(X, y), "auto", "sgd")
+    refused("differ in .* warm_start", lambda warm: plain(warm_start=warm).fit(X, y), False, True)
+    refused("differ in whether X is a frame", lambda X: plain().fit(X, y), X, pd.DataFrame(X))
+    refused("is an iterator", plain().fit_batches, [(X, y)], iter([(X, y)]))
+    fits = lambda: plain().fit(X, y), lambda: plain().fit_batches([(X, y)])
+    refused("differ in the function", lambda fit: fit(), *fits)
+    models = [plain(0), plain(0)]
+    for model, labels in zip(models, (y, 1 - y), strict=True):
+        alone(lambda model=model, labels=labels: model.fit(X, labels))
+    refused("not fitted", lambda model: model.summary(X, y), models[0], plain(0))
+    refused("differ in the fit to", lambda model: model.summary(X, y), *models)
+
+    def solve(options):
+        given = {"fun": lambda x, row: (x - row[1]) ** 2, "x0": 0.0, "data": (X, y)} | options
+        return jg.minimize(**given)
+
+    for message, options in {
+        "500, 499 rows": {"data": (X, y[:-1])},
+        "x0 holds": {"x0": "zero"},
+        "differ in the precision": {"x0": np.float32(0)},
+        "method is": {"method": "none"},
+        "callback is": {"callback": 1},
+        "differ in having a callback": {"callback": print},
+        "not one number": {"fun": lambda x, row: x - row[0]},
+        "max_steps is": {"max_steps": -1},
+    }.items():
+        refused(message, solve, {}, options)
+    # The first process has few rows, but no room to pad them to the other's, which take 2 GB.
+    many = np.broadcast_to(np.float32(rank), (1 << 19 if rank else 3, 1024))
+    with mock.patch.object(memory, "free_on_host", return_value=1 << (40 if rank else 30)):
+        refused("524,288 rows of the largest share", solve, {"data": many}, {"data": many})
 
 
 def alone(fit):
