@@ -34,12 +34,12 @@ _ADVICE = {
     ),
     Status.STALLED: (
         "No better point could be found, yet the stop rule does not hold. Loosen any tolerance you "
-        "passed, use float64 (jax.enable_x64), rescale x, or check that the function is smooth "
+        "passed, use float64 if the run did not, rescale x, or check that the function is smooth "
         "and has a finite optimum."
     ),
     Status.NO_ROOT: (
-        "The function is nearest to zero here, but is not zero. Try other starts with multistart, "
-        "or least_squares if the nearest will do."
+        "The function is not zero here. Tighten any tol or step_tol that you passed, try other "
+        "starts with multistart, or use least_squares if the nearest to zero will do."
     ),
     Status.FLAT: (
         "The function has stopped responding to a parameter, so it may be lower elsewhere. Start "

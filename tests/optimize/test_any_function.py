@@ -93,7 +93,7 @@ def test_every_derivative_matches_the_closed_form(kind, count, as_data):
     r, J = 2 * curve - 1, np.c_[curve, 2 * t * curve]
     bend = np.array([[0, r @ (t * curve)], [r @ (t * curve), r @ (2 * t * t * curve)]])
     exact = 2 * weight * (J.T @ J + bend)
-    np.testing.assert_allclose(gradients, [2 * weight * r @ J] * 3, rtol=1e-4)
+    np.testing.assert_allclose(gradients, [2 * weight * r @ J] * 2, rtol=1e-4)
     np.testing.assert_allclose(normal, weight * J.T @ J, rtol=1e-3)
     np.testing.assert_allclose(hessian, exact, rtol=1e-3)
     np.testing.assert_allclose(product, exact @ [1, -2], rtol=1e-3)

@@ -191,12 +191,13 @@ def _conclude(
         status = choose(is_stationary, solved, status)
     else:
         # A restart weighs the equations anew, so one is tried before a root is given up.
+        eps = float(np.finfo(x.dtype).eps)
         is_last = candidate.is_stuck | ~candidate.can_improve
         status = choose(is_stationary & is_last, Status.NO_ROOT, status)
         is_root = is_stationary & (
-            error <= xp.where(is_last, LOOSE, NOISE_ULPS * np.finfo(x.dtype).eps)
+            error <= xp.where(is_last, min(eps ** (1 / 3), LOOSE), NOISE_ULPS * eps)
         )
-        is_root |= is_over & ~is_flat & (error <= roots.ROOT_ULPS * np.finfo(x.dtype).eps)
+        is_root |= is_over & ~is_flat & (error <= roots.ROOT_ULPS * eps)
         status = choose(is_root, solved, status)
     # A point that has not plainly passed is not the end of a run that was still on its way out.
     size = abs(x).max()

@@ -27,8 +27,9 @@ _UNEXPLAINED = 1e-3
 # Each random move halves the orders of magnitude by which a coordinate's scale is too small.
 _EQUILIBRATIONS = 8
 
-# How many have been made, the scale, the factor that it should grow by, and the change of gradient.
-_Move = tuple[Array, Array, Array, Array]
+# How many have been made, the scale, the factor that it should grow by, the change of gradient, and
+# which slopes the first one hardly changed.
+_Move = tuple[Array, Array, Array, Array, Array]
 
 
 class Search(NamedTuple):
@@ -66,28 +67,29 @@ def begin(
         return jnp.where(free, 1 - 2 * (hashed(places) & 1).astype(x.dtype), 0)
 
     def equilibrate(carry: _Move) -> _Move:
-        made, scale, lift, _ = carry
+        made, scale, lift, _, weak = carry
         scale = jnp.minimum(scale * lift, FAR**2 * (1 + candidate.extent))
         change = _change(gradient, candidate, grad, tight * random_signs(made) * scale)
         effects = scale * jnp.maximum(jnp.abs(change), jnp.abs(slope))
-        lift = jnp.where(effects > 0, jnp.sqrt(effects.mean() / effects).clip(min=1), 1)
-        return made + 1, scale, lift, change
+        lift = jnp.sqrt(effects.mean() / effects).clip(min=1)
+        weak = jnp.where(made == 0, jnp.abs(change) < jnp.abs(slope), weak)
+        return made + 1, scale, jnp.where(jnp.isfinite(lift), lift, 1), change, weak
 
     def goes_on(carry: _Move) -> Array:
         # By chance alone, one of n effects is about 1 / n of their mean.
         is_uneven = again | (largest(carry[2]) ** 2 > 10 * len(x))
         return (carry[0] == 0) | (is_uneven & (carry[0] <= _EQUILIBRATIONS))
 
-    made, scale, _, change = jax.lax.while_loop(
+    made, scale, _, change, weak = jax.lax.while_loop(
         goes_on,
         equilibrate,
-        (jnp.int32(0), candidate.scale, jnp.ones_like(x), x),
+        (jnp.int32(0), candidate.scale, jnp.ones_like(x), x, free),
     )
     signs = random_signs(made - 1)
     rounding = tight**3 * (jnp.abs(change) * x * (x / scale)).sum()
     is_numb = free & (change == 0) & (slope == 0)
     on_plateau = (is_numb & (x != candidate.origin)).any() | ((is_numb == free).all() & free.any())
-    weak = jnp.where(jnp.abs(change) < jnp.abs(slope), -jnp.sign(slope) * scale, 0)
+    weak = jnp.where(weak, -jnp.sign(slope) * candidate.scale, 0)
 
     # No coordinate's scale is more than the move at which it matters as much as any other does.
     balanced = jnp.fmin(scale, jnp.abs(x) + largest(x * change) / jnp.abs(change))
@@ -131,7 +133,7 @@ def first_pass(candidate: Candidate, search: Search) -> Test:
     """Return the test whose probes the `search` found."""
     xp, tight = candidate.x.__array_namespace__(), tolerance(candidate.x)
     probes = xp.stack([search.cg.x * search.scale, search.cg.direction * search.scale, search.weak])
-    scale = xp.where(search.scale > 0, search.scale, candidate.scale)
+    scale = xp.where(search.scale > 0, xp.minimum(search.scale, candidate.scale), candidate.scale)
     lengths = abs(probes / scale).max(axis=1, keepdims=True)
     probes = xp.where(lengths > 0, probes / lengths * tight, 0)
     return passes.begin(probes, scale, search.rounding, search.on_plateau)

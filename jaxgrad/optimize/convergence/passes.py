@@ -26,7 +26,8 @@ MOST_PASSES = 8
 # A coordinate is unused if it has no effect this many times further out than its extent.
 FAR = 1e3
 
-# How a test stands. `NOISY` is a pass that needed the looser bound, or has a flat direction.
+# How a test stands. `NOISY` is any pass but a plain one: it rests on the looser bound, on a flat
+# direction or on Gauss-Newton's model, and does not count if x was still running off.
 OPEN, PASSED, NOISY, FAILED, PLATEAU = map(np.int32, range(5))
 # What the probes are: the coordinates; eigenvectors, no longer than those were; eigenvectors of any
 # length; or the coordinates that a flat direction moves, far out.

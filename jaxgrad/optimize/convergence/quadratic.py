@@ -128,7 +128,7 @@ def diagonalise(model: Model, noise: Array, used: Array) -> Spectrum:
     # Probes that are left out get an eigenvalue that no other can have.
     is_own = np.eye(count, dtype=bool)
     A = xp.where(is_own & ~used, 4 * count, xp.clip(inverse[:, None] * A * inverse, -2, 2))
-    curvatures, vectors = xp.linalg.eigh(A)
+    curvatures, vectors = xp.linalg.eigh(xp.where(xp.isfinite(A), A, 0))
     vectors = xp.where((curvatures < 3 * count)[:, None], vectors.T, 0)
     shares, vectors = vectors**2, vectors * inverse
 

@@ -124,7 +124,9 @@ def _newton(now: Pass, is_flat: Scalar) -> tuple[Array, Array, Array]:
     moves = xp.where(is_flat, 0, -slopes / xp.maximum(abs(curvatures), noise))
     shares = (moves[:, None] * vectors).sum(axis=0)
     step = (shares[:, None] * now.model.probes).sum(axis=0)
-    return step, -(moves * slopes).sum() / 2, (abs(shares) <= 1).all()
+    # The probe of a flat direction may be of any length.
+    is_among = (abs(shares) <= 1) | (is_flat.any() & (now.model.own <= CLEAR * now.noise))
+    return step, -(moves * slopes).sum() / 2, is_among.all()
 
 
 def _is_short(
@@ -161,12 +163,13 @@ def _go_on(candidate: Candidate, before: Test, test: Test, now: Pass, is_sound: 
 def _is_flat(test: Test, now: Pass, axes: Array) -> Array:
     """Return which eigenvectors have neither curvature nor slope.
 
-    Only a short probe along one shows how little noise its slope has, and that noise must be too
-    small to hide a real decrease.
+    Only a short probe along one shows how little noise its slope has. Where rounding is a visible
+    share of the value, but not all of it, that noise must be too small to hide a real decrease.
     """
     hidden = SIGNAL * now.spectrum.slope_noise / abs(axes / test.coordinates.scale).max(axis=1)
     value = abs(now.model.value)
-    is_quiet = (hidden <= LOOSE * value) | (value <= CLEAR * now.rounding)
+    is_blurred = (now.rounding > LOOSE**2 * value) & (value > CLEAR * now.rounding)
+    is_quiet = ~is_blurred | (hidden <= LOOSE * value)
     return ~(now.is_curved | now.is_concave | now.is_sloped) & is_quiet & (test.stage == TURNED)
 
 

@@ -130,7 +130,9 @@ class Stopping(NamedTuple):
             met = jnp.bool_(False)
             if model is not None and model.error is not None:
                 candidate &= ~run.method.is_fresh
-                met = model.error <= ROOT_ULPS * eps
+                # A badly conditioned system has a small backward error well short of its root.
+                is_short = largest(run.method.trial - x) <= eps**0.5 / 64 * size
+                met = (model.error <= ROOT_ULPS * eps) & (is_short | candidate)
 
         vast = eps**-_UNBOUNDED_POWER
         diverged = (size > vast * (1 + stopping.first_size)) | (

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgrad.optimize.linalg import balanced_eigh, conjugate_gradient, dot, largest
+from jaxgrad.optimize.linalg import FLAT_ULPS, balanced_eigh, conjugate_gradient, dot, largest
 from jaxgrad.optimize.methods.descent import Move, Restart
 from jaxgrad.optimize.objective import Objective
 
@@ -46,8 +46,10 @@ class Newton(NamedTuple):
     def _factored(self, move: Move, progress: Array) -> Array:
         values, vectors = balanced_eigh(self.objective.hessian(move.point.x), move.free)
         # Negative curvature is turned round, so the step leaves a saddle and does not seek it.
-        values = jnp.maximum(jnp.abs(values), jnp.finfo(values.dtype).eps * largest(values))
-        return -dot(vectors, dot(move.grad, vectors) / values)
+        values, slopes = jnp.abs(values), dot(move.grad, vectors)
+        # Along a direction with no curvature, such as a softmax's, the slope may be only noise.
+        is_firm = values > FLAT_ULPS * jnp.finfo(values.dtype).eps * largest(values)
+        return -dot(vectors, jnp.where(is_firm, slopes / values, 0))
 
     def _iterated(self, move: Move, progress: Array) -> Array:
         product = self.objective.hessian_product(move.point.x)
