@@ -224,3 +224,52 @@ def test_generated_problems_in_random_units_get_true_verdicts(name):
         assert not verdicts.false_claims.any()
         assert verdicts.false_failures.sum() <= 1
         assert verdicts.solved.sum() >= 20
+
+
+def test_a_badly_conditioned_root_is_polished_and_a_missing_one_is_not_claimed():
+    def bratu(u, heat):
+        return jnp.diff(jnp.pad(u, 1), 2) * 101.0**2 + heat * jnp.exp(u)
+
+    def solve(heat):
+        return jg.find_root(bratu, np.zeros(100, np.float32), args=(np.float32(heat),))
+
+    def in_numpy(u):
+        return np.diff(np.pad(u, 1), 2) * 101.0**2 + 3.5 * np.exp(u)
+
+    result = solve(3.5)
+    assert result.converged
+    np.testing.assert_allclose(result.x, scipy.optimize.fsolve(in_numpy, np.zeros(100)), atol=1e-4)
+    assert not solve(3.7).converged
+
+
+def test_a_jump_across_zero_is_no_root():
+    assert not jg.find_root(lambda x: x - 1000 + jnp.where(x > 1000, 0.3, -0.3), 900.0).converged
+
+
+@precisions
+def test_one_tail_among_many_parameters_is_not_claimed(dtype):
+    for seed in range(5):
+        counts = dtype(np.random.default_rng(seed).poisson(20, 40) * (np.arange(40) > 0))
+        result = jg.minimize(lambda p, y: (jnp.exp(p) - y * p).sum(), 0 * counts, args=(counts,))
+        assert not result.converged
+
+
+def test_newton_does_not_wander_along_a_softmax():
+    for x0 in np.random.default_rng(0).normal(size=(10, 3)).astype(np.float32):
+        counts = np.float32([10, 20, 70])
+        result = jg.minimize(
+            lambda p, n: -n @ jax.nn.log_softmax(p), x0, args=(counts,), method="newton"
+        )
+        assert result.converged
+        np.testing.assert_allclose(jax.nn.softmax(result.x), counts / 100, rtol=1e-3)
+
+
+def test_equations_are_weighed_anew_when_their_terms_grow():
+    def diode(x):
+        return x[1] - 1e-14 * jnp.expm1(x[0] / 0.026), 5 - x[0] - 1000 * x[1]
+
+    voltage = scipy.optimize.brentq(lambda v: 5 - v - 1e-11 * np.expm1(v / 0.026), 0, 1)
+    result = jg.find_root(diode, [0.1, 0.0])
+    assert result.converged
+    assert result.steps < 1000
+    np.testing.assert_allclose(result.x[0], voltage, rtol=1e-8)

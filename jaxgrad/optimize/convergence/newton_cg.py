@@ -86,7 +86,7 @@ def begin(
         (jnp.int32(0), candidate.scale, jnp.ones_like(x), x, free),
     )
     signs = random_signs(made - 1)
-    rounding = tight**3 * (jnp.abs(change) * x * (x / scale)).sum()
+    rounding = tight**3 * jnp.abs((signs * change * x * (x / scale)).sum())
     is_numb = free & (change == 0) & (slope == 0)
     on_plateau = (is_numb & (x != candidate.origin)).any() | ((is_numb == free).all() & free.any())
     weak = jnp.where(weak, -jnp.sign(slope) * candidate.scale, 0)

@@ -4,6 +4,17 @@ The first probes are the coordinates, √ε of their scale long. Until the test 
 further pass sizes them to raise f equally, and then turns them to the eigenvectors of the model,
 where differences resolve a weak curvature beside a strong one. The symbols are those of
 `stationarity.py`.
+
+    stage         the next pass is                    when
+    COORDINATES   the same, resized                   one is not yet bracketed or measured well
+                  TURNED                              otherwise, or half of the passes are spent
+    TURNED        LENGTHENED                          always
+    LENGTHENED    the same, with flat axes 90% of x   they have been flat for two passes
+                  AFAR                                they have been flat for three
+    AFAR          none
+
+A probe is numb if it changes nothing. A coordinate is dead if it is numb over its whole extent,
+which is |x| + |x0|, and deaf if the value on one side cannot show it.
 """
 
 from typing import Any, NamedTuple

@@ -4,8 +4,9 @@
 With ε the machine precision, V = min(|f|, the decrease since the start), and R = Σ Hᵢᵢ (ε xᵢ)² what
 rounding x does to f, the point has converged when all three of these hold.
 
-1. Bracket. Along each coordinate, f slopes upward on both sides of x. A coordinate that has no
-   effect at any distance is left out. One that has an effect only elsewhere is on a plateau.
+1. Bracket. Along each coordinate, or else each eigenvector, f slopes upward on both sides of x, and
+   about equally. A coordinate that has no effect at any distance is left out. One that has an
+   effect only elsewhere is on a plateau.
 
 2. Curvature. Each eigenvalue of A is positive, by three times its noise; or its direction is flat.
    Flat means that curvature and slope are within that noise under a short probe, and the slope
@@ -16,14 +17,18 @@ rounding x does to f, the point has converged when all three of these hold.
 
        |dᵢ| <= √ε scaleᵢ   and   D <= √ε V + 4 R.
 
-   The scale is |xᵢ|, plus the move at which xᵢ matters as much as all of x does. Once the method
-   has been given d and has gained nothing by it, noise is what stops it, and it is enough that one
-   of the two holds with 1e-3 in place of √ε, and 16 R for 4 R.
+   The scale is |xᵢ|, plus the move at which xᵢ matters as much as all of x does, up to 1. Once the
+   method has been given d and has gained nothing by it, noise is what stops it. Then either of
+
+       |dᵢ| <= 1e-3 scaleᵢ + √ε min(extentᵢ, 1)   or   D <= 1e-3 V + 16 R
+
+   is enough. A fixed rate cannot be given d, and is held to the first bound on it alone.
 
 A fit whose Jacobian has full rank is its own model: if Gauss-Newton's D is within ε f + R, the
-probes need only find no way down.
+probes need only find no way down. A root whose backward error is a few ε needs no probes.
 
-`passes.py` chooses the probes, and `newton_cg.py` only three of them if there are many parameters.
+`passes.py` chooses the probes. For many parameters `newton_cg.py` chooses only three, so that no
+coordinate is probed alone. `confirm.py` turns the outcome into a status.
 All this needs only first derivatives, and is written for NumPy as well as JAX, so outside a trace
 it compiles nothing but the evaluation of the probes.
 """
