@@ -418,6 +418,20 @@ def test_clusters_are_drawn_with_their_noise_and_centres():
     assert [ax.get_xlabel(), ax.get_ylabel()] == AWKWARD[:2]
 
 
+def test_clusters_are_drawn_without_the_empty_rows_of_the_fit():
+    X = np.random.default_rng(0).normal(size=(60, 2))
+    blank = np.insert(X, 7, np.nan, axis=0)
+    np.testing.assert_array_equal(
+        scatters(jg.plot.clusters(jg.ModeShift().fit(blank), blank))[0], X
+    )
+
+
+def test_directions_in_a_plane_are_drawn_on_the_circle_of_their_centres():
+    X = np.random.default_rng(0).normal(500, 50, (60, 2))
+    drawn = scatters(jg.plot.clusters(jg.ModeShift(metric="cosine").fit(X), X))
+    np.testing.assert_allclose(np.linalg.norm(np.vstack(drawn), axis=1), 1)
+
+
 @pytest.mark.parametrize("longitude", [-40, 180])
 def test_places_are_drawn_in_degrees_with_longitude_across(longitude):
     degrees = np.random.default_rng(0).normal([50, longitude], 1, (100, 2))

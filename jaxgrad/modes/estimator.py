@@ -21,12 +21,13 @@ from jaxgrad.metrics.dtw import DTW
 from jaxgrad.metrics.space import Data, Space, check_magnitude, check_shape, check_size
 from jaxgrad.metrics.sphere import Sphere
 from jaxgrad.modes.arguments import Options, check_concrete, check_k, check_options
-from jaxgrad.modes.clustering.graph import default_neighbours, log_distances, log_radii
+from jaxgrad.modes.clustering.graph import NEAREST, default_neighbours, log_distances
 from jaxgrad.modes.clustering.hierarchy import (
     Hierarchy,
     Labelling,
     build_hierarchy,
-    lone_rows,
+    few_values,
+    is_testable,
     same_modes,
 )
 from jaxgrad.modes.clustering.sample import draw_sample, without_copies
@@ -56,7 +57,8 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
     Attributes:
         labels_: Each row's cluster. Cluster 0 is the largest, by weight.
         cluster_centers_: The mode that each cluster's densest row climbs to, in the form that
-            `transform` returns.
+            `transform` returns. A cluster with no KNN mode of its own has the average of its rows
+            around the densest.
         n_clusters_: Their number.
         k_, bandwidth_: The values that shifts use. `bandwidth_` is None for the KNN kernel.
     """
@@ -94,7 +96,7 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
         """
         X = native(X)
         check_concrete("X", X)
-        empty = _empty_rows(X)
+        empty = blank_rows(X)
         filled = np.delete(np.arange(len(X)), empty) if len(empty) else None
         # On a blank model, so that this one stays whole if anything fails.
         model = ModeShift(**{name: getattr(self, name) for name in ModeShift._get_param_names()})
@@ -118,7 +120,7 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
         return self.fit(X, sample_weight=sample_weight).transform(X)
 
     def predict(self, X: Any) -> np.ndarray:
-        """Return the cluster that each row of `X` climbs into, by way of the nearest fitted row."""
+        """Return the label of the nearest fitted row, or -1 in the background if `noise` is set."""
         rows = np.asarray(self._read(X).rows)
         with on_devices_of(native(X)) as devices:
             if self._hierarchy is not None:
@@ -133,9 +135,9 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
         """Return the log density at each row of `X`, up to a constant, from its k nearest rows."""
         rows, hierarchy = np.asarray(self._read(X).rows), self._fitted_hierarchy("score_samples")
         with on_devices_of(native(X)) as devices:
-            distances, nearest = self._nearest(rows, min(self.k_, len(self._distinct)), devices)
-        masses = hierarchy.masses[nearest].sum(axis=1)
-        return np.log(masses) - hierarchy.dimension * log_radii(log_distances(distances))
+            k = min(max(self.k_, NEAREST + 1), len(self._distinct))
+            distances, nearest = self._nearest(rows, k, devices)
+        return hierarchy.log_density(log_distances(distances), nearest)
 
     def cut(self, n_clusters: int) -> np.ndarray:
         """Return the `labels_` that a fit with `n_clusters` would give. The model is unchanged."""
@@ -155,11 +157,11 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
         space = open_space(self.metric, "X", X)
         data = space.read("X", X)
         rows = np.array(data.rows)
-        if rows.dtype.kind == "f":
-            check_magnitude("X", float(max(np.nanmax(rows), -np.nanmin(rows))))
+        _check_magnitude(rows)
         weights = row_weights(sample_weight, len(rows))
         if weights is not None and not weights.any():
             raise ValueError("sample_weight is zero for every row. Give some row a weight above 0.")
+        self._weights = weights = None if weights is None else weights / weights.max()
         kept = slice(None) if weights is None else weights > 0
         count = None if self.n_clusters is None else check_count("n_clusters", self.n_clusters)
         self._options = self._check_options(len(rows[kept]))
@@ -167,16 +169,13 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
             validate_data(self, X, skip_check_array=True)
         self._space, self._shape, self._precision = space, data.shape, data.precision
         self._reference, self._empty = rows, empty
-        self._weights = None if weights is None else weights / weights.max()
 
         with on_devices_of(X) as devices:
             ends = self._find_hierarchy(rows[kept], devices)
             self._labelling, self.labels_ = self._label(count, devices)
             centres = (self._distinct if ends is None else ends)[self._labelling.peaks]
             if ends is None and len(centres):
-                # So few points climb sooner on the host than a program compiles.
-                density = HostDensity(rows[kept], space.geometry(rows[kept]), devices)
-                centres = run_shift(density, centres, self._kept()[1], self._options)[0].position
+                centres = self._knn_centres(centres, devices)
         centres = (
             _plain(data, centres) if len(centres) else take_rows(_plain(data, rows), empty[:0])
         )
@@ -223,11 +222,35 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
             given = self.k and min(max(options.k or 0, _LEAST_NEIGHBOURS), points - 1)
             return given or default_neighbours(points)
 
-        self._hierarchy: Hierarchy | None = lone_rows(counts, masses) if len(distinct) < 3 else None
-        if self._hierarchy is None:
+        self._hierarchy: Hierarchy | None
+        if is_testable(counts):
             sample = draw_sample(distinct, counts, neighbours(len(distinct)), geometry, devices)
             k = neighbours(len(sample.sources))
             self._hierarchy = build_hierarchy(sample, k, counts, masses, modes)
+        else:
+            pairs = self._nearest(distinct, len(distinct), devices)
+            self._hierarchy = few_values(*pairs, counts, masses, modes)
+        return ends
+
+    def _knn_centres(self, peaks: np.ndarray, devices: Sequence[jax.Device]) -> np.ndarray:
+        """Return where the clusters' `peaks` climb to, unless other clusters draw them away."""
+        (rows, weights), k = self._kept(), cast(int, self._options.k)
+        # So few points climb sooner on the host than a program compiles.
+        density = HostDensity(rows, self._space.geometry(rows), devices)
+        ends = np.array(run_shift(density, peaks, weights, self._options)[0].position)
+        if len(peaks) == 1 and self._labelling.labels.min() == 0:
+            return ends
+        labels, hierarchy = self._labelling.labels, self._fitted_hierarchy("fit")
+        _, found = self._nearest(np.concatenate([peaks, ends]), min(k, len(labels)), devices)
+        (windows, arrivals), own = np.split(found, 2), np.arange(len(peaks))
+        is_small = np.bincount(labels + 1, hierarchy.counts)[1:] < k
+        if len(lost := np.flatnonzero(is_small | (labels[arrivals[:, 0]] != own))):
+            windows = windows[lost]
+            # A distance of 0 between different rows could crowd a peak out of its own window.
+            windows[:, 0] = self._labelling.peaks[lost]
+            shares = hierarchy.masses[windows] * (labels[windows] == lost[:, None])
+            average = self._space.geometry(self._distinct).average
+            ends[lost] = average(peaks[lost], windows, shares / shares.sum(axis=1, keepdims=True))
         return ends
 
     def _label(
@@ -236,9 +259,11 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
         """Return the clusters of the distinct rows, and the label of every row."""
         labelling = self._fitted_hierarchy("cut").label(count, self._least, self._noise)
         if count is not None and (found := len(labelling.peaks)) < count:
+            sizes = ["bandwidth"] * (self._options.kernel != "knn")
+            sizes += ["min_cluster_size"] * bool(self._least)
             warn(
                 f"n_clusters is {count}, but the data has only {found} mode(s) at this "
-                "scale. Pass a smaller bandwidth or min_cluster_size to find more."
+                f"scale. Pass a smaller {' or '.join([*sizes, 'n_clusters'])}."
             )
         labels = labelling.labels[self._copies]
         if self._weights is not None and (is_left := self._weights == 0).any():
@@ -272,6 +297,7 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
             validate_data(self, X, reset=False, skip_check_array=True)
         data = self._space.read("X", X)
         check_shape("X", data.shape, self._shape)
+        _check_magnitude(np.asarray(data.rows))
         return data
 
     def _shift(self, rows: np.ndarray, devices: Sequence[jax.Device]) -> ShiftState:
@@ -294,6 +320,11 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
             raise ValueError(f"{method} needs more than jaxgrad 0.1.0 stored. Fit the model again.")
         return self._hierarchy
 
+    def __dir__(self) -> list[str]:
+        # scikit-learn reads every attribute to list or display a model, and this one costs a shift.
+        unread = {"total_shift_"} - vars(self).keys()
+        return [name for name in object.__dir__(self) if name not in unread and hasattr(self, name)]
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         # 0.1.0 had neither these options nor, in a fitted model, weights and a hierarchy.
         added: dict[str, Any] = {"min_cluster_size": None, "noise": False}
@@ -311,6 +342,11 @@ def _plain(data: Data, rows: np.ndarray) -> Any:
     return (data.as_array or data.as_given)(rows)
 
 
+def _check_magnitude(rows: np.ndarray) -> None:
+    if rows.dtype.kind == "f":
+        check_magnitude("X", float(max(np.nanmax(rows), -np.nanmin(rows))))
+
+
 def _inserted(values: np.ndarray, places: np.ndarray, fillers: float | np.ndarray) -> np.ndarray:
     """Return `values` with `fillers` among them, which end up at the rising `places`."""
     return np.insert(values, places - np.arange(len(places)), fillers)
@@ -321,7 +357,7 @@ def _as_indexed(space: Space, length: float) -> float:
     return float(space.chord(np.array(length))) if isinstance(space, Sphere) else length
 
 
-def _empty_rows(X: Any) -> np.ndarray:
+def blank_rows(X: Any) -> np.ndarray:
     """Return the rows that hold nothing, as blank lines do; none, if that is all of them."""
     rows = np.empty(0, int)
     # Faulty input is refused later, by its cause.

@@ -24,33 +24,34 @@ def clusters(model: ModeShift, X: Any, *, ax: Axes | None = None) -> Axes:
     """Draw the rows of `X` in the colours of their clusters, with the centres, and noise in grey.
 
     More than two columns are drawn on their first two principal components. Places under
-    `metric="haversine"` are drawn in degrees, with longitude across.
+    `metric="haversine"` are drawn in degrees, with longitude across, and rows under `"cosine"` at
+    unit length. Rows that are empty in every column are left out.
 
     Args:
         model: A fitted `ModeShift`.
         X: Rows of numbers, or series of one length: the fitted ones or new ones.
         ax: The axes to draw on. By default, those of a new figure.
     """
-    from jaxgrad.modes.estimator import ModeShift
+    from jaxgrad.modes.estimator import ModeShift, blank_rows
 
     if not isinstance(model, ModeShift):
         raise TypeError(f"model is {type(model).__name__}. Pass a fitted jg.ModeShift.")
     if not hasattr(X, "__len__"):
         raise TypeError(f"X is {type(X).__name__}. Pass rows like those that were fitted.")
-    count = X.shape[0] if hasattr(X, "shape") else len(X)
-    shown = take_rows(X, sample_rows(count))
+    filled = np.delete(np.arange(X.shape[0] if hasattr(X, "shape") else len(X)), blank_rows(X))
+    shown = take_rows(X, filled[sample_rows(len(filled))])
     labels = model.predict(shown)
     points = read_rows("X", shown, slice(None)).reshape(len(labels), -1)
     centres = read_rows("model", model.cluster_centers_, slice(None)).reshape(-1, points.shape[1])
     both, names = np.vstack([points, centres]), axis_names(X, points.shape[1])
+    if model.metric == "cosine":
+        both /= np.linalg.norm(both, axis=1, keepdims=True)
     if model.metric == "haversine":
         both, names = _on_a_map(both), ["longitude (degrees)", "latitude (degrees)"]
     elif points.shape[1] == 1:
         both = np.column_stack([both, np.append(labels, np.arange(len(centres)))])
         names = [*names, "cluster"]
     elif points.shape[1] > 2:
-        if model.metric == "cosine":
-            both /= np.linalg.norm(both, axis=1, keepdims=True)
         both, names = _principal(both, len(points)), ["component 1", "component 2"]
     points, centres = both[: len(points)], both[len(points) :]
 
@@ -67,7 +68,7 @@ def clusters(model: ModeShift, X: Any, *, ax: Axes | None = None) -> Axes:
             entries["noise" if label < 0 else f"cluster {label}"] = drawn
     entries["centre"] = axes.scatter(*centres.T, s=40, color=INK, marker="x")
     name_axes(axes, names)
-    add_legend(axes, entries, sample_note(len(points), count, "rows"))
+    add_legend(axes, entries, sample_note(len(points), len(filled), "rows"))
     return axes
 
 

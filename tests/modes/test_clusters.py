@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from scipy.spatial.distance import cdist
 from scipy.stats import multivariate_normal
-from sklearn.datasets import load_breast_cancer, load_digits
+from sklearn.datasets import load_breast_cancer, load_digits, make_moons
 from sklearn.exceptions import NotFittedError
 from sklearn.metrics import adjusted_rand_score
 from sklearn.preprocessing import scale
@@ -293,3 +293,83 @@ def test_the_graph_in_many_columns_is_exact(rng, kind, dtype):
     distances, neighbours = ProductIndex(X).others(12)
     np.testing.assert_allclose(distances, np.sort(table)[:, :12], rtol=1e-3)
     np.testing.assert_allclose(np.take_along_axis(table, neighbours, 1), distances, rtol=1e-3)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
+@pytest.mark.parametrize("far", [6, 14])
+def test_a_small_far_cluster_has_its_centre_among_its_own_rows(rng, far, metric):
+    group = rng.normal(1000, 1, (far, 2))
+    model = jg.ModeShift(metric=metric).fit(np.vstack([blobs(rng, 1000, count=2)[0], group]))
+    assert far < model.k_
+    np.testing.assert_allclose(model.cluster_centers_[2], np.median(group, axis=0), atol=0.7)
+
+
+def test_the_centres_of_a_fine_cut_lie_in_their_own_clusters():
+    model = jg.ModeShift(n_clusters=20).fit(make_moons(1000, noise=0.06, random_state=0)[0])
+    assert model.predict(model.cluster_centers_).tolist() == list(range(20))
+
+
+@pytest.mark.parametrize("noise", [False, True])
+@pytest.mark.parametrize("count", [2, 3, 4])
+@pytest.mark.parametrize("metric", ["euclidean", "hamming"])
+def test_a_few_repeated_values_are_each_a_cluster(metric, count, noise):
+    values = np.eye(4, dtype=int).repeat(3, axis=1) if metric == "hamming" else np.c_[[0, 1, 5, 20]]
+    truth = np.arange(count).repeat([60, 50, 40, 30][:count])
+    model = jg.ModeShift(metric=metric, noise=noise).fit(values[truth])
+    np.testing.assert_array_equal(model.labels_, truth)
+    np.testing.assert_array_equal(model.cluster_centers_, values[:count])
+
+
+def test_a_few_values_are_joined_by_their_gaps_and_by_the_bandwidth():
+    X = np.repeat([0.0, 1, 10, 12], [60, 50, 40, 2])[:, None]
+    firsts = [0, 60, 110, 150]
+    model = jg.ModeShift().fit(X)
+    assert model.labels_[firsts].tolist() == [0, 1, 2, 2]
+    assert model.cut(2)[firsts].tolist() == [0, 0, 1, 1]
+    assert jg.ModeShift(noise=True).fit_predict(X)[firsts].tolist() == [0, 1, 2, -1]
+    assert jg.ModeShift("flat", bandwidth=3).fit_predict(X)[firsts].tolist() == [0, 0, 1, 1]
+    assert jg.ModeShift(noise=True).fit_predict([[0], [1]]).tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("unit", [1e-3, 1e3])
+def test_the_background_of_two_values_follows_their_scale(unit):
+    model = jg.ModeShift(noise=True).fit(unit * np.repeat([[0], [1]], [30, 20], axis=0))
+    assert model.predict(unit * np.c_[[0.1, 0.9, 3]]).tolist() == [0, 1, -1]
+
+
+def test_scores_show_the_valley_of_a_rounded_column(rng):
+    ages = (rng.normal(20, 3, 6000) + 20 * (np.arange(6000) % 2)).round()[:, None]
+    new = np.c_[[15, 20, 25, 30, 35, 40, 45]]
+    truth = np.logaddexp(*(-0.5 * np.square((new[:, 0] - mean) / 3) for mean in (20, 40)))
+    scores = jg.ModeShift().fit(ages).score_samples(new)
+    np.testing.assert_allclose(scores - scores[1], truth, atol=0.8)
+
+
+def test_a_fitted_row_scores_as_its_surroundings_do_at_the_least_k(rng):
+    X = rng.normal(size=(60, 2))
+    model = jg.ModeShift(k=1).fit(X)
+    np.testing.assert_allclose(model.score_samples(X), model.score_samples(X + 1e-5), atol=0.01)
+
+
+def test_a_weight_that_rounds_to_zero_beside_the_largest_is_zero(rng):
+    X, truth = blobs(rng, 90)
+    model = jg.ModeShift().fit(X, sample_weight=np.where(truth < 2, 1e300, 1e-300))
+    np.testing.assert_array_equal(model.labels_, jg.ModeShift().fit(X[truth < 2]).predict(X))
+
+
+@pytest.mark.parametrize("method", ["predict", "score_samples"])
+def test_a_new_row_too_large_to_measure_is_refused(rng, method):
+    with pytest.raises(ValueError, match="X has a value of size 1e"):
+        getattr(jg.ModeShift().fit(blobs(rng, 60)[0]), method)([[1e300, 0]])
+
+
+def test_showing_a_model_shifts_nothing(rng):
+    model = jg.ModeShift().fit(blobs(rng, 60)[0])
+    assert "labels_" in dir(model)
+    assert "ModeShift" in model._repr_html_()
+    assert "total_shift_" not in vars(model)
+
+
+def test_too_few_modes_under_knn_do_not_ask_for_a_bandwidth():
+    with pytest.warns(UserWarning, match="Pass a smaller n_clusters"):
+        jg.ModeShift(n_clusters=3).fit([[0], [1]])

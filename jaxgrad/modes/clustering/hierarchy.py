@@ -12,11 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
+from scipy.cluster.hierarchy import DisjointSet
 from scipy.sparse import csr_array
 
-from jaxgrad.modes.clustering.graph import NeighbourGraph, majority, propagate, renumbered
+from jaxgrad.modes.clustering.graph import NEAREST, NeighbourGraph, majority, propagate, renumbered
 from jaxgrad.modes.clustering.merging import Dendrogram, merge
-from jaxgrad.modes.clustering.sample import Sample
+from jaxgrad.modes.clustering.sample import LEAST_VALUES, Sample
 from jaxgrad.modes.clustering.valleys import Basins
 from jaxgrad.modes.search.indexes import NeighbourIndex, distinct
 
@@ -77,6 +78,19 @@ class Hierarchy(NamedTuple):
         reaches = np.exp(fences[np.diff(self.sources, prepend=-1) > 0])
         return Labelling(ranks[labels], np.array(peaks, int).ravel(), reaches)
 
+    def log_density(self, logs: np.ndarray, nearest: np.ndarray) -> np.ndarray:
+        """Return the log density at places whose k `nearest` distinct rows lie at exp(`logs`).
+
+        It is the mean of log(mⱼ / dⱼᵈ), with mⱼ the weight of the nearest j. That j runs from 3
+        until the rows, with their copies, number k.
+        """
+        k, counts = nearest.shape[1], self.counts[nearest]
+        first = min(NEAREST, k - 1)
+        is_used = (counts.cumsum(axis=1) - counts < k)[:, first:]
+        is_used[:, 0] = True
+        each = np.log(self.masses[nearest].cumsum(axis=1)) - self.dimension * logs
+        return each[:, first:].mean(axis=1, where=is_used)
+
     def _cut(
         self, count: int | None, least: int | None, shares: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -131,12 +145,45 @@ def build_hierarchy(
     )
 
 
-def lone_rows(counts: np.ndarray, masses: np.ndarray) -> Hierarchy:
-    """Return the hierarchy of one or two distinct rows, each of which is a mode."""
-    rows = np.arange(len(counts))
-    dendrogram = Dendrogram(np.column_stack([rows[:-1], rows[1:]]), 0)
-    affinity, zeros = csr_array(np.eye(len(rows), dtype=np.float32)), np.zeros(len(rows))
-    return Hierarchy(rows, rows, zeros, affinity, dendrogram, 1.0, counts, masses, masses, 1)
+def is_testable(counts: np.ndarray) -> bool:
+    """Whether distinct rows that occur `counts` times are a sample, and not just a few values."""
+    return len(counts) >= (LEAST_VALUES if counts.max() >= _HANDFUL else NEAREST + 1)
+
+
+def few_values(
+    distances: np.ndarray,
+    nearest: np.ndarray,
+    counts: np.ndarray,
+    masses: np.ndarray,
+    modes: np.ndarray | None,
+) -> Hierarchy:
+    """Return the single linkage of a few distinct rows, given each one's distances to them all.
+
+    Every gap is real, so a mode with a handful of copies is a cluster. The background starts at
+    half the least gap.
+    """
+    rows, handful = np.arange(len(counts)), min(_HANDFUL, int(counts.sum()))
+    modes = rows if modes is None else modes
+    sets, order = DisjointSet(modes.tolist()), np.argsort(distances, axis=None, kind="stable")
+    pairs = modes[np.column_stack([order // len(rows), nearest.take(order)])].tolist()
+    ends = np.array([pair for pair in pairs if sets.merge(*pair)], int).reshape(-1, 2)
+    dendrogram = Dendrogram(ends, 0 if counts.max() >= handful else len(ends))
+    sources = rows.repeat(np.minimum(counts, handful))
+    gap = distances[:, 1:].min() if len(rows) > 1 else 0.0
+    log_radii = np.full(len(sources), np.log(max(gap / 2, np.finfo(float).tiny)))
+    affinity = csr_array(np.eye(len(sources), dtype=np.float32))
+    return Hierarchy(
+        sources,
+        modes[sources],
+        log_radii,
+        affinity,
+        dendrogram,
+        1.0,
+        counts,
+        masses,
+        masses,
+        handful,
+    )
 
 
 def same_modes(ends: NeighbourIndex, bandwidth: float) -> np.ndarray:

@@ -29,7 +29,7 @@ from jaxgrad.modes.search.indexes import (
 # Rows that measure the spacing and the steps, and those that serve as landmarks.
 _SAMPLED_ROWS, _LANDMARKS = 256, 128
 # A column with fewer values holds groups, and the gaps between them are real.
-_LEAST_VALUES = 5
+LEAST_VALUES = 5
 # Lengths this close differ only by the rounding of floats.
 _SAME = 1.01
 # The densest rows, by whose spacing a step is judged; and the entries that may lie off the steps,
@@ -105,7 +105,7 @@ def _coarse_axes(
     points, steps = index.rows[chosen], np.zeros(index.rows.shape[1])
     distances, neighbours = index.nearest(points, k + 1)
     spacing = np.quantile(distances[:, 1], _SHARE) / _SAME
-    for axis in np.flatnonzero(np.ptp(points, axis=0) >= (_LEAST_VALUES - 1) * spacing):
+    for axis in np.flatnonzero(np.ptp(points, axis=0) >= (LEAST_VALUES - 1) * spacing):
         steps[axis] = _step(points[:, axis])
     # Noise hides what a category says. So a step that is no wider than the spacing, as in a table
     # of categories alone, is coarse only if copies fill the windows.
@@ -116,7 +116,7 @@ def _coarse_axes(
     coarse = [
         (axes, 1.0 if _is_predicted(points, axes) else spacing / gap)
         for axes in categories
-        if (gap := 2**0.5 * points[0, axes].max()) > finest and len(index.rows) >= _LEAST_VALUES
+        if (gap := 2**0.5 * points[0, axes].max()) > finest and len(index.rows) >= LEAST_VALUES
     ]
     return steps * (steps >= spacing), coarse
 
@@ -124,7 +124,7 @@ def _coarse_axes(
 def _is_predicted(points: np.ndarray, axes: slice) -> bool:
     """Whether rows that are near in the other axes share a level more often than by chance."""
     levels, others = points[:, axes].argmax(axis=1), np.delete(points, axes, axis=1)
-    shared = np.mean(levels[vector_index(others).others(_LEAST_VALUES - 1)[1]] == levels[:, None])
+    shared = np.mean(levels[vector_index(others).others(LEAST_VALUES - 1)[1]] == levels[:, None])
     chance = np.square(np.bincount(levels) / len(levels)).sum()
     return shared > chance + _ERRORS * np.sqrt(chance * (1 - chance) / len(levels))
 
@@ -134,7 +134,7 @@ def _step(column: np.ndarray) -> float:
     values, counts = np.unique(column, return_counts=True)
     gaps = np.diff(values.astype(float), prepend=-np.inf, append=np.inf)
     nearest = np.minimum(gaps[:-1], gaps[1:]).repeat(counts)
-    if len(values) < _LEAST_VALUES:
+    if len(values) < LEAST_VALUES:
         return 0.0
     low, high = np.quantile(nearest, [_SHARE, 1 - _SHARE]).tolist()
     return low if high <= low * _SAME else 0.0
