@@ -373,3 +373,11 @@ def test_showing_a_model_shifts_nothing(rng):
 def test_too_few_modes_under_knn_do_not_ask_for_a_bandwidth():
     with pytest.warns(UserWarning, match="Pass a smaller n_clusters"):
         jg.ModeShift(n_clusters=3).fit([[0], [1]])
+
+
+def test_a_few_far_groups_of_five_rows_are_told_apart():
+    for seed in range(5):
+        rows = (
+            np.random.default_rng(seed).normal(size=(3, 5, 2)) + 100 * np.arange(3)[:, None, None]
+        )
+        assert jg.ModeShift().fit(rows.reshape(-1, 2)).n_clusters_ == 3

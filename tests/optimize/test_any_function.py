@@ -66,7 +66,7 @@ IRREGULAR = [name for name in KINDS if name != "plain"]
 
 
 def objective_of(fun, x, data=None):
-    options = {"has_aux": False, "sign": 1, "squares": True, "exact": True, "may_stream": False}
+    options = {"has_aux": False, "sign": 1, "squares": True, "exact": True}
     return make_objective(fun, read_start("x0", x), layout_of(x), (), data, **options)
 
 

@@ -87,7 +87,7 @@ def has_valley(
             rows in the smaller group.
     """
     count, k = basins.graph.neighbours.shape
-    error = _BALL_ERROR * basins.graph.error * max(2 / basins.graph.dimension, 1) ** _DETOUR
+    error = _BALL_ERROR * basins.graph.error * np.clip(2 / basins.graph.dimension, 1, 2) ** _DETOUR
     found = saddles - peaks > max(-np.log(_DEPTH), error * _threshold(count / k))
     # A slab need not be tried if even an empty one, beside all the smaller group, would not count.
     utmost = _poisson(2**0.5 * sizes, 0) - _threshold(count / ((1 + _BALANCE) * sizes))

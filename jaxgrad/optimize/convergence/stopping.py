@@ -132,7 +132,7 @@ class Stopping(NamedTuple):
                 candidate &= ~run.method.is_fresh
                 # A badly conditioned system has a small backward error well short of its root.
                 is_short = largest(run.method.trial - x) <= eps**0.5 / 64 * size
-                met = (model.error <= ROOT_ULPS * eps) & (is_short | candidate)
+                met = model.error <= eps * jnp.where(candidate, ROOT_ULPS, is_short)
 
         vast = eps**-_UNBOUNDED_POWER
         diverged = (size > vast * (1 + stopping.first_size)) | (
