@@ -36,7 +36,7 @@ _THRESHOLD, _PER_LOG = 2.0, 0.4
 # The errors of a persistence and of a shifted count, as multiples of their formulas.
 _BALL_ERROR, _SLAB_ERROR = 1.05, 1.5
 # On a line a path must cross the thinnest spot, and in a plane it can go round. So in d dimensions,
-# under 2, the first is larger by this power of 2 / d.
+# from 1 to 2, the first is larger by this power of 2 / d.
 _DETOUR = 0.7
 # The window's standard deviation, as a share of the distance between the means.
 _WINDOW = 0.15
