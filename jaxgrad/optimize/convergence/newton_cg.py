@@ -28,7 +28,7 @@ _UNEXPLAINED = 1e-3
 _EQUILIBRATIONS = 8
 
 # How many have been made, the scale, the factor that it should grow by, the change of gradient, and
-# which slopes the first one hardly changed.
+# that of the first move, which alone is sure to be short.
 _Move = tuple[Array, Array, Array, Array, Array]
 
 
@@ -67,29 +67,31 @@ def begin(
         return jnp.where(free, 1 - 2 * (hashed(places) & 1).astype(x.dtype), 0)
 
     def equilibrate(carry: _Move) -> _Move:
-        made, scale, lift, _, weak = carry
+        made, scale, lift, _, first = carry
         scale = jnp.minimum(scale * lift, FAR**2 * (1 + candidate.extent))
         change = _change(gradient, candidate, grad, tight * random_signs(made) * scale)
         effects = scale * jnp.maximum(jnp.abs(change), jnp.abs(slope))
         lift = jnp.sqrt(effects.mean() / effects).clip(min=1)
-        weak = jnp.where(made == 0, jnp.abs(change) < jnp.abs(slope), weak)
-        return made + 1, scale, jnp.where(jnp.isfinite(lift), lift, 1), change, weak
+        first = jnp.where(made == 0, change, first)
+        return made + 1, scale, jnp.where(jnp.isfinite(lift), lift, 1), change, first
 
     def goes_on(carry: _Move) -> Array:
         # By chance alone, one of n effects is about 1 / n of their mean.
         is_uneven = again | (largest(carry[2]) ** 2 > 10 * len(x))
         return (carry[0] == 0) | (is_uneven & (carry[0] <= _EQUILIBRATIONS))
 
-    made, scale, _, change, weak = jax.lax.while_loop(
+    made, scale, _, change, first = jax.lax.while_loop(
         goes_on,
         equilibrate,
-        (jnp.int32(0), candidate.scale, jnp.ones_like(x), x, free),
+        (jnp.int32(0), candidate.scale, jnp.ones_like(x), x, x),
     )
     signs = random_signs(made - 1)
-    rounding = tight**3 * jnp.abs((signs * change * x * (x / scale)).sum())
+    rounding = tight**3 * jnp.abs(
+        (random_signs(0 * made) * first * x * (x / candidate.scale)).sum()
+    )
     is_numb = free & (change == 0) & (slope == 0)
     on_plateau = (is_numb & (x != candidate.origin)).any() | ((is_numb == free).all() & free.any())
-    weak = jnp.where(weak, -jnp.sign(slope) * candidate.scale, 0)
+    weak = jnp.where(jnp.abs(first) < jnp.abs(slope), -jnp.sign(slope) * candidate.scale, 0)
 
     # No coordinate's scale is more than the move at which it matters as much as any other does.
     balanced = jnp.fmin(scale, jnp.abs(x) + largest(x * change) / jnp.abs(change))
