@@ -4,7 +4,8 @@ import argparse
 
 import numpy as np
 
-from bench.convergence import families
+from bench.convergence.design import DESIGN
+from bench.convergence.held_out import HELD_OUT
 from bench.convergence.trials import Trial, Verdicts
 
 # In float32 a false failure counts only under this scaled condition number.
@@ -33,7 +34,7 @@ def main() -> None:
     print("| | | runs | solved | false claims | false failures | median evaluations |")
     print("|" + "---|" * 7)
     found: dict[str, list[Verdicts]] = {dtype: [] for dtype in _RESOLVED}
-    for name, family in (families.DESIGN if options.design else families.HELD_OUT).items():
+    for name, family in (DESIGN if options.design else HELD_OUT).items():
         if options.only in name:
             trial = Trial(family, options.count, options.seed)
             for solver in trial.solvers:

@@ -7,7 +7,7 @@ import pytest
 import scipy.optimize
 
 import jaxgrad as jg
-from bench.convergence import families
+from bench.convergence.design import DESIGN
 from bench.convergence.trials import Trial
 from jaxgrad import Status
 
@@ -222,7 +222,7 @@ def test_members_of_a_batch_get_their_own_verdicts():
 
 @pytest.mark.parametrize("name", ["peak far from zero", "random effect", "solubility"])
 def test_generated_problems_in_random_units_get_true_verdicts(name):
-    trial = Trial(families.DESIGN[name], 25, seed=7)
+    trial = Trial(DESIGN[name], 25, seed=7)
     for dtype in "float64", "float32":
         verdicts = trial.run(trial.solvers[0], dtype, batched=False)
         assert not verdicts.false_claims.any()
