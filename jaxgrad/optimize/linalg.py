@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxgrad.optimize.branches import namespace
 from jaxgrad.runtime import backend
 from jaxgrad.runtime.programs import standard_jax
 
@@ -29,9 +30,9 @@ def tolerance(x: Array) -> float:
     return float(np.finfo(x.dtype).eps) ** 0.5
 
 
-def dot(a: Array, b: Array) -> Array:
+def dot(a: Vector, b: Vector) -> Vector:
     """Return `a @ b`, where one or both are vectors, never in reduced precision."""
-    if max(a.size, b.size) > _FUSED_ENTRIES:
+    if namespace(a) is namespace(b) is np or max(a.size, b.size) > _FUSED_ENTRIES:
         return times(a, b)
     return (a * b).sum(axis=-1) if b.ndim == 1 else (a[:, None] * b).sum(axis=0)
 
@@ -53,11 +54,13 @@ def _dots_derivative(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 def largest(vector: Array) -> Array:
     """Return the largest magnitude."""
-    return jnp.abs(vector).max()
+    return abs(vector).max()
 
 
 def largest_each(*vectors: Array) -> list[Array]:
     """Return the largest magnitude in each of several vectors of one length."""
+    if all(namespace(each) is np for each in vectors):
+        return [*map(largest, vectors)]
     return _reduce_each([*map(jnp.abs, vectors)], jnp.maximum)
 
 
@@ -134,7 +137,7 @@ def balanced_svd(matrix: Array, squares: Array | float = 0) -> tuple[Array, Arra
     return values, (rows / lengths).T
 
 
-def times(a: Array, b: Array) -> Array:
+def times(a: Vector, b: Vector) -> Vector:
     """Return the product of two matrices, never in reduced precision."""
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         return a @ b
@@ -158,7 +161,7 @@ def cg_start(
     """Return the iterate x = 0. `precondition` multiplies by M⁻¹, which by default is I."""
     direction = precondition(target) if precondition else target
     zeros = target.__array_namespace__().zeros_like(target)
-    return CgState(zeros, target, direction, _inner(target, direction))
+    return CgState(zeros, target, direction, dot(target, direction))
 
 
 def cg_step(
@@ -175,18 +178,13 @@ def cg_step(
     """
     x, residual, direction, square = state
     xp, image = x.__array_namespace__(), product(direction)
-    curvature = _inner(direction, image)
+    curvature = dot(direction, image)
     length = xp.where(abs(curvature) > 0, square / abs(curvature), 0)
     residual = residual - length * image
     scaled = precondition(residual) if precondition else residual
-    following = _inner(residual, scaled)
+    following = dot(residual, scaled)
     x, direction = x + length * direction, scaled + following / square * direction
     return CgState(x, residual, direction, following), curvature
-
-
-def _inner(a: Vector, b: Vector) -> Vector:
-    # `dot` would send long NumPy vectors to the device, and compile a program for them.
-    return a @ b if isinstance(a, np.ndarray) else dot(a, b)
 
 
 def conjugate_gradient(

@@ -1,6 +1,6 @@
-"""The loops that turn the stepper: compiled in chunks, from the host, or inside a trace.
+"""The loops that turn the stepper: compiled in chunks, from the host, in NumPy, or in a trace.
 
-The two that run outside `jit` start from a flat vector, or go on from an earlier `Run` to a total
+The three that run outside `jit` start from a flat vector, or go on from an earlier `Run` to a total
 of `max_steps`. Each returns the run and its trace: what `record(point)` gave at the start (of a
 new run) and at each accepted step, stacked, or None without `record`. `record` is a static
 argument, so pass the same function every time. A run that used up its steps has the status
@@ -19,9 +19,13 @@ from jax import Array
 from jaxgrad.data import distributed
 from jaxgrad.optimize import packing
 from jaxgrad.optimize.stepper import (
+    Evaluation,
+    Method,
+    MethodState,
     Point,
     Run,
     StepperLike,
+    StopRule,
     absorb,
     is_running,
     start,
@@ -93,17 +97,42 @@ def run_on_host(
     report: Report | None = None,
 ) -> tuple[Run, Any]:
     """Run with an evaluator that is plain Python, calling `report(run)` after each step."""
+    return _host_loop(stepper, origin, max_steps, record, report, _init, _start_like, _absorb)
+
+
+def run_in_numpy(
+    stepper: StepperLike,
+    origin: np.ndarray | Run,
+    max_steps: int,
+    record: Record | None = None,
+    report: Report | None = None,
+) -> tuple[Run, Any]:
+    """Run as `run_on_host` does, with the method and the rule in NumPy too. Nothing compiles."""
+    with np.errstate(all="ignore"):  # Both sides of each choice are computed, as in a trace.
+        return _host_loop(stepper, origin, max_steps, record, report, _new, start_like, absorb)
+
+
+def _host_loop(
+    stepper: StepperLike,
+    origin: Any,
+    max_steps: int,
+    record: Record | None,
+    report: Report | None,
+    init: Callable[[Method, Array], MethodState],
+    start_like: Callable[[Method, StopRule, Array, Evaluation], Run],
+    absorb: Callable[[Method, StopRule, Run, Evaluation], Run],
+) -> tuple[Run, Any]:
     evaluate, method, rule = stepper.evaluate, stepper.method, stepper.rule
     if isinstance(origin, Run):
         run, evaluation = origin, None
     else:
-        evaluation = evaluate(_init(method, origin), np.int32(0))  # type: ignore[arg-type]
-        run = _start_like(method, rule, origin, evaluation)
+        evaluation = evaluate(init(method, origin), np.int32(0))  # type: ignore[arg-type]
+        run = start_like(method, rule, origin, evaluation)
     rows = []
     while _is_running_on_host(run, max_steps):
         if evaluation is None:
             evaluation = evaluate(run.method, run.evaluations)
-        run, evaluation = _absorb(method, rule, run, evaluation), None
+        run, evaluation = absorb(method, rule, run, evaluation), None
         if record and run.method.accepted:
             rows.append(record(run.point))
         if report and run.method.accepted:
@@ -111,7 +140,7 @@ def run_on_host(
     if not record:
         return run, None
     # The extra row gives an empty trace its shape.
-    return run, jax.tree.map(lambda *parts: np.stack(parts)[:-1], *rows, record(run.point))
+    return run, jax.tree.map(lambda *parts: np.array(parts)[:-1], *rows, record(run.point))
 
 
 def run_traced(
@@ -182,11 +211,12 @@ def blank_rows(record: Record | None, run: Run, length: int) -> Any:
 
 
 def _is_running_on_host(run: Run, max_steps: int) -> bool:
-    names = ("steps", "evaluations", "status")
-    counters: dict[str, Any] = {name: np.asarray(getattr(run, name)) for name in names}
-    return bool(is_running(run._replace(**counters), max_steps))
+    counters: Any = map(int, (run.steps, run.evaluations, run.status))
+    return bool(is_running(Run(run.point, None, None, *counters), max_steps))
 
 
-@jitted
-def _init(method: Any, x0: Array) -> Any:
+def _new(method: Method, x0: Array) -> MethodState:
     return method.init(x0)
+
+
+_init = jitted(_new)

@@ -5,12 +5,11 @@ For bounds it is the gradient g, less the entries that push x outward at a bound
 it is OWL-QN's pseudo-gradient: g + w sign(x), or where x = 0, g soft-thresholded by w.
 """
 
-from types import ModuleType
 from typing import NamedTuple
 
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
+
+from jaxgrad.optimize.branches import namespace
 
 
 class Region(NamedTuple):
@@ -32,14 +31,14 @@ class Region(NamedTuple):
             return (x == 0) & (self.l1 > 0)
         if self.bounds is not None:
             return (x <= self.bounds[0]) | (x >= self.bounds[1])
-        return _xp(x).zeros_like(x, bool)
+        return namespace(x).zeros(x.shape, bool)
 
     def projected_gradient(self, x: Array, grad: Array) -> Array:
         """Return the gradient that a step can act on, which is zero at a solution."""
         if self.l1 is None:
-            return -self.usable(-grad, x, grad)
-        at_zero = grad - _xp(x).clip(grad, -self.l1, self.l1)
-        return _xp(x).where(x == 0, at_zero, grad + self.l1 * _xp(x).sign(x))
+            return grad if self.bounds is None else -self.usable(-grad, x, grad)
+        at_zero = grad - namespace(x).clip(grad, -self.l1, self.l1)
+        return namespace(x).where(x == 0, at_zero, grad + self.l1 * namespace(x).sign(x))
 
     def free(self, x: Array, projected: Array) -> Array:
         """Return which coordinates are not pinned to an edge."""
@@ -53,34 +52,32 @@ class Region(NamedTuple):
     def usable(self, direction: Array, x: Array, projected: Array) -> Array:
         """Return `direction` without the entries that an edge at `x` blocks."""
         if self.l1 is not None:
-            blocked = self.on_edge(x) & (_xp(x).sign(direction) != -_xp(x).sign(projected))
+            blocked = self.on_edge(x) & (
+                namespace(x).sign(direction) != -namespace(x).sign(projected)
+            )
         elif self.bounds is not None:
-            blocked = _xp(x).where(direction < 0, x <= self.bounds[0], x >= self.bounds[1])
+            blocked = namespace(x).where(direction < 0, x <= self.bounds[0], x >= self.bounds[1])
         else:
             return direction
-        return _xp(x).where(blocked, 0, direction)
+        return namespace(x).where(blocked, 0, direction)
 
     def confine(self, target: Array, x: Array, projected: Array) -> Array:
         """Return the nearest place to `target` that a step from `x` may reach."""
         if self.l1 is None:
             return self.clip(target)
-        return _xp(x).where((target * orthant(x, projected) > 0) | (self.l1 == 0), target, 0)
+        return namespace(x).where((target * orthant(x, projected) > 0) | (self.l1 == 0), target, 0)
 
     def proximal(self, target: Array, rate: Array) -> Array:
         """Return where a gradient step to `target` at this rate ends."""
         if self.l1 is None:
             return self.clip(target)
-        return target - jnp.clip(target, -rate * self.l1, rate * self.l1)
+        return target - namespace(target).clip(target, -rate * self.l1, rate * self.l1)
 
     def clip(self, x: Array) -> Array:
         """Return the nearest place within the bounds."""
-        return x if self.bounds is None else _xp(x).clip(x, *self.bounds)
+        return x if self.bounds is None else namespace(x).clip(x, *self.bounds)
 
 
 def orthant(x: Array, projected: Array) -> Array:
     """Return the sign that each coordinate keeps, or takes on leaving zero, under an L1 penalty."""
-    return _xp(x).where(x == 0, -_xp(x).sign(projected), _xp(x).sign(x))
-
-
-def _xp(x: Array) -> ModuleType:
-    return np if isinstance(x, np.ndarray) else jnp
+    return namespace(x).where(x == 0, -namespace(x).sign(projected), namespace(x).sign(x))

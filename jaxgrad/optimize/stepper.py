@@ -2,7 +2,8 @@
 
 Everything here minimises, over one flat vector. The parts are pytrees (a `NamedTuple` with
 methods, or a `jax.tree_util.Partial`), so their numbers and arrays are operands of the compiled
-loop, and new ones of the same shape compile nothing.
+loop, and new ones of the same shape compile nothing. `start_like` and `absorb` also run in NumPy,
+for a method and a rule that do.
 """
 
 import functools
@@ -11,9 +12,10 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxgrad.optimize.branches import select
+from jaxgrad.optimize.branches import namespace, select
 from jaxgrad.optimize.status import RUNNING, Status
 from jaxgrad.runtime.programs import jitted
 
@@ -129,10 +131,11 @@ def start(stepper: StepperLike, x0: Array) -> Run:
 
 def start_like(method: Method, rule: StopRule, x0: Array, evaluation: Evaluation) -> Run:
     """Return a run that has yet to evaluate `x0`, for evaluations shaped like the one given."""
-    blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), evaluation)
-    point = Point(x0, blank._replace(value=jnp.full_like(blank.value, jnp.inf)))
-    zero = jnp.int32(0)
-    return Run(point, method.init(x0), rule.init(x0), zero, zero, jnp.int32(RUNNING))
+    xp = namespace(x0)
+    blank = jax.tree.map(lambda leaf: xp.zeros(leaf.shape, leaf.dtype), evaluation)
+    point = Point(x0, blank._replace(value=xp.full_like(blank.value, np.inf)))
+    zero = xp.int32(0)
+    return Run(point, method.init(x0), rule.init(x0), zero, zero, xp.int32(RUNNING))
 
 
 def turn(stepper: StepperLike, run: Run) -> Run:
@@ -149,7 +152,7 @@ def absorb(method: Method, rule: StopRule, run: Run, evaluation: Evaluation) -> 
         point=select(state.accepted, Point(run.method.trial, evaluation), run.point),
         method=state,
         rule=run.rule,
-        steps=run.steps + (state.accepted & ~first).astype(jnp.int32),
+        steps=run.steps + (state.accepted & ~first),
         evaluations=run.evaluations + 1,
         status=status_if(state.stalled, Status.STALLED, RUNNING),
     )
@@ -169,12 +172,14 @@ def is_running(run: Run, max_steps: Array | int) -> Array:
 
 def is_finite(evaluation: Evaluation) -> Array:
     """Whether the value and the whole gradient are finite."""
-    return jnp.isfinite(evaluation.value) & jnp.isfinite(evaluation.grad).all()
+    xp = namespace(evaluation.grad)
+    return xp.isfinite(evaluation.value) & xp.isfinite(evaluation.grad).all()
 
 
 def status_if(condition: Array, status: Array | int, otherwise: Array | int) -> Array:
     """Return `status` where `condition` holds, in the type of `Run.status`."""
-    return jnp.where(condition, jnp.int32(status), jnp.int32(otherwise))
+    xp = namespace(condition)
+    return select(condition, xp.int32(status), xp.int32(otherwise))
 
 
 # Jitted only so that `start` and `turn` share one trace of the objective.

@@ -3,17 +3,18 @@
 import itertools
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from jax.tree_util import Partial
 
-from jaxgrad.optimize.loops import run_compiled, run_on_host
+from jaxgrad.optimize.loops import run_compiled, run_in_numpy, run_on_host
 from jaxgrad.optimize.methods.descent import Descent
 from jaxgrad.optimize.methods.gd import GradientDescent
+from jaxgrad.optimize.methods.lbfgs import DenseBfgs, LimitedMemoryBfgs
 from jaxgrad.optimize.methods.optax import optax_method
 from jaxgrad.optimize.pytrees import layout_of
+from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.status import Status
 from jaxgrad.optimize.stepper import Evaluation, Stepper, status_if
 from jaxgrad.runtime import pacing
@@ -42,7 +43,7 @@ class SmallGradient(NamedTuple):
         return None
 
     def check(self, before, run):
-        small = jnp.abs(run.point.evaluation.grad).max() < self.tol
+        small = abs(run.point.evaluation.grad).max() < self.tol
         return run._replace(status=status_if(small, Status.CONVERGED, run.status))
 
 
@@ -65,7 +66,7 @@ def test_gradient_descent_follows_the_closed_form_across_chunks(drive):
     np.testing.assert_allclose(trace, (CURVATURE * offsets**2).sum(axis=1), rtol=1e-10)
 
 
-@drivers
+@pytest.mark.parametrize("drive", [run_compiled, run_in_numpy])
 @pytest.mark.parametrize("factor", [1e-9, 1.0, 1e9])
 def test_the_line_search_finds_the_length_of_any_direction(drive, factor):
     stepper = Stepper(Partial(bowl, CENTRE), Descent(Scaled(factor)), SmallGradient(1e-9))
@@ -74,6 +75,22 @@ def test_the_line_search_finds_the_length_of_any_direction(drive, factor):
     np.testing.assert_allclose(run.point.x, CENTRE, atol=1e-8)
     assert len(trace) == run.steps + 1
     assert (np.diff(trace) < 0).all()
+
+
+@pytest.mark.parametrize(
+    ("model", "region"),
+    [
+        (DenseBfgs(), Region(bounds=(np.full(3, -0.5), np.full(3, 3.0)))),
+        (LimitedMemoryBfgs(), Region(l1=np.array([0.5, 4.0, 0.0]))),
+    ],
+)
+def test_numpy_takes_the_compiled_steps_and_compiles_nothing(model, region, compiled):
+    stepper = Stepper(Partial(bowl, CENTRE), Descent(model, region), SmallGradient(0.0))
+    run, trace = run_in_numpy(stepper, np.ones(3), 4, aux_of)
+    assert not compiled
+    expected, expected_trace = run_compiled(stepper, np.ones(3), 4, aux_of)
+    np.testing.assert_allclose(trace, expected_trace, rtol=1e-10)
+    np.testing.assert_allclose(run.point.x, expected.point.x, rtol=1e-10)
 
 
 @drivers

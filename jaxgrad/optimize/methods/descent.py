@@ -7,10 +7,10 @@ that the projected gradient holds on an edge stay out of the direction and of th
 
 from typing import Any, NamedTuple, Protocol
 
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxgrad.optimize.branches import select
+from jaxgrad.optimize.branches import namespace, select
 from jaxgrad.optimize.linalg import dot
 from jaxgrad.optimize.methods import line_search
 from jaxgrad.optimize.region import Region
@@ -76,12 +76,14 @@ class Descent(NamedTuple):
     noise: Array | float | None = None
 
     def init(self, x0: Array) -> DescentState:
-        zero, no = jnp.zeros((), x0.dtype), jnp.bool_(False)
+        xp = namespace(x0)
+        zero, no = xp.zeros((), x0.dtype), xp.bool_(False)
         search = line_search.begin(zero, zero)
-        return DescentState(x0, no, no, no, jnp.zeros_like(x0), search, self.model.init(x0))
+        return DescentState(x0, no, no, no, xp.zeros_like(x0), search, self.model.init(x0))
 
     def advance(self, state: DescentState, here: Point, evaluation: Evaluation) -> DescentState:
-        first = jnp.isinf(here.evaluation.value)
+        xp = namespace(state.trial)
+        first = xp.isinf(here.evaluation.value)
         here = Point(here.x, self._tame(here.x, here.evaluation))
         evaluation = self._tame(state.trial, evaluation)
         trial = Point(state.trial, evaluation)
@@ -93,17 +95,17 @@ class Descent(NamedTuple):
         point = select(accepted, trial, here)
         grad = self.region.projected_gradient(point.x, point.evaluation.grad)
         free = self.region.free(point.x, grad)
-        step = jnp.where(stepped, trial.x - here.x, 0)
+        step = xp.where(stepped, trial.x - here.x, 0)
         # A coordinate that stayed on an edge is no part of the curvature that the step saw.
         stayed = self.region.on_edge(point.x) & (step == 0)
-        change = jnp.where(stepped & ~stayed, evaluation.grad - here.evaluation.grad, 0)
+        change = xp.where(stepped & ~stayed, evaluation.grad - here.evaluation.grad, 0)
         move = Move(accepted, point, grad, step, change, state.search.length, free)
         memory, direction = self.model.propose(state.memory, move)
 
         direction, search = select(accepted, self._aim(point, direction), (state.direction, search))
         following = self.region.confine(point.x + search.length * direction, point.x, grad)
         return DescentState(
-            following, accepted, failed & ~accepted, jnp.bool_(False), direction, search, memory
+            following, accepted, failed & ~accepted, xp.bool_(False), direction, search, memory
         )
 
     def restart(self, state: DescentState, here: Point, restart: Restart) -> DescentState:
@@ -113,7 +115,7 @@ class Descent(NamedTuple):
         is_sure = restart.sure.any()
         return state._replace(
             trial=self.region.confine(
-                here.x + jnp.where(is_sure, restart.sure, direction), here.x, grad
+                here.x + select(is_sure, restart.sure, direction), here.x, grad
             ),
             is_sure=is_sure,
             direction=direction,
@@ -129,21 +131,22 @@ class Descent(NamedTuple):
         """Drop infinite slopes that only press `x` against a bound, as that of √x does at 0."""
         if self.region.bounds is None:
             return evaluation
-        grad = evaluation.grad
-        held = jnp.isinf(grad) & (self.region.projected_gradient(x, grad) == 0)
-        return evaluation._replace(grad=jnp.where(held, 0, grad))
+        xp, grad = namespace(evaluation.grad), evaluation.grad
+        held = xp.isinf(grad) & (self.region.projected_gradient(x, grad) == 0)
+        return evaluation._replace(grad=xp.where(held, 0, grad))
 
     def _aim(self, point: Point, direction: Array) -> tuple[Array, line_search.LineSearch]:
+        xp = namespace(direction)
         grad = self.region.projected_gradient(point.x, point.evaluation.grad)
-        wanted = self.region.free(point.x, grad) & jnp.isfinite(direction)
-        direction = self.region.usable(jnp.where(wanted, direction, 0), point.x, grad)
+        wanted = self.region.free(point.x, grad) & xp.isfinite(direction)
+        direction = self.region.usable(xp.where(wanted, direction, 0), point.x, grad)
         value = self.region.penalised(point.x, point.evaluation.value)
         return direction, line_search.begin(value, dot(grad, direction))
 
     def _judge(
         self, state: DescentState, here: Point, trial: Point
     ) -> tuple[line_search.LineSearch, Array, Array]:
-        region = self.region
+        xp, region = namespace(trial.x), self.region
         value0 = region.penalised(here.x, here.evaluation.value)
         value = region.penalised(trial.x, trial.evaluation.value)
         grad0 = region.projected_gradient(here.x, here.evaluation.grad)
@@ -151,8 +154,8 @@ class Descent(NamedTuple):
         grad = trial.evaluation.grad + (0 if region.l1 is None else grad0 - here.evaluation.grad)
         # A path that an edge has bent is judged along its chord.
         bent = region.on_edge(trial.x) & (state.direction != 0)
-        chord = jnp.where(bent, (trial.x - here.x) / state.search.length, state.direction)
-        noise = rounding(value0) if self.noise is None else self.noise * jnp.abs(value0)
+        chord = xp.where(bent, (trial.x - here.x) / state.search.length, state.direction)
+        noise = rounding(value0) if self.noise is None else self.noise * abs(value0)
         return line_search.advance(
             state.search, value0, dot(grad0, chord), value, dot(grad, chord), noise, bent.any()
         )
@@ -160,4 +163,4 @@ class Descent(NamedTuple):
 
 def rounding(value: Array) -> Array:
     """Return how far rounding may have moved `value`."""
-    return NOISE_ULPS * jnp.finfo(value.dtype).eps * abs(value)
+    return NOISE_ULPS * np.finfo(value.dtype).eps * abs(value)

@@ -14,10 +14,10 @@ in the compact form, with R the triangle of SYᵀ and D its diagonal:
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxgrad.optimize.branches import only_if
+from jaxgrad.optimize.branches import namespace, only_if, select
 from jaxgrad.optimize.linalg import dot, largest, largest_each, times, tolerance
 from jaxgrad.optimize.methods.descent import Model, Move, Restart
 
@@ -41,30 +41,31 @@ class DenseBfgs(NamedTuple):
     """The inverse Hessian as a matrix."""
 
     def init(self, x0: Array) -> DenseMemory:
-        return DenseMemory(jnp.zeros((len(x0), len(x0)), x0.dtype), jnp.bool_(True))
+        xp = namespace(x0)
+        return DenseMemory(xp.zeros((len(x0), len(x0)), x0.dtype), xp.bool_(True))
 
     def forget(self, memory: DenseMemory, restart: Restart) -> DenseMemory:
-        inverse = times(restart.axes.T, restart.axes)
+        xp, inverse = namespace(memory.inverse), times(restart.axes.T, restart.axes)
         # A coordinate that the test left out keeps its own entry.
-        kept = jnp.where(inverse.diagonal() > 0, 0, memory.inverse.diagonal())
-        return DenseMemory(inverse + jnp.diag(kept), restart.sure.any())
+        kept = xp.where(inverse.diagonal() > 0, 0, memory.inverse.diagonal())
+        return DenseMemory(inverse + xp.diag(kept), restart.sure.any())
 
     def propose(self, memory: DenseMemory, move: Move) -> tuple[DenseMemory, Array]:
-        inverse, fresh = memory
+        xp, (inverse, fresh) = namespace(move.grad), memory
         step, change = _in_units_of_change(move.step, move.change)
         image = dot(change, inverse)
         curvature, expected = dot(step, change), dot(image, change)
-        useful = (curvature > 0) & (expected > 0) & jnp.isfinite(curvature)
+        useful = (curvature > 0) & (expected > 0) & xp.isfinite(curvature)
         # BFGS soon mends a matrix that is too large, and only slowly one that is too small.
-        growth = jnp.maximum(curvature / expected, jnp.where(fresh, 0, 1))
-        growth, curvature = jnp.where(useful, growth, 1), jnp.where(useful, curvature, jnp.inf)
+        growth = xp.maximum(curvature / expected, select(fresh, 0, 1))
+        growth, curvature = xp.where(useful, growth, 1), xp.where(useful, curvature, xp.inf)
         half = ((1 + growth * expected / curvature) / 2 * step - growth * image) / curvature
         inverse = growth * inverse + (step[:, None] * half + half[:, None] * step)
         fresh &= ~useful
 
         def first() -> tuple[Array, Array]:
             diagonal, step = _first_step(move)
-            return jnp.diag(diagonal), step
+            return xp.diag(diagonal), step
 
         inverse, step = only_if(fresh, first, (inverse, -dot(move.grad, inverse)))
         return DenseMemory(inverse, fresh), step
@@ -84,26 +85,38 @@ class Pairs(NamedTuple):
 
 def no_pairs(x0: Array) -> Pairs:
     """Return an empty ring for vectors like `x0`."""
-    ring, small = jnp.zeros((_PAIRS, len(x0)), x0.dtype), jnp.zeros((_PAIRS, _PAIRS), x0.dtype)
-    return Pairs(ring, ring, small[0], small, jnp.int32(0))
+    xp = namespace(x0)
+    steps, changes, small = (xp.zeros((_PAIRS, n), x0.dtype) for n in (len(x0), len(x0), _PAIRS))
+    return Pairs(steps, changes, small[0], small, xp.int32(0))
 
 
 def remember(pairs: Pairs, step: Array, change: Array) -> Pairs:
-    """Add a pair if it shows positive curvature. A pair of zeros does not."""
+    """Add a pair if it shows positive curvature. A pair of zeros does not.
+
+    In NumPy the rings are written in place, so the `pairs` given must not be used again.
+    """
+    xp = namespace(step)
     step, change = _in_units_of_change(step, change)
     curvature = dot(step, change)
-    useful = (curvature > 0) & jnp.isfinite(curvature)
-    steps = pairs.steps.at[pairs.head].set(step)
-    slot = jnp.arange(_PAIRS) == pairs.head
-    weights = jnp.where(slot[:, None] | slot, 0, pairs.weights)
+    useful = (curvature > 0) & xp.isfinite(curvature)
+    steps = _with_row(pairs.steps, pairs.head, step)
+    slot = xp.arange(_PAIRS) == pairs.head
+    weights = xp.where(slot[:, None] | slot, 0, pairs.weights)
     column = (slot - dot(weights, dot(steps, change))) / curvature
     return Pairs(
         steps=steps,
-        changes=pairs.changes.at[pairs.head].set(change),
-        curvatures=jnp.where(slot, curvature, pairs.curvatures),
-        weights=jnp.where(slot & useful, column[:, None], weights),
+        changes=_with_row(pairs.changes, pairs.head, change),
+        curvatures=xp.where(slot, curvature, pairs.curvatures),
+        weights=xp.where(slot & useful, column[:, None], weights),
         head=(pairs.head + useful) % _PAIRS,
     )
+
+
+def _with_row(ring: Array, slot: Array, row: Array) -> Array:
+    if namespace(row) is not np:
+        return ring.at[slot].set(row)
+    ring[slot] = row
+    return ring
 
 
 def corrected(pairs: Pairs, grad: Array, initial: Callable[[Array], Array]) -> Array:
@@ -127,21 +140,24 @@ class LimitedMemoryBfgs(NamedTuple):
     """The last few steps, and a diagonal that learns the units of the coordinates from them all."""
 
     def init(self, x0: Array) -> LimitedMemory:
-        return LimitedMemory(no_pairs(x0), jnp.ones_like(x0), jnp.bool_(True))
+        xp = namespace(x0)
+        return LimitedMemory(no_pairs(x0), xp.ones_like(x0), xp.bool_(True))
 
     def forget(self, memory: LimitedMemory, restart: Restart) -> LimitedMemory:
-        pairs = memory.pairs._replace(weights=jnp.zeros_like(memory.pairs.weights))
-        diagonal = jnp.square(restart.spacing / largest(restart.spacing))
-        return LimitedMemory(pairs, jnp.where(diagonal > 0, diagonal, 1), restart.sure.any())
+        xp = namespace(memory.diagonal)
+        pairs = memory.pairs._replace(weights=xp.zeros_like(memory.pairs.weights))
+        diagonal = xp.square(restart.spacing / largest(restart.spacing))
+        return LimitedMemory(pairs, xp.where(diagonal > 0, diagonal, 1), restart.sure.any())
 
     def propose(self, memory: LimitedMemory, move: Move) -> tuple[LimitedMemory, Array]:
+        xp = namespace(move.grad)
         pairs, old = remember(memory.pairs, move.step, move.change), memory.diagonal
         step, change = _in_units_of_change(move.step, move.change)
         # The diagonal of a BFGS update of the diagonal Hessian, first sized to fit the step.
         curvature, pushed = dot(step, change), step / old
         kept = (1 - pushed * step / dot(pushed, step)) * (dot(old * change, change) / curvature)
         new = old / (kept + old * change * change / curvature)
-        diagonal = jnp.where((curvature > 0) & (new > 0) & (new < jnp.inf), new, old)
+        diagonal = xp.where((curvature > 0) & (new > 0) & (new < xp.inf), new, old)
         fresh = memory.fresh & ~(curvature > 0)
         uphill = corrected(pairs, move.grad, lambda vector: diagonal * vector)
         diagonal, step = only_if(fresh, lambda: _first_step(move), (diagonal, -uphill))
@@ -151,7 +167,7 @@ class LimitedMemoryBfgs(NamedTuple):
 def _in_units_of_change(step: Array, change: Array) -> tuple[Array, Array]:
     """Scale a pair, which changes no direction, so that no product of its entries overflows."""
     unit = largest(change)
-    unit = jnp.where(unit > jnp.finfo(unit.dtype).tiny, unit, jnp.inf)
+    unit = select(unit > np.finfo(unit.dtype).tiny, unit, np.inf)
     # XLA stores a quotient. Anything cheaper it would work out again for each entry of a matrix.
     return step / unit, change / unit
 
@@ -162,11 +178,11 @@ def _first_step(move: Move) -> tuple[Array, Array]:
     A small coordinate is taken to have small units only as far as its slope is steep to match, so
     one that is small by chance is not held back. The step moves none by more than half a unit.
     """
-    x, grad = jnp.abs(move.point.x), move.grad
-    size = jnp.where(x > 0, x, 1)
+    xp, x, grad = namespace(move.grad), abs(move.point.x), move.grad
+    size = xp.where(x > 0, x, 1)
     top, effect = largest_each(size, size * grad)
-    units = jnp.maximum(x, jnp.fmin(effect / jnp.abs(grad), top))
-    diagonal = jnp.square(units / top)
+    units = xp.maximum(x, xp.fmin(effect / xp.abs(grad), top))
+    diagonal = xp.square(units / top)
     # A large coordinate may be an offset, so its size tells nothing of how far it should move.
-    most = jnp.maximum(jnp.minimum(units, 1) / 2, tolerance(x) * x)
+    most = xp.maximum(xp.minimum(units, 1) / 2, tolerance(x) * x)
     return diagonal, -diagonal * grad / largest(diagonal * grad / most)

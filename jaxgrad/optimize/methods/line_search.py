@@ -12,8 +12,9 @@ too long closes a bracket, which shrinks by safeguarded cubic interpolation, or 
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
+
+from jaxgrad.optimize.branches import namespace, select
 
 # The share of the first-order decrease that a step must deliver.
 _ARMIJO = 1e-4
@@ -40,8 +41,9 @@ class LineSearch(NamedTuple):
 
 def begin(value: Array, slope: Array) -> LineSearch:
     """Start from a point with this value and slope. The first trial has length 1."""
-    zero = jnp.zeros_like(slope)
-    return LineSearch(zero + 1, zero, value.astype(slope.dtype), slope, zero + jnp.inf, zero)
+    xp = namespace(slope)
+    zero = xp.zeros_like(slope)[()]  # In NumPy a scalar, which is quicker than an array.
+    return LineSearch(zero + 1, zero, value.astype(slope.dtype), slope, zero + xp.inf, zero)
 
 
 def advance(
@@ -58,31 +60,31 @@ def advance(
     `value0` and `slope0` are those at length 0. Values that differ by `noise` or less cannot be
     told apart, and then the slopes decide. A trial `at_limit` is never too short.
     """
-    length = search.length
-    finite = jnp.isfinite(value) & jnp.isfinite(slope)
+    xp, length = namespace(slope), search.length
+    finite = xp.isfinite(value) & xp.isfinite(slope)
     rise = value - value0
-    blurred = jnp.abs(rise) <= noise
-    lower = jnp.where(blurred, slope <= -_OVERSHOOT * slope0, rise <= _ARMIJO * length * slope0)
+    blurred = abs(rise) <= noise
+    lower = select(blurred, slope <= -_OVERSHOOT * slope0, rise <= _ARMIJO * length * slope0)
     lower &= finite & (slope0 < 0)
     # A return to the short end is the search's last resort.
     last_trial = (search.trials >= _MOST_TRIALS) | (length == search.short)
     accepted = lower & ((slope >= _CURVATURE * slope0) | at_limit | last_trial)
 
-    short = jnp.where(lower, length, search.short)
-    short_value = jnp.where(lower, value, search.short_value).astype(length.dtype)
-    short_slope = jnp.where(lower, slope, search.short_slope)
-    long = jnp.where(lower, search.long, length)
+    short = select(lower, length, search.short)
+    short_value = select(lower, value, search.short_value).astype(length.dtype)
+    short_slope = select(lower, slope, search.short_slope)
+    long = select(lower, search.long, length)
 
     share = _least_point(length - short, short_value, short_slope, value, slope, blurred)
-    share = jnp.where(lower, 0.5, jnp.where(finite, share, 0.1))
+    share = select(lower, 0.5, select(finite, share, 0.1))
     # Where the slope, taken as linear, would reach zero.
-    growth = jnp.clip(jnp.where(slope > slope0, slope0 / (slope0 - slope), jnp.inf), 2, 10)
-    following = jnp.where(jnp.isinf(long), length * growth, short + share * (long - short))
+    growth = select(slope > slope0, _clip(slope0 / (slope0 - slope), 2, 10), 10)
+    following = select(xp.isinf(long), length * growth, short + share * (long - short))
 
     exhausted = (search.trials + 1 >= _MOST_TRIALS) | (short > (1 - _NARROWEST) * long)
     gained = short_value < value0 - noise
     failed = ~accepted & (last_trial | (exhausted & ~gained) | ~(search.short_slope < 0))
-    following = jnp.where(exhausted, short, following).astype(length.dtype)
+    following = select(exhausted, short, following).astype(length.dtype)
     return (
         LineSearch(following, short, short_value, short_slope, long, search.trials + 1),
         accepted,
@@ -95,9 +97,14 @@ def _least_point(
 ) -> Array:
     """Return where a cubic through both ends of a bracket is least, as a share of its width."""
     # In units of the starting slope, so that no square overflows.
-    end = slope / -slope0
-    mean = jnp.where(blurred, (end - 1) / 2, (value - value0) / (width * -slope0))
+    xp, end = namespace(slope), slope / -slope0
+    mean = select(blurred, (end - 1) / 2, (value - value0) / (width * -slope0))
     bend = end - 1 - 3 * mean
-    root = jnp.sqrt(bend * bend + end)
+    root = xp.sqrt(bend * bend + end)
     share = 1 - (end + root - bend) / (end + 1 + 2 * root)
-    return jnp.where(jnp.isfinite(share), jnp.clip(share, 0.1, 0.7), 0.1)
+    return select(xp.isfinite(share), _clip(share, 0.1, 0.7), 0.1)
+
+
+def _clip(number: Array, low: float, high: float) -> Array:
+    # NumPy's own takes ten times as long on a scalar.
+    return select(number < low, low, select(number > high, high, number))
