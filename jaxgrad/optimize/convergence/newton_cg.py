@@ -89,8 +89,10 @@ def begin(
     rounding = tight**3 * jnp.abs(
         (random_signs(0 * made) * first * x * (x / candidate.scale)).sum()
     )
-    is_numb = free & (change == 0) & (slope == 0)
-    on_plateau = (is_numb & (x != candidate.origin)).any() | ((is_numb == free).all() & free.any())
+    has_no_effect = free & (change == 0) & (slope == 0)
+    on_plateau = (has_no_effect & (x != candidate.origin)).any() | (
+        (has_no_effect == free).all() & free.any()
+    )
     weak = jnp.where(jnp.abs(first) < jnp.abs(slope), -jnp.sign(slope) * candidate.scale, 0)
 
     # No coordinate's scale is more than the move at which it matters as much as any other does.

@@ -13,8 +13,7 @@ where differences resolve a weak curvature beside a strong one. The symbols are 
                   AFAR                                they have been flat for three
     AFAR          none
 
-A probe is numb if it changes nothing. A coordinate is dead if it is numb over its whole extent,
-which is |x| + |x0|, and deaf if the value on one side cannot show it.
+The function is insensitive to a coordinate that has no effect over its whole extent, |x| + |x0|.
 """
 
 from typing import Any, NamedTuple
@@ -164,7 +163,9 @@ def read(candidate: Candidate, test: Test, model: Model) -> Pass:
     blur = NOISE_ULPS * eps * abs(model.value) + 4 * xp.sqrt(size) * xp.sqrt(rounding)
     least = eps * size + xp.clip(size, 2 * CLEAR * rounding, CLEAR**2 * rounding)
     least = xp.where(least > 0, least, model.own.max())
-    is_left_out = xp.where(test.stage == COORDINATES, model.is_numb, ~model.probes.any(axis=1))
+    is_left_out = xp.where(
+        test.stage == COORDINATES, model.has_no_effect, ~model.probes.any(axis=1)
+    )
     spectrum = quadratic.diagonalise(model, noise, model.is_finite & ~is_left_out)
     return Pass(model, noise, spectrum, size, rounding, blur, least)
 
@@ -176,11 +177,11 @@ def are_far(candidate: Candidate, test: Test) -> Array | np.bool_:
     return is_long & (test.stage == COORDINATES)
 
 
-def are_dead(candidate: Candidate, test: Test, model: Model) -> Array:
+def are_insensitive(candidate: Candidate, test: Test, model: Model) -> Array:
     """Return which coordinates change nothing when they move by their whole extent."""
     is_long = abs(diagonal(model.probes)) > 0
     is_long &= abs(diagonal(test.probes)) > candidate.extent / 2
-    return model.is_numb & is_long & (test.stage == COORDINATES)
+    return model.has_no_effect & is_long & (test.stage == COORDINATES)
 
 
 def with_next_probes(
@@ -201,7 +202,7 @@ def with_next_probes(
     shown = xp.maximum(model.own, 2 * (abs(model.rises).max(axis=0) - abs(model.slopes) - now.blur))
     factors = xp.sqrt(xp.where(model.outward.max(axis=0) > 0, aim, fall) / shown)
     is_sized = ~exists | ((factors < 1 / tight) & (model.own > CLEAR * now.noise))
-    factors = xp.maximum(factors, (exists & model.is_numb).any())
+    factors = xp.maximum(factors, (exists & model.has_no_effect).any())
     # One that met NaN is shortened, as far as the digits of x allow.
     shorter = xp.clip(
         CLEAR * tight**2 / abs(test.probes / x).max(axis=1, where=test.probes != 0, initial=0),
@@ -212,13 +213,13 @@ def with_next_probes(
     resized = factors[:, None] * test.probes
     resized = xp.where(now.brackets[:, None], resized, _capped(resized, 1 + extent))
     if len(resized) == len(x):
-        # A numb coordinate is probed out to its extent, then far off, and then no more.
+        # A coordinate with no effect is probed out to its extent, then far off, and then no more.
         lengths = xp.clip(abs(diagonal(test.probes)) / tight**0.5, tight * extent, extent)
-        lengths = xp.where(are_dead(candidate, test, model), FAR * (1 + extent), lengths)
+        lengths = xp.where(are_insensitive(candidate, test, model), FAR * (1 + extent), lengths)
         is_unused = ~exists | are_far(candidate, test)
         further = xp.diag(xp.where(is_unused, 0, lengths))
         resized, is_sized = (
-            xp.where((first & model.is_numb)[:, None], further, resized),
+            xp.where((first & model.has_no_effect)[:, None], further, resized),
             is_sized | is_unused,
         )
 

@@ -36,7 +36,7 @@ class Model(NamedTuple):
     bends: Array  # |S Zᵀ|.
     least_noise: Array  # The rounding of the gradient itself.
     is_finite: Array
-    is_numb: Array  # Whether the probe changed nothing at all.
+    has_no_effect: Array  # Whether the probe changed nothing at all.
     leap: Array  # One more move, and how it changed the value.
     leap_rise: Array
 
@@ -87,7 +87,7 @@ def measure(
         bends=abs(products[:, count:-1]),
         least_noise=(abs(S) * sizes).sum(axis=1),
         is_finite=is_finite,
-        is_numb=total == 0,
+        has_no_effect=total == 0,
         leap=at[-1] - x,
         leap_rise=values[-1] - values[0],
     )
@@ -102,7 +102,9 @@ def noise_of(model: Model, rounding: Array, terms: Array) -> Array:
     xp, count = model.matrix.__array_namespace__(), len(model.matrix)
     measured = xp.where(np.eye(count, dtype=bool), 0, model.bends).max(axis=1)
     sums = np.finfo(model.matrix.dtype).eps * (abs(model.probes) * terms).sum(axis=1)
-    expected = xp.sqrt(xp.where(model.is_numb, rounding, model.own)) * xp.sqrt(rounding) + sums / 2
+    expected = (
+        xp.sqrt(xp.where(model.has_no_effect, rounding, model.own)) * xp.sqrt(rounding) + sums / 2
+    )
     return xp.maximum(measured, expected / 4) + model.least_noise
 
 
@@ -121,7 +123,7 @@ def diagonalise(model: Model, noise: Array, used: Array) -> Spectrum:
     A, xp = model.matrix, model.matrix.__array_namespace__()
     info, count = np.finfo(A.dtype), len(A)
     least = CLEAR * noise + info.eps * abs(A).max(axis=1) + info.tiny
-    least = xp.where(model.is_numb, model.own.max() + info.tiny, least)
+    least = xp.where(model.has_no_effect, model.own.max() + info.tiny, least)
     inverse = xp.where(used, 1 / xp.sqrt(xp.maximum(model.own, least)), 0)
     # Each entry was measured twice, and the row with less noise has the better one.
     A = xp.where(noise[:, None] < noise, A, xp.where(noise[:, None] > noise, A.T, (A + A.T) / 2))

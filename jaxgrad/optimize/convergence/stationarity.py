@@ -56,7 +56,7 @@ from jaxgrad.optimize.convergence.passes import (
     Scalar,
     Test,
     WayDown,
-    are_dead,
+    are_insensitive,
     are_far,
     read,
     with_next_probes,
@@ -84,7 +84,7 @@ def advance(
     step, decrement, is_among = _newton(now, np.False_)
     is_close, is_near = _is_short(candidate, known, now, step, decrement)
     is_even = diagonal(model.bends) <= xp.maximum(model.own / 2, SIGNAL * now.noise)
-    is_felt = ~model.is_numb | ~model.probes.any(axis=1) | are_far(candidate, test)
+    is_felt = ~model.has_no_effect | ~model.probes.any(axis=1) | are_far(candidate, test)
     is_sound = (model.is_finite & xp.where(first, is_felt, is_even)).all()
     # Eigenvectors that span all the coordinates bracket them too.
     spans = model.probes.any(axis=1).sum() == candidate.region.movable(candidate.x, grad).sum()
@@ -109,12 +109,12 @@ def _by_coordinates(candidate: Candidate, test: Test, now: Pass) -> Coordinates:
     if len(test.probes) < len(x):
         return test.coordinates
     lengths = abs(diagonal(model.probes))
-    is_met = now.brackets | (lengths == 0) | (model.is_numb & are_far(candidate, test))
-    is_deaf = (abs(model.rises) <= now.blur) & (
+    is_met = now.brackets | (lengths == 0) | (model.has_no_effect & are_far(candidate, test))
+    is_unresolved = (abs(model.rises) <= now.blur) & (
         (lengths > LOOSE * candidate.extent) | (model.outward == 0)
     )
-    is_deaf = is_deaf.any(axis=0)
-    on_plateau = ~is_met.all() & (test.coordinates.on_plateau | (is_deaf & ~is_met).any())
+    is_unresolved = is_unresolved.any(axis=0)
+    on_plateau = ~is_met.all() & (test.coordinates.on_plateau | (is_unresolved & ~is_met).any())
     units = xp.where(now.brackets, lengths / xp.sqrt(model.own), 0)
     scale = abs(x) + units * xp.sqrt(now.rounding) / np.finfo(x.dtype).eps
     scale = xp.where(scale > 0, xp.minimum(scale, candidate.scale), candidate.scale)
@@ -248,7 +248,9 @@ def _runs_off(candidate: Candidate, now: Pass, is_moved: Array) -> Array:
 
 
 def _is_lost(candidate: Candidate, test: Test, model: Model) -> Array:
-    """Whether a dead coordinate had an effect on the way, or has one far off; or all are dead."""
-    is_dead = are_dead(candidate, test, model)
-    is_felt_afar = are_far(candidate, test) & ~model.is_numb
-    return ((is_dead & (candidate.x != candidate.origin)) | is_felt_afar).any() | is_dead.all()
+    """Whether a coordinate with no effect had one on the way, or has one far off; or none has."""
+    is_insensitive = are_insensitive(candidate, test, model)
+    is_felt_afar = are_far(candidate, test) & ~model.has_no_effect
+    return (
+        (is_insensitive & (candidate.x != candidate.origin)) | is_felt_afar
+    ).any() | is_insensitive.all()
