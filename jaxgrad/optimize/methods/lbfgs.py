@@ -64,7 +64,9 @@ class DenseBfgs(NamedTuple):
         fresh &= ~useful
 
         def first() -> tuple[Array, Array]:
-            diagonal, step = _first_step(move)
+            # Chance makes one of n coordinates about n times too small. A whole matrix soon learns
+            # a unit that is larger still, while one that is too large can throw x onto a plateau.
+            diagonal, step = _first_step(move, 2 * len(inverse))
             return xp.diag(diagonal), step
 
         inverse, step = only_if(fresh, first, (inverse, -dot(move.grad, inverse)))
@@ -172,16 +174,18 @@ def _in_units_of_change(step: Array, change: Array) -> tuple[Array, Array]:
     return step / unit, change / unit
 
 
-def _first_step(move: Move) -> tuple[Array, Array]:
+def _first_step(move: Move, trust: float = np.inf) -> tuple[Array, Array]:
     """Return a diagonal inverse Hessian, up to a factor, and a step, from the point alone.
 
     A small coordinate is taken to have small units only as far as its slope is steep to match, so
-    one that is small by chance is not held back. The step moves none by more than half a unit.
+    one that is small by chance is not held back. No unit is over `trust` times its coordinate,
+    unless that is zero. The step moves none by more than half a unit.
     """
     xp, x, grad = namespace(move.grad), abs(move.point.x), move.grad
     size = xp.where(x > 0, x, 1)
     top, effect = largest_each(size, size * grad)
     units = xp.maximum(x, xp.fmin(effect / xp.abs(grad), top))
+    units = xp.where(x > 0, xp.minimum(units, trust * x), units)
     diagonal = xp.square(units / top)
     # A large coordinate may be an offset, so its size tells nothing of how far it should move.
     most = xp.maximum(xp.minimum(units, 1) / 2, tolerance(x) * x)

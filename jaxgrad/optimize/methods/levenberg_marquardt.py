@@ -197,5 +197,7 @@ def _gain_ratio(x: Array, step: Array, before: Linearisation, after: Linearisati
     # fit that is mostly the residuals' own rounding, which is that of the far larger model.
     blur = jnp.finfo(x.dtype).eps * (NOISE_ULPS + dot(before.lengths, jnp.abs(x)) / before.norm)
     by_slopes = -dot(step, before.slopes + left * after.slopes) / before.norm
+    # They have rounding too, which would lead a run far along a direction that has no effect.
+    by_slopes -= jnp.finfo(x.dtype).eps * dot(before.lengths, jnp.abs(step)) / before.norm / 4
     decrease = jnp.where(jnp.abs(decrease) <= blur, by_slopes, decrease)
     return jnp.where(predicted > 0, decrease / predicted, 0)
