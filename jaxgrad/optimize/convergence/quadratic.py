@@ -122,22 +122,26 @@ def diagonalise(model: Model, noise: Array, used: Array) -> Spectrum:
     """Return the spectrum of the probes that are `used`."""
     A, xp = model.matrix, model.matrix.__array_namespace__()
     info, count = np.finfo(A.dtype), len(A)
-    least = CLEAR * noise + info.eps * abs(A).max(axis=1) + info.tiny
+    is_own = np.eye(count, dtype=bool)
+    # A straight probe of a curved valley climbs its wall, and x may lie a little way up it. Neither
+    # is any curvature of its floor.
+    climbs = model.bends / (xp.maximum(model.own, noise) + info.tiny)[:, None]
+    heights = model.bends + xp.minimum(abs(model.slopes), model.own)[:, None]
+    walls = 2 * xp.where(is_own, 0, climbs * heights).sum(axis=0)
+    least = CLEAR * (noise + walls) + info.eps * abs(A).max(axis=1) + info.tiny
     least = xp.where(model.has_no_effect, model.own.max() + info.tiny, least)
     inverse = xp.where(used, 1 / xp.sqrt(xp.maximum(model.own, least)), 0)
     # Each entry was measured twice, and the row with less noise has the better one.
     A = xp.where(noise[:, None] < noise, A, xp.where(noise[:, None] > noise, A.T, (A + A.T) / 2))
     # Probes that are left out get an eigenvalue that no other can have.
-    is_own = np.eye(count, dtype=bool)
     A = xp.where(is_own & ~used, 4 * count, xp.clip(inverse[:, None] * A * inverse, -2, 2))
     curvatures, vectors = xp.linalg.eigh(xp.where(xp.isfinite(A), A, 0))
     vectors = xp.where((curvatures < 3 * count)[:, None], vectors.T, 0)
     shares, vectors = vectors**2, vectors * inverse
 
     errors = (inverse[:, None] * xp.minimum(noise[:, None], noise) * inverse) ** 2
-    # A straight probe of a curved valley climbs its wall, which is no curvature of its floor.
-    climbs = model.bends / xp.sqrt(xp.maximum(model.own, noise) + info.tiny)[:, None] * inverse
-    walls = 2 * (xp.where(is_own, 0, climbs) ** 2).sum(axis=0)
-    errors = xp.sqrt((times(shares, errors) * shares).sum(axis=1)) + (shares * walls).sum(axis=1)
+    errors = xp.sqrt((times(shares, errors) * shares).sum(axis=1)) + (vectors**2 * walls).sum(
+        axis=1
+    )
     slopes, slope_noise = (vectors * model.slopes).sum(axis=1), (abs(vectors) * noise).sum(axis=1)
     return Spectrum(vectors, curvatures, slopes, errors + count * info.eps, slope_noise)

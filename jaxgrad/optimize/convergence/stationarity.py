@@ -42,6 +42,8 @@ from jaxgrad.optimize.convergence.passes import (
     AFAR,
     COORDINATES,
     FAILED,
+    FAR,
+    LENGTHENED,
     LOOSE,
     MOST_PASSES,
     NOISY,
@@ -212,7 +214,13 @@ def _look_afar(candidate: Candidate, before: Test, test: Test, now: Pass, axes: 
     test = test._replace(probes=xp.where(is_flat & (test.flat_passes == 2), long, test.probes))
     moves = xp.where(is_flat & (units > 0), abs(axes) / units, 0)
     is_moved = (10 * moves > moves.max(axis=1, keepdims=True)).any(axis=0)
-    is_lost = (before.flat_passes == 2) & is_flat.any() & _runs_off(candidate, now, is_moved)
+    is_long = abs(model.probes / candidate.extent).max(axis=1) > _LONG**2
+    low, high = abs(model.rises).min(axis=0), model.rises.max(axis=0)
+    is_lopsided = (low + now.blur < LOOSE * high) & (low <= now.blur + now.size)
+    rises = high > now.blur + LOOSE * now.size
+    has_run_off = (before.flat_passes == 2) & _was_followed(candidate, model, is_moved, rises)
+    is_lost = is_long & (is_lopsided | has_run_off)
+    is_lost = is_lost.any() & is_flat.any() & (before.stage == LENGTHENED) & ~test.way_down.escapes
     if len(axes) < len(x):
         outcome = xp.where(test.flat_passes > 2, NOISY, test.outcome)
         return test._replace(outcome=xp.where(is_lost, PLATEAU, outcome))
@@ -221,30 +229,29 @@ def _look_afar(candidate: Candidate, before: Test, test: Test, now: Pass, axes: 
     test = select(test.flat_passes > 2, afar, test)
     is_lost |= _is_lost(candidate, before, model)
     test = test._replace(outcome=xp.where(is_lost, PLATEAU, test.outcome))
-    has_faded = xp.isfinite(model.rises) & (
-        abs(model.outward) < LOOSE * (abs(model.rises) - now.blur)
-    )
+    # Any term can be made to vanish. This one was about to, if that costs less than V.
+    has_faded = abs(model.outward) < LOOSE * (abs(model.rises) - now.blur)
+    has_faded &= abs(model.rises) < now.size
     ended = before._replace(passes=test.passes, outcome=xp.where(has_faded.any(), PLATEAU, NOISY))
     return select(before.stage == AFAR, ended, test)
 
 
-def _runs_off(candidate: Candidate, now: Pass, is_moved: Array) -> Array:
-    """Whether a long probe rises on one side only, or rises although the run has followed it.
+def _was_followed(candidate: Candidate, model: Model, is_moved: Array, rises: Array) -> Array:
+    """Return whether x grew along each probe, or the coordinates that are moved drifted apart.
 
-    It has if x grew along it, or if the coordinates that it moves have drifted far apart.
+    A method wanders some way along a level valley, so more is asked unless the probe `rises`.
     """
-    x, origin, S, rises = candidate.x, candidate.origin, now.model.probes, now.model.rises
-    low, high, travel = abs(rises).min(axis=0), rises.max(axis=0), x - origin
+    x, origin, S = candidate.x, candidate.origin, model.probes
+    travel = x - origin
     along = (S * travel).sum(axis=1, keepdims=True) / (S * S).sum(axis=1, keepdims=True) * S
     has_grown = 2 * abs(travel - along).max(axis=1) < abs(travel).max()
-    has_grown &= abs(x).max() > 4 * (1 + abs(origin).max())
+    has_grown &= abs(x).max() > x.__array_namespace__().where(rises, 4, FAR) * (
+        1 + abs(origin).max()
+    )
     ratios, counts = abs(x / origin), is_moved & (origin != 0)
     has_drifted = ratios.max(where=counts, initial=0) > _DRIFT * ratios.min(where=counts, initial=1)
     # A value that has fallen to nothing has no further to go.
-    was_followed = (has_grown | has_drifted) & ~(candidate.progress * np.finfo(x.dtype).eps > 1)
-    is_lopsided = low + now.blur < LOOSE * high
-    is_long = abs(S / candidate.extent).max(axis=1) > _LONG**2
-    return (is_long & (is_lopsided | (was_followed & (high > now.blur + LOOSE * now.size)))).any()
+    return (has_grown | (has_drifted & rises)) & ~(candidate.progress * np.finfo(x.dtype).eps > 1)
 
 
 def _is_lost(candidate: Candidate, test: Test, model: Model) -> Array:

@@ -66,7 +66,7 @@ class DenseBfgs(NamedTuple):
         def first() -> tuple[Array, Array]:
             # Chance makes one of n coordinates about n times too small. A whole matrix soon learns
             # a unit that is larger still, while one that is too large can throw x onto a plateau.
-            diagonal, step = _first_step(move, 2 * len(inverse))
+            diagonal, step = _first_step(move, 4 * len(inverse))
             return xp.diag(diagonal), step
 
         inverse, step = only_if(fresh, first, (inverse, -dot(move.grad, inverse)))
