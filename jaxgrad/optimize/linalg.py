@@ -160,7 +160,7 @@ def cg_start(
 ) -> CgState[Vector]:
     """Return the iterate x = 0. `precondition` multiplies by M⁻¹, which by default is I."""
     direction = precondition(target) if precondition else target
-    zeros = target.__array_namespace__().zeros_like(target)
+    zeros = namespace(target).zeros_like(target)
     return CgState(zeros, target, direction, dot(target, direction))
 
 
@@ -177,7 +177,7 @@ def cg_step(
     The caller decides when to stop, and must once the curvature is not positive.
     """
     x, residual, direction, square = state
-    xp, image = x.__array_namespace__(), product(direction)
+    xp, image = namespace(x), product(direction)
     curvature = dot(direction, image)
     length = xp.where(abs(curvature) > 0, square / abs(curvature), 0)
     residual = residual - length * image

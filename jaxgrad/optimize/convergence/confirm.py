@@ -1,7 +1,7 @@
 """Have a candidate for convergence tested, and end its run or send it on."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgrad.optimize.branches import only_if, select
+from jaxgrad.optimize.branches import namespace, only_if, select
 from jaxgrad.optimize.convergence import newton_cg, passes, quadratic, roots, stationarity
 from jaxgrad.optimize.convergence.newton_cg import Search
 from jaxgrad.optimize.convergence.passes import (
@@ -29,7 +29,7 @@ from jaxgrad.optimize.methods.descent import NOISE_ULPS, Restart, rounding
 from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.status import CANDIDATE, RUNNING, Status
-from jaxgrad.optimize.stepper import Point, Run
+from jaxgrad.optimize.stepper import MethodState, Point, Run, status_if
 from jaxgrad.runtime.programs import outermost
 
 # Up to this many parameters, every coordinate is probed.
@@ -43,58 +43,54 @@ _LEAST_PRODUCTS = 20
 def confirm_traced(problem: Problem, run: Run) -> Run:
     """Return `run` after its test, or as it is if it is no candidate."""
     is_candidate = run.status == CANDIDATE
-    made: Scalar = 0
+
+    def search(candidate: Candidate) -> Search:
+        begun = _begin_search(problem, run, candidate)
+        begun = begun._replace(left=is_candidate * begun.left)
+        return _go_on_searching(problem, run.point, candidate, begun, None)
+
     candidate = _candidate(problem, run)
-    if len(candidate.x) <= _DENSE_SIZE:
-        test = _by_coordinates(candidate)
-    else:
-        search = _begin_search(problem, run, candidate)
-        search = search._replace(left=is_candidate * search.left)
-        search = _go_on_searching(problem, run.point, candidate, search, None)
-        test, made = newton_cg.first_pass(candidate, search), search.made
-
-    def one_pass(test: Test) -> Test:
-        return _pass(_evaluate_all, problem, run.point, candidate, test)
-
-    test = jax.lax.while_loop(lambda test: is_candidate & (test.outcome == OPEN), one_pass, test)
+    test, made = _first_probes(candidate, search)
+    test = jax.lax.while_loop(
+        lambda test: is_candidate & (test.outcome == OPEN),
+        lambda test: _pass(_evaluate_all, problem, run.point, candidate, test),
+        test,
+    )
     error = _root_error(problem, run.point) if problem.plan.seeks_root else None
-    tested = _conclude(problem, run, candidate, test, made, error)
-    goes_on = is_candidate & (tested.status == RUNNING)
-    method = only_if(goes_on, lambda: _restart(problem, run, test), run.method)
-    return select(is_candidate, tested, run)._replace(method=method)
+    after = select(is_candidate, _conclude(problem, run, candidate, test, made, error), run)
+    return after._replace(method=_restarted(_restart, problem, run, after, test))
 
 
 @np.errstate(all="ignore")
-def confirm_eagerly(problem: Problem, run: Run, chunks: Callable[[], Any]) -> Run:
+def confirm_eagerly(problem: Problem, run: Run, chunks: Callable[[], Iterator[int]]) -> Run:
     """Return a candidate `run` after its test, which is made in NumPy.
 
     `chunks()` yields how many evaluations to make before Ctrl-C is heard again.
     """
-    point, host = run.point, run._replace(method=None)
-    region, host = jax.tree.map(np.asarray, (problem.region, host))
+    region, host = jax.tree.map(np.asarray, (problem.region, run._replace(method=None)))
     problem = problem._replace(region=region)
-    candidate, made = _candidate(problem, host), 0
-    if len(candidate.x) <= _DENSE_SIZE:
-        test = _by_coordinates(candidate)
-    else:
-        search = _begin_search_eagerly(problem, host, candidate)
-        for turns in chunks():
-            search = _search_eagerly(problem, point, candidate, search, np.int32(turns))
-            search = jax.tree.map(np.asarray, search)
-            if not search.goes_on:
-                break
-        test, made = newton_cg.first_pass(candidate, search), search.made
+
+    def search(candidate: Candidate) -> Search:
+        found, lengths = _begin_search_eagerly(problem, host, candidate), chunks()
+        while True:
+            found = _search_eagerly(problem, run.point, candidate, found, np.int32(next(lengths)))
+            found = jax.tree.map(np.asarray, found)
+            if not found.goes_on:
+                return found
+
+    candidate = _candidate(problem, host)
+    test, made = _first_probes(candidate, search)
     while test.outcome == OPEN:
         test = _pass(_evaluate_on_host, problem, host.point, candidate, test)
-    error = np.asarray(_root_error_eagerly(problem, point)) if problem.plan.seeks_root else None
-    tested = _conclude(problem, host, candidate, test, made, error)
-    if tested.status == RUNNING and problem.plan.method not in FIXED_RATE_METHODS:
-        run = run._replace(method=_restart_eagerly(problem.bare(), run, test))
-    return tested._replace(point=point, method=run.method)
+    error = np.asarray(_root_error_eagerly(problem, run.point)) if problem.plan.seeks_root else None
+    after = _conclude(problem, host, candidate, test, made, error)
+    host = host._replace(method=run.method)
+    method = _restarted(_restart_eagerly, problem.bare(), host, after, test)
+    return after._replace(point=run.point, method=method)
 
 
 def _candidate(problem: Problem, run: Run) -> Candidate:
-    x, stopping, xp = run.point.x, run.rule, run.point.x.__array_namespace__()
+    x, stopping, xp = run.point.x, run.rule, namespace(run.point.x)
     merit, model = problem.rule.merit(run.point), run.point.evaluation.curvature
     scale = abs(x) + xp.minimum(stopping.reach, 1)
     can_improve = problem.plan.method not in FIXED_RATE_METHODS
@@ -110,10 +106,16 @@ def _candidate(problem: Problem, run: Run) -> Candidate:
     )
 
 
-def _by_coordinates(candidate: Candidate) -> Test:
-    scale, xp = candidate.scale, candidate.x.__array_namespace__()
+def _first_probes(
+    candidate: Candidate, search: Callable[[Candidate], Search]
+) -> tuple[Test, Scalar]:
+    """Return a new test, and how many evaluations it took to choose its probes."""
+    scale, xp = candidate.scale, namespace(candidate.x)
+    if len(scale) > _DENSE_SIZE:
+        found = search(candidate)
+        return newton_cg.first_pass(candidate, found), found.made
     probes = xp.diag(tolerance(scale) * scale)
-    return passes.begin(probes, scale, xp.zeros((), scale.dtype), np.False_)
+    return passes.begin(probes, scale, xp.zeros((), scale.dtype), np.False_), 0
 
 
 def _tested(problem: Problem, point: Point) -> tuple[Objective, Array]:
@@ -170,45 +172,41 @@ def _conclude(
     problem: Problem, run: Run, candidate: Candidate, test: Test, made: Scalar, error: Scalar
 ) -> Run:
     """Return `run` with its status and its rule's state. `error` is that of a root."""
-    x, stopping, steps, xp = run.point.x, run.rule, run.steps, run.point.x.__array_namespace__()
-
-    def choose(condition: Any, status: Any, otherwise: Any) -> Array:
-        return xp.where(condition, xp.asarray(status, np.int32), xp.asarray(otherwise, np.int32))
-
-    failures = choose(candidate.is_stuck, stopping.failures + 1, 1)
+    x, stopping, steps, xp = run.point.x, run.rule, run.steps, namespace(run.point.x)
+    failures = candidate.is_stuck * stopping.failures + np.int32(1)
     is_over = (failures >= _MOST_FAILURES) | (test.outcome == PLATEAU)
     is_stationary = (test.outcome == PASSED) | (test.outcome == NOISY)
     if problem.plan.method in FIXED_RATE_METHODS:
         # No step will ever take a fixed rate off a point with no slope.
         is_over |= ~problem.region.projected_gradient(x, run.point.evaluation.grad).any()
     is_flat = (test.outcome == PLATEAU) | test.coordinates.on_plateau
-    status = choose(is_over, choose(is_flat, Status.FLAT, Status.STALLED), RUNNING)
+    status = status_if(is_over, status_if(is_flat, Status.FLAT, Status.STALLED), RUNNING)
     tol, step_tol, _ = problem.tolerances
     # A stationary point that misses the user's mark is as far as the run can get.
     is_enough = step_tol is not None or not problem.tolerances.are_given
     solved = Status.CONVERGED if is_enough else Status.STALLED
     if error is None:
-        status = choose(is_stationary, solved, status)
+        status = status_if(is_stationary, solved, status)
     else:
         # A restart weighs the equations anew, so one is tried before a root is given up.
         eps = float(np.finfo(x.dtype).eps)
         is_last = candidate.is_stuck | ~candidate.can_improve
-        status = choose(is_stationary & is_last, Status.NO_ROOT, status)
+        status = status_if(is_stationary & is_last, Status.NO_ROOT, status)
         is_root = is_stationary & (
             error <= xp.where(is_last, min(eps ** (1 / 3), LOOSE), NOISE_ULPS * eps)
         )
         is_root |= is_over & ~is_flat & (error <= roots.ROOT_ULPS * eps)
-        status = choose(is_root, solved, status)
+        status = status_if(is_root, solved, status)
     # A point that has not plainly passed is not the end of a run that was still on its way out.
     size = abs(x).max()
     has_run_off = size > RUN_OFF * xp.where(is_flat, 1 + stopping.first_size, stopping.settled_size)
-    status = choose(
+    status = status_if(
         has_run_off & (status != RUNNING) & (test.outcome != PASSED), Status.DIVERGED, status
     )
     if tol is not None:
         # With tol=0 every step is run, so a stall counts as a step that goes nowhere.
         idle = (tol == 0) & (status != RUNNING) & (status != Status.CONVERGED)
-        steps, status = steps + idle, choose(idle, RUNNING, status)
+        steps, status = steps + idle, status_if(idle, RUNNING, status)
     stopping = stopping._replace(
         reach=xp.where((status == RUNNING) & candidate.can_improve, abs(x), stopping.reach),
         idle=np.int32(0),
@@ -222,11 +220,23 @@ def _conclude(
     return run._replace(rule=stopping, steps=steps, evaluations=evaluations, status=status)
 
 
-def _restart(problem: Problem, run: Run, test: Test) -> Any:
-    """Return the state of the method, aimed along the step of a `test` that failed."""
-    method: Any = problem.method
+def _restarted(
+    restart: Callable[[Problem, Run, Test], MethodState],
+    problem: Problem,
+    run: Run,
+    after: Run,
+    test: Test,
+) -> MethodState:
+    """Return the state of the method of `run`, for what it is `after` its test."""
     if problem.plan.method in FIXED_RATE_METHODS:
         return run.method
+    goes_on = (run.status == CANDIDATE) & (after.status == int(RUNNING))
+    return only_if(goes_on, lambda: restart(problem, run, test), run.method)
+
+
+def _restart(problem: Problem, run: Run, test: Test) -> MethodState:
+    """Return the state of the method, aimed along the step of a `test` that failed."""
+    method: Any = problem.method
     step, escapes, axes = test.way_down
     step = jnp.where(jnp.isfinite(step), step, 0)
     sure = jnp.where(escapes, step, 0)

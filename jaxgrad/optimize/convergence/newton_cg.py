@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgrad.data.minibatches import hashed
+from jaxgrad.optimize.branches import namespace, select
 from jaxgrad.optimize.convergence import passes
 from jaxgrad.optimize.convergence.passes import FAR, Candidate, Test
 from jaxgrad.optimize.linalg import CgState, cg_start, cg_step, largest, tolerance
@@ -125,7 +126,7 @@ def go_on(
 
     def turn(now: Search) -> Search:
         cg, curvature = cg_step(now.cg, product)
-        cg = jax.tree.map(lambda new, old: jnp.where(curvature > 0, new, old), cg, now.cg)
+        cg = select(curvature > 0, cg, now.cg)
         return now._replace(
             cg=cg, left=jnp.where(curvature > 0, now.left - 1, 0), made=now.made + 1
         )
@@ -135,7 +136,7 @@ def go_on(
 
 def first_pass(candidate: Candidate, search: Search) -> Test:
     """Return the test whose probes the `search` found."""
-    xp, tight = candidate.x.__array_namespace__(), tolerance(candidate.x)
+    xp, tight = namespace(candidate.x), tolerance(candidate.x)
     probes = xp.stack([search.cg.x * search.scale, search.cg.direction * search.scale, search.weak])
     scale = xp.where(search.scale > 0, xp.minimum(search.scale, candidate.scale), candidate.scale)
     lengths = abs(probes / scale).max(axis=1, keepdims=True)

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
+from jaxgrad.optimize.branches import namespace
 from jaxgrad.optimize.convergence import quadratic
 from jaxgrad.optimize.convergence.quadratic import CLEAR, Model, Spectrum
 from jaxgrad.optimize.linalg import diagonal, tolerance
@@ -71,7 +72,7 @@ class Candidate(NamedTuple):
 
         On the way there they never settle in their own digits, so zero itself is tried.
         """
-        xp = self.x.__array_namespace__()
+        xp = namespace(self.x)
         size = xp.where(self.origin == 0, 1, xp.minimum(abs(self.origin), 1))
         has_vanished = abs(self.x) <= tolerance(self.x) ** 0.5 * size
         return xp.where(has_vanished, -self.x, 0)
@@ -142,7 +143,7 @@ class Pass(NamedTuple):
     def firmness(self) -> Array:
         """The size of each curvature, or a clear multiple of its noise if that is more."""
         _, curvatures, _, noise, _ = self.spectrum
-        return noise.__array_namespace__().maximum(abs(curvatures), CLEAR * noise)
+        return namespace(noise).maximum(abs(curvatures), CLEAR * noise)
 
     @property
     def brackets(self) -> Array:
@@ -152,7 +153,7 @@ class Pass(NamedTuple):
 
 
 def read(candidate: Candidate, test: Test, model: Model) -> Pass:
-    x, known, xp = candidate.x, test.coordinates, candidate.x.__array_namespace__()
+    x, known, xp = candidate.x, test.coordinates, namespace(candidate.x)
     eps, size = float(np.finfo(x.dtype).eps), xp.fmin(candidate.progress, 1) * abs(model.value)
     digits = (eps * x / xp.where(model.probes != 0, model.probes, np.inf)) ** 2
     rounding = xp.where(test.stage == COORDINATES, (model.own[:, None] * digits).sum(), 0)
@@ -188,7 +189,7 @@ def with_next_probes(
     candidate: Candidate, test: Test, now: Pass, axes: Array, decrement: Array
 ) -> Test:
     x, model, known = candidate.x, now.model, test.coordinates
-    xp, tight, extent = x.__array_namespace__(), tolerance(x), candidate.extent
+    xp, tight, extent = namespace(x), tolerance(x), candidate.extent
     first, exists = test.stage == COORDINATES, model.probes.any(axis=1)
     # They aim at a rise that grows with each pass, and that brackets Newton's step. Downhill, they
     # aim at a fall that the value can show.

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
+from jaxgrad.optimize.branches import namespace
 from jaxgrad.optimize.linalg import diagonal, times
 from jaxgrad.optimize.region import Region
 
@@ -48,7 +49,7 @@ class Model(NamedTuple):
 
 def places(region: Region, x: Array, grad: Array, probes: Array, leap: Array) -> Array:
     """Return where to evaluate: x, x + S, x - S and x + `leap`. What a bound holds stays."""
-    xp = x.__array_namespace__()
+    xp = namespace(x)
     probes = xp.where(region.movable(x, grad) & xp.isfinite(probes), probes, 0)
     offsets = xp.concatenate([xp.zeros_like(x)[None], probes, -probes, leap[None]])
     return region.confine(x + offsets, x, region.projected_gradient(x, grad))
@@ -58,7 +59,7 @@ def measure(
     region: Region, grad: Array, scale: Array, at: Array, values: Array, grads: Array
 ) -> Model:
     """Return the model from the `values` and `grads` at the `places` that `grad` gave."""
-    x, count, xp = at[0], len(at) // 2 - 1, at.__array_namespace__()
+    x, count, xp = at[0], len(at) // 2 - 1, namespace(at)
     values, free = region.penalised(at, values), region.movable(x, grad)
     slope = xp.where(free, region.projected_gradient(x, grads[0]), 0)
     offsets = (at[1:-1] - x).reshape(2, count, -1)
@@ -99,7 +100,7 @@ def noise_of(model: Model, rounding: Array, terms: Array) -> Array:
     Second differences are few, and may all miss what is known to be there: the `rounding` that
     x brings to f, and that of the sums in the gradient, whose `terms` have these sizes.
     """
-    xp, count = model.matrix.__array_namespace__(), len(model.matrix)
+    xp, count = namespace(model.matrix), len(model.matrix)
     measured = xp.where(np.eye(count, dtype=bool), 0, model.bends).max(axis=1)
     sums = np.finfo(model.matrix.dtype).eps * (abs(model.probes) * terms).sum(axis=1)
     expected = (
@@ -120,7 +121,7 @@ class Spectrum(NamedTuple):
 
 def diagonalise(model: Model, noise: Array, used: Array) -> Spectrum:
     """Return the spectrum of the probes that are `used`."""
-    A, xp = model.matrix, model.matrix.__array_namespace__()
+    A, xp = model.matrix, namespace(model.matrix)
     info, count = np.finfo(A.dtype), len(A)
     is_own = np.eye(count, dtype=bool)
     # A straight probe of a curved valley climbs its wall, and x may lie a little way up it. Neither

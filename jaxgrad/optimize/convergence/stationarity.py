@@ -36,7 +36,7 @@ it compiles nothing but the evaluation of the probes.
 import numpy as np
 from jax import Array
 
-from jaxgrad.optimize.branches import only_if, select
+from jaxgrad.optimize.branches import namespace, only_if, select
 from jaxgrad.optimize.convergence import quadratic
 from jaxgrad.optimize.convergence.passes import (
     AFAR,
@@ -58,8 +58,8 @@ from jaxgrad.optimize.convergence.passes import (
     Scalar,
     Test,
     WayDown,
-    are_insensitive,
     are_far,
+    are_insensitive,
     read,
     with_next_probes,
 )
@@ -76,7 +76,7 @@ def advance(
     candidate: Candidate, grad: Array, test: Test, at: Array, values: Array, grads: Array
 ) -> Test:
     """Take in the `values` and `grads` at the `quadratic.places` of one pass."""
-    xp, first = candidate.x.__array_namespace__(), test.stage == COORDINATES
+    xp, first = namespace(candidate.x), test.stage == COORDINATES
     model = quadratic.measure(candidate.region, grad, candidate.scale, at, values, grads)
     now = read(candidate, test, model)
     known = select(first, _by_coordinates(candidate, test, now), test.coordinates)
@@ -107,7 +107,7 @@ def advance(
 
 def _by_coordinates(candidate: Candidate, test: Test, now: Pass) -> Coordinates:
     """Judge condition 1, for probes that are the coordinates."""
-    x, model, xp = candidate.x, now.model, candidate.x.__array_namespace__()
+    x, model, xp = candidate.x, now.model, namespace(candidate.x)
     if len(test.probes) < len(x):
         return test.coordinates
     lengths = abs(diagonal(model.probes))
@@ -127,7 +127,7 @@ def _by_coordinates(candidate: Candidate, test: Test, now: Pass) -> Coordinates:
 def _newton(now: Pass, is_flat: Scalar) -> tuple[Array, Array, Array]:
     """Return Newton's step for |A|, its decrement, and whether it ends among the probes."""
     vectors, curvatures, slopes, noise, _ = now.spectrum
-    xp = slopes.__array_namespace__()
+    xp = namespace(slopes)
     moves = xp.where(is_flat, 0, -slopes / xp.maximum(abs(curvatures), noise))
     shares = (moves[:, None] * vectors).sum(axis=0)
     step = (shares[:, None] * now.model.probes).sum(axis=0)
@@ -140,7 +140,7 @@ def _is_short(
     candidate: Candidate, known: Coordinates, now: Pass, step: Array, decrement: Array
 ) -> tuple[Array, Array]:
     """Judge condition 3: by its tight bounds, and by those for a run that is stuck."""
-    xp, tight = step.__array_namespace__(), tolerance(step)
+    xp, tight = namespace(step), tolerance(step)
     excess = decrement - xp.where(candidate.is_stuck, CLEAR * now.rounding, 4 * now.rounding)
     scale = xp.where(candidate.can_improve, known.scale, candidate.scale)
     is_close = (abs(step) <= tight * scale).all()
@@ -151,7 +151,7 @@ def _is_short(
 
 def _go_on(candidate: Candidate, before: Test, test: Test, now: Pass, is_sound: Array) -> Test:
     """Return `test` after a pass that has not simply passed: failed, or with its next probes."""
-    xp, axes = candidate.x.__array_namespace__(), times(now.spectrum.vectors, now.model.probes)
+    xp, axes = namespace(candidate.x), times(now.spectrum.vectors, now.model.probes)
     is_flat = _is_flat(test, now, axes)
     step, decrement, is_among = _newton(now, is_flat)
     is_close, is_near = _is_short(candidate, test.coordinates, now, step, decrement)
@@ -193,7 +193,7 @@ def _way_down(
     candidate: Candidate, test: Test, now: Pass, axes: Array, decrement: Array
 ) -> WayDown:
     """Return Newton's step; or a probe, or the leap to zero, that is lower than that would be."""
-    model, xp, is_real = now.model, axes.__array_namespace__(), now.is_curved | now.is_sloped
+    model, xp, is_real = now.model, namespace(axes), now.is_curved | now.is_sloped
     rises = xp.where(model.is_finite & ~are_far(candidate, test), model.rises, 0).ravel()
     lowest = model.offsets.reshape(len(rises), -1)[rises.argmin()]
     escapes = -rises.min() > xp.maximum(decrement, now.blur)
@@ -208,7 +208,7 @@ def _way_down(
 
 def _look_afar(candidate: Candidate, before: Test, test: Test, now: Pass, axes: Array) -> Test:
     """Tell a harmless flat direction from a plateau: probe it at length, then its coordinates."""
-    x, model, units, xp = candidate.x, now.model, test.coordinates.units, axes.__array_namespace__()
+    x, model, units, xp = candidate.x, now.model, test.coordinates.units, namespace(axes)
     is_flat = ~now.is_curved[:, None]
     long = axes * (_LONG / abs(axes / candidate.extent).max(axis=1, keepdims=True))
     test = test._replace(probes=xp.where(is_flat & (test.flat_passes == 2), long, test.probes))
@@ -245,9 +245,7 @@ def _was_followed(candidate: Candidate, model: Model, is_moved: Array, rises: Ar
     travel = x - origin
     along = (S * travel).sum(axis=1, keepdims=True) / (S * S).sum(axis=1, keepdims=True) * S
     has_grown = 2 * abs(travel - along).max(axis=1) < abs(travel).max()
-    has_grown &= abs(x).max() > x.__array_namespace__().where(rises, 4, FAR) * (
-        1 + abs(origin).max()
-    )
+    has_grown &= abs(x).max() > namespace(x).where(rises, 4, FAR) * (1 + abs(origin).max())
     ratios, counts = abs(x / origin), is_moved & (origin != 0)
     has_drifted = ratios.max(where=counts, initial=0) > _DRIFT * ratios.min(where=counts, initial=1)
     # A value that has fallen to nothing has no further to go.

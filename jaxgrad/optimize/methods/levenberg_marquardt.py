@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgrad.optimize.branches import select
+from jaxgrad.optimize.branches import namespace, select
 from jaxgrad.optimize.linalg import (
     back_substitute,
     diagonal,
@@ -72,7 +72,7 @@ class Linearisation(NamedTuple):
 
     def unit(self, x: Array) -> Array:
         """Return a factor under which the residuals near `x` can be squared."""
-        xp = x.__array_namespace__()
+        xp = namespace(x)
         size = self.norm + np.finfo(x.dtype).eps * (self.lengths * abs(x)).max()
         return xp.where(size > np.finfo(x.dtype).tiny, 1 / size, 1)
 
