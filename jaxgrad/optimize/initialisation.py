@@ -7,14 +7,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgrad.optimize.methods import FIXED_RATE_METHODS
+from jaxgrad.optimize.packing import Packed, pack
 from jaxgrad.optimize.problem import Problem
 from jaxgrad.optimize.stepper import Run, start
 from jaxgrad.runtime.programs import jitted
 
 
-@jitted
 def initialise(problem: Problem, x0: Any) -> tuple[Array, Run]:
     """Return the user's `x0` as a vector, and a new run from there."""
+    return _packed(problem, x0).unpack()
+
+
+@jitted
+def _packed(problem: Problem, x0: Any) -> Packed[tuple[Array, Run]]:
     flat = problem.objective.layout.flatten(x0)
     problem, x = jax.lax.stop_gradient((problem, flat))
     x = problem.region.clip(x)
@@ -22,4 +27,6 @@ def initialise(problem: Problem, x0: Any) -> tuple[Array, Run]:
         # Traced bounds could not be checked, and nothing lies between crossed ones.
         x = jnp.where(jnp.less_equal(*problem.region.bounds), x, jnp.nan)
     run = start(problem, x)
-    return flat, problem.rule.keep_best(run) if problem.plan.method in FIXED_RATE_METHODS else run
+    return pack(
+        (flat, problem.rule.keep_best(run) if problem.plan.method in FIXED_RATE_METHODS else run)
+    )

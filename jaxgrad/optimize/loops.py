@@ -18,6 +18,7 @@ from jax import Array
 
 from jaxgrad.data import distributed
 from jaxgrad.optimize import packing
+from jaxgrad.optimize.packing import Packed
 from jaxgrad.optimize.stepper import (
     Evaluation,
     Method,
@@ -64,16 +65,19 @@ def run_compiled(
     """
     run = origin if isinstance(origin, Run) else _start(stepper, origin)
     chunk = _own_chunk if foreign is None else _foreign_chunk
-    pieces = []
+    pieces, packed = [], packing.pack(run, np.array)
+    points = _points(packed.unpack()) if record else 0
     for turns in chunk_lengths(foreign):
-        run, rows, counts = chunk(stepper, run, np.array([max_steps, turns], np.int32), record)
-        running, filled = np.asarray(counts).tolist()
-        pieces.append(jax.tree.map(lambda leaf, filled=filled: np.asarray(leaf)[:filled], rows))
+        packed, rows = chunk(stepper, packed, np.array([max_steps, turns], np.int32), record)
+        run = packed.unpack()
+        if record:
+            filled, points = _points(run) - points, _points(run)
+            pieces.append(jax.tree.map(lambda leaf, end=filled: np.asarray(leaf)[:end], rows))
         if report:
             report(run)
-        if not running:
+        if not is_running(run, max_steps):
             break
-    return run, join_rows(pieces)
+    return run, join_rows(pieces) if record else None
 
 
 def chunk_lengths(foreign: Hashable) -> Iterator[int]:
@@ -150,13 +154,16 @@ def run_traced(
 
     Step i is recorded in row i of `rows`, which come from `blank_rows`.
     """
-    return _loop(stepper, run, lambda run: is_running(run, max_steps), record, rows, 0)
+    packed, rows = _loop(
+        stepper, packing.pack(run), lambda run: is_running(run, max_steps), record, rows, 0
+    )
+    return packed.unpack(), rows
 
 
 def _chunk(
-    stepper: StepperLike, run: Run, limits: Array, record: Record | None
-) -> tuple[Run, Any, Array]:
-    max_steps, turns = limits
+    stepper: StepperLike, packed: Packed[Run], limits: Array, record: Record | None
+) -> tuple[Packed[Run], Any]:
+    (max_steps, turns), run = limits, packed.unpack()
     row_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(blank_rows(record, run, 1)))
     length = min(_TRACE_ROWS, _TRACE_BYTES // max(row_bytes, 1) + 1)
     first_row, first_turn = _points(run), run.evaluations
@@ -165,9 +172,7 @@ def _chunk(
         in_chunk = is_running(run, max_steps) & (run.evaluations - first_turn < turns)
         return in_chunk & (_points(run) - first_row < length) if record else in_chunk
 
-    run, rows = _loop(stepper, run, goes_on, record, blank_rows(record, run, length), first_row)
-    running = is_running(run, max_steps).astype(jnp.int32)
-    return run, rows, jnp.stack([running, _points(run) - first_row])
+    return _loop(stepper, packed, goes_on, record, blank_rows(record, run, length), first_row)
 
 
 _own_chunk = outermost(_chunk, ["record"])
@@ -176,18 +181,18 @@ _foreign_chunk = outermost(_chunk, ["record"], is_foreign=True)
 
 def _loop(
     stepper: StepperLike,
-    run: Run,
+    packed: Packed[Run],
     goes_on: Callable[[Run], Array],
     record: Record | None,
     rows: Any,
     first_row: Array | int,
-) -> tuple[Run, Any]:
-    def body(carry: tuple[Run, Any]) -> tuple[Run, Any]:
-        run = turn(stepper, carry[0])
+) -> tuple[Packed[Run], Any]:
+    def body(run: Run, rows: Any) -> tuple[Run, Any]:
+        run = turn(stepper, run)
         # A rejected trial rewrites the current row, or falls outside a chunk that has none.
-        return run, with_row(record, carry[1], run.steps - first_row, run)
+        return run, with_row(record, rows, run.steps - first_row, run)
 
-    return packing.while_loop(lambda carry: goes_on(carry[0]), body, (run, rows))
+    return packing.while_loop(goes_on, body, packed, rows)
 
 
 def with_row(record: Record | None, rows: Any, row: Array, run: Run) -> Any:
@@ -201,7 +206,7 @@ def with_row(record: Record | None, rows: Any, row: Array, run: Run) -> Any:
 
 def _points(run: Run) -> Array:
     """Return how many points have been accepted, the start among them."""
-    return run.steps + jnp.minimum(run.evaluations, 1)
+    return run.steps + (run.evaluations > 0)
 
 
 def blank_rows(record: Record | None, run: Run, length: int) -> Any:

@@ -101,7 +101,8 @@ def as_numpy(array: Any) -> np.ndarray:
 
 def is_key(leaf: Any) -> bool:
     """Whether `leaf` is an array of typed PRNG keys."""
-    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    is_extended = isinstance(leaf, jax.Array) and not isinstance(leaf.dtype, np.dtype)
+    return is_extended and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def key_bits(leaf: Any) -> Any:

@@ -198,14 +198,16 @@ def run_in_trace(
 def _outer_loop(
     problem: Problem, run: Run, max_steps: Array, record: Record | None, length: int
 ) -> tuple[Run, Any]:
-    def one_round(carry: tuple[Run, Any]) -> tuple[Run, Any]:
-        run, rows = loops.run_traced(problem, carry[0], max_steps, record, carry[1])
+    def one_round(run: Run, rows: Any) -> tuple[Run, Any]:
+        run, rows = loops.run_traced(problem, run, max_steps, record, rows)
         if not problem.is_tested:
             return run, rows
         run = confirm.confirm_traced(problem, run)
         return run, loops.with_row(record, rows, run.steps, run)
 
-    carry = run, loops.blank_rows(record, run, length)
+    rows = loops.blank_rows(record, run, length)
     if not problem.is_tested:
-        return one_round(carry)
-    return packing.while_loop(lambda carry: is_running(carry[0], max_steps), one_round, carry)
+        return one_round(run, rows)
+    goes_on = functools.partial(is_running, max_steps=max_steps)
+    packed, rows = packing.while_loop(goes_on, one_round, packing.pack(run), rows)
+    return packed.unpack(), rows
