@@ -196,7 +196,8 @@ def _way_down(
     model, xp, is_real = now.model, namespace(axes), now.is_curved | now.is_sloped
     rises = xp.where(model.is_finite & ~are_far(candidate, test), model.rises, 0).ravel()
     lowest = model.offsets.reshape(len(rises), -1)[rises.argmin()]
-    escapes = -rises.min() > xp.maximum(decrement, now.blur)
+    # A run that is stuck has had Newton's step, and any lower probe is better than that.
+    escapes = -rises.min() > xp.maximum(xp.where(candidate.is_stuck, 0, decrement), now.blur)
     leaps = -model.leap_rise > xp.maximum(xp.minimum(decrement, abs(model.value)) / 2, now.blur)
     leaps |= (model.value > 0) & (model.leap_rise == -model.value)  # Zero is no noise.
     step = xp.where(leaps, model.leap, xp.where(escapes, lowest, _newton(now, ~is_real)[0]))
