@@ -22,11 +22,12 @@ from jaxgrad.metrics.euclidean import Position
 from jaxgrad.metrics.sphere import Sphere, along_sphere
 from jaxgrad.modes import loop
 from jaxgrad.modes.arguments import Options
-from jaxgrad.modes.density import WorkingUnits, make_kernel, make_tolerance
-from jaxgrad.modes.kernels import Kernel, KnnKernel, SphericalKernel
+from jaxgrad.modes.density import SMOOTH_TOL, WorkingUnits, make_kernel, make_tolerance
+from jaxgrad.modes.kernels import GaussianKernel, Kernel, KnnKernel, SigmoidKernel, SphericalKernel
 from jaxgrad.modes.search.brute_force import chunk_rows
 from jaxgrad.modes.search.choice import NeighbourSearch, gains_from_float64, prepare, spatial_order
 from jaxgrad.modes.search.indexes import NeighbourIndex, vector_index
+from jaxgrad.modes.search.interpolation import interpolated
 from jaxgrad.reporting import progress_bar
 from jaxgrad.runtime import backend
 from jaxgrad.runtime.pacing import paced
@@ -84,15 +85,23 @@ class CompiledDensity(NamedTuple):
             points = units.scaled(points)
             reference = points if alone else units.scaled(reference)
             unit = units.dtype.type(2.0**units.exponent)
-            kernel = make_kernel(options, self, weights, units)
+            plain = kernel = make_kernel(options, self, weights, units)
             if self.sphere and not isinstance(kernel, KnnKernel):
                 kernel = SphericalKernel(kernel, self.sphere, unit)  # type: ignore[arg-type]
             masses = None if weights is None else weights.astype(units.dtype)
             search, order = prepare(reference, masses, kernel)
-            search = jax.tree.map(_shared, search)
             if order is not None and not alone:
                 order = spatial_order(points, reference)
             tolerance = make_tolerance(options, units)
+            if isinstance(plain, GaussianKernel | SigmoidKernel):
+                width = float(plain.bandwidth)
+                if self.sphere:
+                    width = float(self.sphere.chord(np.array(width / unit)) * unit)
+                # A looser `tol` stops sooner, and buys no coarser steps.
+                stop = max(float(tolerance.absolute), float(tolerance.relative) * width)
+                stop = min(stop, SMOOTH_TOL * width)
+                search = interpolated(search, kernel, width, points, stop, options.max_steps)
+            search = jax.tree.map(_shared, search)
             settings = ShiftSettings(
                 self.devices, tolerance, options.max_steps, options.trace, options.progress
             )

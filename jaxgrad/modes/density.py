@@ -45,7 +45,7 @@ _LARGEST_K = 50
 _FEW_DIMENSIONS = 4
 # Default tolerances, as shares of the window's radius. Under knn and flat a point arrives in
 # finitely many steps, so the tolerance need only exceed rounding. The others converge linearly.
-_SHARP_TOL, _SMOOTH_TOL = 1e-5, 1e-3
+_SHARP_TOL, SMOOTH_TOL = 1e-5, 1e-3
 # A move of this many roundings of the radius cannot be told from none.
 _NOISE = 16
 # All that a smooth kernel leaves out weighs less than this many roundings of the total.
@@ -138,7 +138,7 @@ def make_kernel(
 def make_tolerance(options: Options, units: WorkingUnits, least: float = 0) -> ShiftTolerance:
     """Return the stop rule. The default follows each point's own window, dense or sparse."""
     if options.tol is None:
-        relative = max(_SHARP_TOL if options.kernel in ("knn", "flat") else _SMOOTH_TOL, least)
+        relative = max(_SHARP_TOL if options.kernel in ("knn", "flat") else SMOOTH_TOL, least)
     else:
         relative = _NOISE * float(np.finfo(units.dtype).eps)
     return ShiftTolerance(units.length(options.tol or 0), units.dtype.type(relative))
