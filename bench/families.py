@@ -95,24 +95,43 @@ def thin_and_even(rng: Generator) -> Labelled:
     return _thin(rng, int(10 ** rng.uniform(2.5, 3)), 0, even=True)
 
 
-def _strokes(rng: Generator, y: np.ndarray, points: int, wobble: float) -> np.ndarray:
+def crescents(rng: Generator) -> Labelled:
+    """A thick crescent, with a blob or a sparser crescent in its hollow: a few hundred rows."""
+    rows, width = int(10 ** rng.uniform(2.4, 2.9)), rng.uniform(0.1, 0.2)
+    y = (rng.random(rows) < rng.uniform(0.2, 0.5)).astype(int)
+    z = np.exp(1j * np.pi * rng.random(rows)) * (1 + width * rng.uniform(-1.5, 1.5, rows))
+    if rng.integers(2):
+        z = np.where(y, 1 + 1j * (0.85 - 3 * width) - z, z)
+    else:
+        disc = np.sqrt(rng.random(rows)) * np.exp(2j * np.pi * rng.random(rows))
+        z = np.where(y, 0.5 * disc + 1j * (0.4 - 1.5 * width - rng.uniform(0, 0.15)), z)
+    return np.column_stack([z.real, z.imag]), y
+
+
+def _strokes(
+    rng: Generator, y: np.ndarray, points: int, wobble: float, style: np.ndarray | float = 0.0
+) -> np.ndarray:
     """Curves in the plane: a class has a shape, and a row its own slant, size and wobble."""
     waves = np.cos(np.pi * np.arange(1, 6)[:, None] * np.linspace(0, 1, points))
     decay = np.array([1, 1, 0.7, 0.4, 0.3])
     shapes = rng.normal(size=(4, 2, 5))[np.arange(y.max() + 1) % 4]
     shapes += 0.7 * rng.normal(size=shapes.shape)
     amounts = wobble * np.exp(rng.normal(0, 0.25, (len(y), 1, 1)))
-    curves = (shapes[y] + amounts * rng.normal(size=(len(y), 2, 5))) * decay @ waves
+    curves = (shapes[y] + style + amounts * rng.normal(size=(len(y), 2, 5))) * decay @ waves
     curves = (np.eye(2) + rng.normal(0, 0.17, (len(y), 2, 2))) @ curves
     return curves / np.sqrt(np.square(curves).mean(axis=(1, 2), keepdims=True))
+
+
+def _inked(curves: np.ndarray, pixels: int, pen: float) -> np.ndarray:
+    ink = np.exp(-np.square((curves[..., None] - np.linspace(-2.2, 2.2, pixels)) / pen))
+    return np.tanh(ink[:, 0].transpose(0, 2, 1) @ ink[:, 1]).reshape(len(curves), -1)
 
 
 def glyphs(rng: Generator, pixels: int = 12, pen: float = 0.35) -> Labelled:
     """Pictures of strokes, of 12 × 12 pixels: curved manifolds in many columns."""
     y = _labels(rng, rng.choice([1500, 4000]), rng.choice([6, 10, 20]), 30)
     curves = _strokes(rng, y, 30, rng.uniform(0.2, 0.4))
-    ink = np.exp(-np.square((curves[..., None] - np.linspace(-2.2, 2.2, pixels)) / pen))
-    return np.tanh(ink[:, 0].transpose(0, 2, 1) @ ink[:, 1]).reshape(len(y), -1), y
+    return _inked(curves, pixels, pen), y
 
 
 def fine_glyphs(rng: Generator) -> Labelled:
@@ -154,6 +173,38 @@ def cells(rng: Generator) -> Labelled:
     return logs @ np.linalg.eigh(logs.T @ logs)[1][:, -30:], y
 
 
+def manifolds(rng: Generator) -> Labelled:
+    """Curved sheets of 2 to 8 dimensions in 60 columns, of unequal size and density, that touch."""
+    count, columns = rng.choice([4, 8, 16]), 60
+    y = _labels(rng, count * rng.choice([80, 300]), count, 3)
+    X, gap = rng.normal(0, 0.5, (len(y), columns)), rng.uniform(0.4, 0.65)
+    shared = rng.normal(size=(8, columns))
+    for j in range(count):
+        places = rng.normal(size=((y == j).sum(), rng.integers(2, 9)))
+        axes = rng.normal(size=(8, columns)) + shared
+        bends = np.sin(places @ rng.normal(0, 0.4, (places.shape[1], 8)) + rng.uniform(0, 7, 8))
+        X[y == j] += np.exp(rng.normal(-0.9, 0.25)) * (bends - bends.mean(axis=0)) @ axes
+        X[y == j] += gap * rng.normal(size=columns)
+    return X, y
+
+
+def styles(rng: Generator) -> Labelled:
+    """Pictures of ten classes, each written in a few related styles, which are modes too."""
+    y = _labels(rng, rng.choice([2000, 5000]), 10, 30)
+    variants = rng.normal(0, rng.uniform(0.15, 0.3), (10, 4, 2, 5))
+    curves = _strokes(rng, y, 30, rng.uniform(0.17, 0.3), variants[y, _labels(rng, len(y), 4, 2)])
+    return _inked(curves, 12, 0.35), y
+
+
+def flanks(rng: Generator) -> Labelled:
+    """A few hundred rows, of which a third are a sparser group on the flank of the others."""
+    columns, y = rng.choice([2, 2, 5, 30]), (rng.random(rng.choice([250, 600])) < 0.35).astype(int)
+    X, spread = rng.normal(size=(len(y), columns)), rng.uniform(1.2, 2.5)
+    X *= np.arange(1, columns + 1) ** -rng.uniform(0.2, 0.8) * np.where(y, spread, 1)[:, None]
+    X[:, 0] += y * (1 + spread) * rng.uniform(1.4, 2.2)
+    return X, y
+
+
 def single(rng: Generator) -> Labelled:
     """One Gaussian, cube, tilted Gaussian or Student's t, in 1 to 200 columns."""
     shape = int(10 ** rng.uniform(2, 3.7)), rng.choice([1, 2, 2, 3, 5, 8, 15, 50, 200])
@@ -175,11 +226,15 @@ FAMILIES: dict[str, Callable[[Generator], Labelled]] = {
         thin_in_noise,
         thin_and_few,
         thin_and_even,
+        crescents,
         glyphs,
         fine_glyphs,
         pens,
         embeddings,
         cells,
+        manifolds,
+        styles,
+        flanks,
         single,
     )
 }

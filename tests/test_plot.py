@@ -436,7 +436,8 @@ def test_directions_in_a_plane_are_drawn_on_the_circle_of_their_centres():
 def test_places_are_drawn_in_degrees_with_longitude_across(longitude):
     degrees = np.random.default_rng(0).normal([50, longitude], 1, (100, 2))
     places = np.radians((degrees + 180) % 360 - 180)
-    ax = jg.plot.clusters(jg.ModeShift(metric="haversine").fit(places), places)
+    model = jg.ModeShift(metric="haversine").fit(places)
+    ax = jg.plot.clusters(model.set_params(metric="euclidean"), places)
     np.testing.assert_allclose(scatters(ax)[0], degrees[:, ::-1])
 
 

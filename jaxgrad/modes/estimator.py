@@ -18,29 +18,16 @@ from jaxgrad.data.frames import empty_rows, is_frame, is_pandas, native, open_fr
 from jaxgrad.data.validation import check_count, counting_dropped, row_weights
 from jaxgrad.metrics.choice import MetricLike, open_space
 from jaxgrad.metrics.dtw import DTW
-from jaxgrad.metrics.space import Data, Space, check_magnitude, check_shape, check_size
-from jaxgrad.metrics.sphere import Sphere
+from jaxgrad.metrics.space import Data, check_magnitude, check_shape, check_size
 from jaxgrad.modes.arguments import Options, check_concrete, check_k, check_options
-from jaxgrad.modes.clustering.graph import NEAREST, default_neighbours, log_distances
-from jaxgrad.modes.clustering.hierarchy import (
-    Hierarchy,
-    Labelling,
-    build_hierarchy,
-    few_values,
-    is_testable,
-    same_modes,
-)
-from jaxgrad.modes.clustering.sample import draw_sample, without_copies
+from jaxgrad.modes.clustering.fitting import fit_hierarchy, knn_centres, nearest_distinct
+from jaxgrad.modes.clustering.graph import NEAREST, log_distances
+from jaxgrad.modes.clustering.hierarchy import Hierarchy, Labelling
 from jaxgrad.modes.density import default_bandwidth, default_k
-from jaxgrad.modes.host import HostDensity
 from jaxgrad.modes.kernels import Profile
 from jaxgrad.modes.loop import ShiftState
-from jaxgrad.modes.search.indexes import embedded_index
 from jaxgrad.modes.shift import density_of, on_devices_of, run_shift
 from jaxgrad.reporting import warn
-
-# With fewer neighbours, the graph of a single cluster falls apart by chance.
-_LEAST_NEIGHBOURS = 8
 
 
 class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstimator):
@@ -50,7 +37,8 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
         kernel, k, bandwidth, metric, tol, max_steps, progress: As for `mode_shift`. A `k` also
             sets the scale at which valleys are judged, so it may go with a `bandwidth`.
         n_clusters: The number of clusters. By default the valleys decide.
-        min_cluster_size: The fewest rows in a cluster. The default is five distinct ones.
+        min_cluster_size: The fewest rows in a cluster. The default is five distinct ones, or
+            from three in a table of under fifty.
         noise: Label -1 the rows of the thin background, and of groups that are too small.
             Otherwise they join a neighbouring cluster.
 
@@ -136,7 +124,7 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
         rows, hierarchy = np.asarray(self._read(X).rows), self._fitted_hierarchy("score_samples")
         with on_devices_of(native(X)) as devices:
             k = min(max(self.k_, NEAREST + 1), len(self._distinct))
-            distances, nearest = self._nearest(rows, k, devices)
+            distances, nearest = nearest_distinct(self._space, self._distinct, rows, k, devices)
         return hierarchy.log_density(log_distances(distances), nearest)
 
     def cut(self, n_clusters: int) -> np.ndarray:
@@ -171,11 +159,7 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
         self._reference, self._empty = rows, empty
 
         with on_devices_of(X) as devices:
-            ends = self._find_hierarchy(rows[kept], devices)
-            self._labelling, self.labels_ = self._label(count, devices)
-            centres = (self._distinct if ends is None else ends)[self._labelling.peaks]
-            if ends is None and len(centres):
-                centres = self._knn_centres(centres, devices)
+            centres = self._cluster(count, devices)
         centres = (
             _plain(data, centres) if len(centres) else take_rows(_plain(data, rows), empty[:0])
         )
@@ -200,58 +184,20 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
         self._noise = bool(self.noise)
         return options._replace(k=k, progress=bool(self.progress))
 
-    def _find_hierarchy(self, rows: np.ndarray, devices: Sequence[jax.Device]) -> np.ndarray | None:
-        """Cluster `rows`. Under a kernel with a bandwidth, return where the distinct ones ended."""
-        geometry = self._space.geometry(rows)
-        self._distinct, self._copies = distinct, copies = without_copies(rows, geometry, devices)
-        counts, masses = np.bincount(copies), np.bincount(copies, self._kept()[1]).astype(float)
-        ends = modes = None
-        if (options := self._options).kernel != "knn":
-            density = density_of(self._space, distinct, rows.dtype, devices)
-            width = options.bandwidth or default_bandwidth(
-                options.kernel, density_of(self._space, rows, rows.dtype, devices), options.k or 1
-            )
-            self._options = options._replace(bandwidth=width)
-            shares = masses / masses.max() if np.ptp(masses) else None
-            ends = np.asarray(
-                run_shift(density, density.reference, shares, self._options)[0].position
-            )
-            modes = same_modes(density.index_of(ends), _as_indexed(self._space, width))
-
-        def neighbours(points: int) -> int:
-            given = self.k and min(max(options.k or 0, _LEAST_NEIGHBOURS), points - 1)
-            return given or default_neighbours(points)
-
-        self._hierarchy: Hierarchy | None
-        if is_testable(counts):
-            sample = draw_sample(distinct, counts, neighbours(len(distinct)), geometry, devices)
-            k = neighbours(len(sample.sources))
-            self._hierarchy = build_hierarchy(sample, k, counts, masses, modes)
-        else:
-            pairs = self._nearest(distinct, len(distinct), devices)
-            self._hierarchy = few_values(*pairs, counts, masses, modes)
-        return ends
-
-    def _knn_centres(self, peaks: np.ndarray, devices: Sequence[jax.Device]) -> np.ndarray:
-        """Return where the clusters' `peaks` climb to, unless other clusters draw them away."""
-        (rows, weights), k = self._kept(), cast(int, self._options.k)
-        # So few points climb sooner on the host than a program compiles.
-        density = HostDensity(rows, self._space.geometry(rows), devices)
-        ends = np.array(run_shift(density, peaks, weights, self._options)[0].position)
-        if len(peaks) == 1 and self._labelling.labels.min() == 0:
-            return ends
-        labels, hierarchy = self._labelling.labels, self._fitted_hierarchy("fit")
-        _, found = self._nearest(np.concatenate([peaks, ends]), min(k, len(labels)), devices)
-        (windows, arrivals), own = np.split(found, 2), np.arange(len(peaks))
-        is_small = np.bincount(labels + 1, hierarchy.counts)[1:] < k
-        if len(lost := np.flatnonzero(is_small | (labels[arrivals[:, 0]] != own))):
-            windows = windows[lost]
-            # A distance of 0 between different rows could crowd a peak out of its own window.
-            windows[:, 0] = self._labelling.peaks[lost]
-            shares = hierarchy.masses[windows] * (labels[windows] == lost[:, None])
-            average = self._space.geometry(self._distinct).average
-            ends[lost] = average(peaks[lost], windows, shares / shares.sum(axis=1, keepdims=True))
-        return ends
+    def _cluster(self, count: int | None, devices: Sequence[jax.Device]) -> np.ndarray:
+        """Label the rows, and return the clusters' centres."""
+        space, (rows, weights), options = self._space, self._kept(), self._options
+        k = cast(int, options.k)
+        if options.kernel != "knn" and options.bandwidth is None:
+            density = density_of(space, rows, rows.dtype, devices)
+            options = options._replace(bandwidth=default_bandwidth(options.kernel, density, k))
+        fit = fit_hierarchy(space, rows, weights, options, k if self.k else None, devices)
+        self._options, self._distinct, self._copies = options, fit.distinct, fit.copies
+        self._hierarchy: Hierarchy | None = fit.hierarchy
+        self._labelling, self.labels_ = self._label(count, devices)
+        if fit.ends is None and len(self._labelling.peaks):
+            return knn_centres(space, rows, weights, options, fit, self._labelling, devices)
+        return (fit.distinct if fit.ends is None else fit.ends)[self._labelling.peaks]
 
     def _label(
         self, count: int | None, devices: Sequence[jax.Device]
@@ -274,20 +220,9 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
     def _labels_of(
         self, rows: np.ndarray, labelling: Labelling, devices: Sequence[jax.Device]
     ) -> np.ndarray:
-        distances, nearest = self._nearest(rows, 1, devices)
+        distances, nearest = nearest_distinct(self._space, self._distinct, rows, 1, devices)
         is_far = distances > labelling.reaches[nearest]
         return np.where(is_far, -1, labelling.labels[nearest])[:, 0]
-
-    def _nearest(
-        self, rows: np.ndarray, k: int, devices: Sequence[jax.Device]
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Search the distinct rows, under the distance that their graph was built with."""
-        dtype = np.result_type(self._distinct, rows)
-        distinct, rows = self._distinct.astype(dtype, copy=False), rows.astype(dtype, copy=False)
-        geometry = self._space.geometry(distinct)
-        if geometry.embedding:
-            distinct, rows = map(geometry.embedding.place, (distinct, rows))
-        return embedded_index(distinct, geometry, devices).nearest(rows, k)
 
     def _read(self, X: Any) -> Data:
         check_is_fitted(self)
@@ -350,11 +285,6 @@ def _check_magnitude(rows: np.ndarray) -> None:
 def _inserted(values: np.ndarray, places: np.ndarray, fillers: float | np.ndarray) -> np.ndarray:
     """Return `values` with `fillers` among them, which end up at the rising `places`."""
     return np.insert(values, places - np.arange(len(places)), fillers)
-
-
-def _as_indexed(space: Space, length: float) -> float:
-    """Return a length as an index measures it, which on a sphere is by chords."""
-    return float(space.chord(np.array(length))) if isinstance(space, Sphere) else length
 
 
 def blank_rows(X: Any) -> np.ndarray:

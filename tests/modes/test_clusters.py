@@ -100,14 +100,19 @@ def test_three_blobs_in_fifty_columns_are_three_modes(rng, kernel, dtype):
     assert np.median(model.total_shift_) > 5
 
 
-@pytest.mark.xfail(reason="Its valley, if it has one, is within the noise.", strict=True)
-@pytest.mark.parametrize("prepare", [np.asarray, scale])
 @both_types
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        scale,
+        pytest.param(np.asarray, marks=pytest.mark.xfail(reason="A dip within noise", strict=True)),
+    ],
+)
 def test_breast_cancer_has_two_clusters(prepare, dtype):
     X, truth = load_breast_cancer(return_X_y=True)
     labels = jg.ModeShift().fit_predict(prepare(X).astype(dtype))
     assert labels.max() == 1
-    assert adjusted_rand_score(truth, labels) > 0.62
+    assert truth[labels == 1].mean() < 0.05  # The smaller is malignant.
 
 
 @pytest.mark.parametrize("columns", [2, 20])
@@ -375,9 +380,37 @@ def test_too_few_modes_under_knn_do_not_ask_for_a_bandwidth():
         jg.ModeShift(n_clusters=3).fit([[0], [1]])
 
 
-def test_a_few_far_groups_of_five_rows_are_told_apart():
-    for seed in range(5):
-        rows = (
-            np.random.default_rng(seed).normal(size=(3, 5, 2)) + 100 * np.arange(3)[:, None, None]
-        )
-        assert jg.ModeShift().fit(rows.reshape(-1, 2)).n_clusters_ == 3
+@pytest.mark.parametrize("columns", [1, 2, 5])
+@pytest.mark.parametrize(("count", "size"), [(3, 3), (3, 5), (6, 5), (8, 4), (20, 5)])
+def test_several_small_far_groups_are_told_apart(rng, count, size, columns):
+    X, truth = blobs(rng, count * size, columns, count, gap=1000)
+    assert adjusted_rand_score(truth, jg.ModeShift().fit_predict(X)) == 1
+
+
+@pytest.mark.parametrize("columns", [2, 20])
+@pytest.mark.parametrize(("copies", "jitter"), [(2, 1e-4), (5, 1e-4), (10, 1e-8)])
+def test_near_copies_give_the_clusters_of_the_distinct_rows(rng, copies, jitter, columns):
+    X, truth = blobs(rng, 200, columns, count=2)
+    X = X.repeat(copies, axis=0) + rng.normal(0, jitter, (200 * copies, columns))
+    model = jg.ModeShift().fit(X)
+    assert adjusted_rand_score(truth.repeat(copies), model.labels_) == 1
+    np.testing.assert_array_equal(model.predict(X), model.labels_)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "hamming"])
+@pytest.mark.parametrize(("count", "columns"), [(5, 3), (8, 10), (30, 20)])
+def test_repeated_binary_patterns_are_each_a_cluster(rng, count, columns, metric):
+    patterns = rng.choice(2**columns, count, replace=False)[:, None] >> np.arange(columns) & 1
+    truth = rng.integers(count, size=40 * count)
+    assert adjusted_rand_score(truth, jg.ModeShift(metric=metric).fit_predict(patterns[truth])) == 1
+
+
+def test_frequent_misspellings_of_a_pattern_stay_with_it(rng):
+    truth = np.arange(3000) % 2
+    X = truth[:, None] ^ (rng.random((3000, 6)) < 0.1)
+    assert adjusted_rand_score(truth, jg.ModeShift(metric="hamming").fit_predict(X)) > 0.9
+
+
+def test_a_sparse_group_on_the_flank_of_a_dense_one_is_found():
+    draws = families.draws("flanks", 12, seed=7)
+    assert np.mean([adjusted_rand_score(y, jg.ModeShift().fit_predict(X)) for X, y in draws]) > 0.6

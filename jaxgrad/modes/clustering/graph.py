@@ -6,8 +6,12 @@ r(x)⁻ᵈ, where the log radius is
     log r(x) = the mean of log dⱼ(x) over j = 3, ..., k.
 
 Its level ℓ(x) is that, averaged twice over mutual neighbours. So a low level is a high density. An
-edge has the weight exp(-2.5 distance² / r(x) r(y)), and the level max(ℓ(x), ℓ(y), log distance), by
-which a gap counts even between dense rows. The saddle between two groups is their lowest edge.
+edge of length e has the weight exp(-2.5 e² / r(x) r(y)), and the level
+
+    max(ℓ(x), ℓ(y), log e + |ℓ(x) - ℓ(y)| / 2),
+
+which passes that of its sparser end once e² > r(x) r(y). So a gap counts even between dense rows.
+The saddle between two groups is their lowest edge.
 
 Each row climbs to a denser mutual neighbour among its nearest two, as in quick shift. Such short
 steps end in small basins, which seldom straddle a valley. Label propagation then tidies them.
@@ -30,7 +34,7 @@ _DECAY = 2.5
 # Sweeps of label propagation.
 _SWEEPS = 2
 # So few rows are each a basin, or they could not be cut into more than a cluster or two.
-_FEW_ROWS = 50
+FEW_ROWS = 50
 # A row that is nearer than this share of the k-th counts as lying there.
 _COINCIDENT = 1e-6
 # No edge is lighter, so that its weight stays a float32.
@@ -51,6 +55,19 @@ def log_distances(distances: np.ndarray) -> np.ndarray:
 def log_radii(logs: np.ndarray) -> np.ndarray:
     """Return log r from the logs of the distances to the nearest rows."""
     return logs[:, min(NEAREST, logs.shape[1] - 1) :].mean(axis=1)
+
+
+def _without_gaps(logs: np.ndarray) -> np.ndarray:
+    """Return log distances that do not grow across a gap, so a small group has its own radius.
+
+    In a random sample, j log(dⱼ₊₁ / dⱼ) passes t with a chance of exp(-t) or less. A gap is a step
+    whose chance is under 1 / n².
+    """
+    steps = np.diff(logs, axis=1)
+    is_gap = steps > 2 * math.log(len(logs)) / np.arange(1, logs.shape[1], dtype=logs.dtype)
+    rows, logs = np.flatnonzero(is_gap.any(axis=1)), logs.copy()
+    logs[rows, 1:] -= (steps[rows] * is_gap[rows]).cumsum(axis=1)
+    return logs
 
 
 class Borders(NamedTuple):
@@ -85,14 +102,15 @@ class NeighbourGraph:
         logs = log_distances(distances)
         # In units of a typical distance, so that float32 holds them at any scale.
         self.log_unit = float(np.median(logs[:, -1]))
-        self.logs = logs = (logs - self.log_unit).astype(np.float32)
+        self.logs = (logs - self.log_unit).astype(np.float32)
+        logs = _without_gaps(self.logs)
         self.neighbours, self.log_radii = neighbours, log_radii(logs)
-        self.is_mutual = logs <= logs[:, -1].copy().take(neighbours)
+        self.is_mutual = self.logs <= logs[:, -1].copy().take(neighbours)
         mutual, self.levels = self._matrix(self.is_mutual.astype(np.float32)), self.log_radii
         sizes = 1 + mutual @ np.ones(count, np.float32)
         for _ in range(_SMOOTHINGS):
             self.levels = (self.levels + mutual @ self.levels) / sizes
-        stretch = 2 * logs - self.log_radii[:, None] - self.log_radii.take(neighbours)
+        stretch = 2 * self.logs - self.log_radii[:, None] - self.log_radii.take(neighbours)
         self.weights = np.exp(np.maximum(-_DECAY * np.exp(np.minimum(stretch, 9)), _LIGHTEST))
         directed = self._matrix(self.weights)
         self.affinity = directed + directed.T
@@ -106,7 +124,7 @@ class NeighbourGraph:
     def basins(self) -> np.ndarray:
         """Return each row's basin, numbered from 0."""
         rows, near = np.arange(len(self.levels)), self.neighbours[:, :NEAREST]
-        if len(rows) <= _FEW_ROWS:
+        if len(rows) <= FEW_ROWS:
             return rows
         is_up = self.is_mutual[:, :NEAREST] & (self.levels[near] < self.levels[:, None])
         steps = np.where(is_up.any(axis=1), near[rows, is_up.argmax(axis=1)], rows)
@@ -116,9 +134,8 @@ class NeighbourGraph:
         """Return the borders between `basins`."""
         edges = np.flatnonzero(basins[:, None] != basins.take(self.neighbours))
         here, there = edges // self.neighbours.shape[1], self.neighbours.take(edges)
-        levels = np.maximum(
-            np.maximum(self.levels[here], self.levels[there]), self.logs.take(edges)
-        )
+        ends = self.levels[here], self.levels[there]
+        levels = np.maximum(np.maximum(*ends), self.logs.take(edges) + abs(ends[0] - ends[1]) / 2)
         return Borders(here, there, self.weights.take(edges), levels).between(basins)
 
     def _matrix(self, values: np.ndarray) -> csr_array:

@@ -17,11 +17,11 @@ from scipy.sparse import csr_array
 
 from jaxgrad.modes.clustering.graph import NEAREST, NeighbourGraph, majority, propagate, renumbered
 from jaxgrad.modes.clustering.merging import Dendrogram, merge
-from jaxgrad.modes.clustering.sample import LEAST_VALUES, Sample
+from jaxgrad.modes.clustering.sample import Sample
 from jaxgrad.modes.clustering.valleys import Basins
 from jaxgrad.modes.search.indexes import NeighbourIndex, distinct
 
-# Distinct rows that a cluster needs by default.
+# Distinct rows that a cluster needs by default. In a tiny table, a tenth of them will do.
 _HANDFUL = 5
 _CORE, _FENCE = 0.05, 2.0
 # Ends within this share of the bandwidth are one mode.
@@ -141,13 +141,8 @@ def build_hierarchy(
         counts,
         masses,
         np.maximum.reduceat(densities, np.flatnonzero(np.diff(sample.sources, prepend=-1))),
-        min(_HANDFUL, k + 1),
+        int(np.clip(len(labels) // 10, NEAREST + 1, _HANDFUL)),
     )
-
-
-def is_testable(counts: np.ndarray) -> bool:
-    """Whether distinct rows that occur `counts` times are a sample, and not just a few values."""
-    return len(counts) >= (LEAST_VALUES if counts.max() >= _HANDFUL else NEAREST + 1)
 
 
 def few_values(

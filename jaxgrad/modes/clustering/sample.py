@@ -11,23 +11,16 @@ A metric with no `Geometry.embedding` gets its coordinates from landmark multidi
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-import jax
 import numpy as np
 
 from jaxgrad.data.blocks import scattered
-from jaxgrad.metrics.space import Geometry
-from jaxgrad.modes.search.indexes import (
-    NeighbourIndex,
-    PairIndex,
-    distinct,
-    embedded_index,
-    vector_index,
-)
+from jaxgrad.metrics.space import Chart
+from jaxgrad.modes.search.indexes import NeighbourIndex, PairIndex, vector_index
 
 # Rows that measure the spacing and the steps, and those that serve as landmarks.
-_SAMPLED_ROWS, _LANDMARKS = 256, 128
+SAMPLED_ROWS, _LANDMARKS = 256, 128
 # A column with fewer values holds groups, and the gaps between them are real.
 LEAST_VALUES = 5
 # Lengths this close differ only by the rounding of floats.
@@ -52,42 +45,16 @@ class Sample(NamedTuple):
     coordinates: np.ndarray  # Of about unit size.
 
 
-def without_copies(
-    rows: np.ndarray, geometry: Geometry, devices: Sequence[jax.Device]
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the distinct rows in an order that no shuffle changes, and which each row equals."""
-    if rows.dtype != object:
-        # Rows are sorted by their first entry, and compared whole only where that is tied.
-        _, keys, counts = np.unique(rows.reshape(len(rows), -1)[:, 0], False, True, True)
-        keys, is_tied = keys * len(rows), counts[keys] > 1
-        if is_tied.any():
-            keys[is_tied] += distinct(rows[is_tied])[1]
-        firsts = np.empty(len(rows), int)
-        keys, copies = np.unique(keys, return_inverse=True)
-        firsts[copies] = np.arange(len(rows))
-        return rows.take(firsts[: len(keys)], axis=0), copies
-    try:
-        order = np.argsort(rows, kind="stable")
-    except (TypeError, ValueError):
-        order = np.arange(len(rows))
-    # Only the metric can tell which objects are equal.
-    nearest = PairIndex(rows[order], geometry, devices).nearest(rows, 1)[1][:, 0]
-    firsts, copies = np.unique(nearest, return_inverse=True)
-    return rows[order[firsts]], copies
-
-
 def draw_sample(
-    rows: np.ndarray, counts: np.ndarray, k: int, geometry: Geometry, devices: Sequence[jax.Device]
+    index: NeighbourIndex, counts: np.ndarray, k: int, embedding: Chart | None
 ) -> Sample:
-    """Return the sample of distinct `rows` that occur `counts` times, for a graph of degree `k`."""
-    sources, embedding = np.arange(len(rows)), geometry.embedding
+    """Return the sample of distinct rows that occur `counts` times, for a graph of degree `k`."""
+    sources = np.arange(len(counts))
     if embedding is None:
-        pairs = PairIndex(rows, geometry, devices)
-        return Sample(pairs, sources, _normalised(_landmark_scaling(pairs)))
-    index = embedded_index(embedding.place(rows), geometry, devices)
+        return Sample(index, sources, _normalised(_landmark_scaling(cast(PairIndex, index))))
     # A table that is repeated whole says no more than it did once.
     repeats = -(-counts // counts.min())
-    steps, categories = _coarse_axes(index, repeats, k, embedding.categories)
+    steps, categories = coarse_axes(index, repeats, k, embedding.categories)
     if steps.any() or categories:
         rng, sources = np.random.default_rng(0), sources.repeat(repeats)
         points = index.rows[sources] + steps * rng.uniform(-0.5, 0.5, (len(sources), len(steps)))
@@ -97,13 +64,18 @@ def draw_sample(
     return Sample(index, sources, _normalised(index.rows))
 
 
-def _coarse_axes(
+def probe(index: NeighbourIndex, k: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return some scattered rows, and the distances to each one's k + 1 nearest, and those."""
+    chosen = scattered(len(index.rows), min(len(index.rows), SAMPLED_ROWS))
+    return chosen, *index.nearest(index.rows[chosen], k + 1)
+
+
+def coarse_axes(
     index: NeighbourIndex, repeats: np.ndarray, k: int, categories: Sequence[slice]
 ) -> tuple[np.ndarray, list[tuple[slice, float]]]:
     """Return the step of each coarse number, or 0; and each coarse category's scale."""
-    chosen = scattered(len(index.rows), min(len(index.rows), _SAMPLED_ROWS))
+    chosen, distances, neighbours = probe(index, k)
     points, steps = index.rows[chosen], np.zeros(index.rows.shape[1])
-    distances, neighbours = index.nearest(points, k + 1)
     spacing = np.quantile(distances[:, 1], _SHARE) / _SAME
     for axis in np.flatnonzero(np.ptp(points, axis=0) >= (LEAST_VALUES - 1) * spacing):
         steps[axis] = _step(points[:, axis])
@@ -166,6 +138,6 @@ def _landmark_scaling(index: PairIndex) -> np.ndarray:
 def _normalised(points: np.ndarray) -> np.ndarray:
     """Return `points` about one of them, scaled to a typical size of 1."""
     points = points - points[len(points) // 2]
-    unit = np.median(np.abs(points[:: 1 + len(points) // _SAMPLED_ROWS]).max(axis=1)) or 1
+    unit = np.median(np.abs(points[:: 1 + len(points) // SAMPLED_ROWS]).max(axis=1)) or 1
     with np.errstate(over="ignore"):
         return (points / unit).clip(-_FARTHEST, _FARTHEST)

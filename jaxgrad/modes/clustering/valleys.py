@@ -1,8 +1,8 @@
 """The test for a valley of density between two groups of rows.
 
-A valley is real if the density in it is under 0.75 of the lower peak, and lower than that peak by
+A valley is real if the density in it is under 0.75 of that around it, by
 
-    z > 2 + 0.4 log(n / m)
+    z > 2 + log(n / m) / 2
 
 standard errors. Here m of all n rows take part, so n / m counts the chances of a dip by accident.
 The density is measured through two kinds of window, and either may show the valley.
@@ -14,11 +14,13 @@ Balls see a gap of any shape in few dimensions. Their density is 1 / r, and with
 Slabs see across many dimensions, where all radii are alike, and they pool the rows of a wide
 border. As in ISO-SPLIT (Magland and Barnett), the m rows around the saddle are projected on a line
 that tells the two groups apart, scaled so that the groups' means lie at 0 and 1. Each row takes one
-mean shift step along it. With v and p the counts in a Gaussian window at the valley and the peak,
+mean shift step along it. Let v be the count in a Gaussian window between the means, and a and b the
+counts equally far to either side. Any projection of a log-concave density, such as a Gaussian or a
+uniform convex body, has v ≥ √(a b). So a sparse group on the flank of a dense one shows too, by
 
-    z = √2 (√p - √v) / 1.5,
+    z = (√g - √v) / (1.3 √(1/4 + g (1/a + 1/b) / 16)),    g = 0.75 √(a b).
 
-which is the Poisson test, widened because rows that share neighbours move together.
+That is the Poisson test, widened because rows that share neighbours move together.
 """
 
 from typing import NamedTuple
@@ -32,19 +34,19 @@ from jaxgrad.runtime.threads import ahead
 
 # These were set on generated data, where a few in 100 samples of a single cluster are then split.
 _DEPTH = 0.75
-_THRESHOLD, _PER_LOG = 2.0, 0.4
-# The errors of a persistence and of a shifted count, as multiples of their formulas.
-_BALL_ERROR, _SLAB_ERROR = 1.05, 1.5
+_THRESHOLD, _PER_LOG = 2.0, 0.5
+# The error of a shifted count, as a multiple of Poisson's.
+_SLAB_ERROR = 1.3
 # On a line a path must cross the thinnest spot, and in a plane it can go round. So in d dimensions,
-# from 1 to 2, the first is larger by this power of 2 / d.
+# from 1 to 2, a level's error is larger by this power of 2 / d.
 _DETOUR = 0.7
 # The window's standard deviation, as a share of the distance between the means.
 _WINDOW = 0.15
 # How much of the spread within the groups is taken off the line. All of it would fit the noise.
-_WHITENING = 0.6
+_WHITENING = 0.7
 # The rows around a saddle lie within this many basins of it, or half the border's basins if that is
-# more, so a curved shape is about straight there. The way leads through no level this much higher.
-_REACH, _BACKGROUND = 4, 0.7
+# more, so a curved shape is about straight there.
+_REACH = 4
 # One side gives at most this many times the other's rows, or a mixture of many clusters would hide
 # the valley between one of them and the next.
 _BALANCE = 2.0
@@ -52,12 +54,16 @@ _BALANCE = 2.0
 # shape is whole before it meets the background.
 _DIMENSIONS = 3.0
 
-# The line is counted in bins, and read from a little before one mean to a little past the other.
+# The line is counted in bins, and read from well before one mean to well past the other.
 _BINS = np.linspace(-1, 2, 61)
-_READ = _BINS[15:46]
+_READ = _BINS[10:51]
+# The places in `_READ` of every valley between the means, with those equally far to either side.
+_BEFORE, _VALLEY, _AFTER = np.transpose(
+    [(v - t, v, v + t) for v in range(10, 31) for t in range(1, min(v, 40 - v) + 1)]
+)
 # Rows whose neighbours stay in a core's cache.
 _BLOCK = 4096
-_TINY = np.finfo(np.float64).tiny
+_TINY, _EMPTY = np.finfo(np.float64).tiny, np.finfo(np.float32).eps
 
 
 class Basins(NamedTuple):
@@ -87,35 +93,34 @@ def has_valley(
             rows in the smaller group.
     """
     count, k = basins.graph.neighbours.shape
-    error = _BALL_ERROR * basins.graph.error * np.clip(2 / basins.graph.dimension, 1, 2) ** _DETOUR
+    error = basins.graph.error * np.clip(2 / basins.graph.dimension, 1, 2) ** _DETOUR
     found = saddles - peaks > max(-np.log(_DEPTH), error * _threshold(count / k))
-    # A slab need not be tried if even an empty one, beside all the smaller group, would not count.
-    utmost = _poisson(2**0.5 * sizes, 0) - _threshold(count / ((1 + _BALANCE) * sizes))
+    # A slab is not tried if the verdict would hang on one row in it, beside all the smaller group.
+    utmost = _dip(sizes**0.5, 1, sizes**0.5) - _threshold(count / ((1 + _BALANCE) * sizes))
     if (is_open := ~found & (utmost > 0)).any():
         # The last entry serves the basins of no pair.
         renamed = np.append(np.where(is_open, np.cumsum(is_open) - 1, -1), -1)
         sides = 2 * renamed[sides // 2] + sides % 2
-        line = _Lines(basins, *_rows_around(basins, sides, saddles[is_open]))
+        line = _Lines(basins, *_rows_around(basins, sides))
         found[is_open] = line.significance() > _threshold(count / line.sizes)
     return found
 
 
-def _poisson(peaks: np.ndarray, valleys: np.ndarray | float) -> np.ndarray:
-    return 2**0.5 * (np.sqrt(peaks) - np.sqrt(valleys)) / _SLAB_ERROR
+def _dip(before: np.ndarray, valley: np.ndarray | float, after: np.ndarray) -> np.ndarray:
+    """Return the slabs' z, from √a, √v and √b."""
+    variance = 1 / 4 + _DEPTH * (before / after + after / before) / 16
+    return (np.sqrt(_DEPTH * before * after) - valley) / (_SLAB_ERROR * np.sqrt(variance))
 
 
 def _threshold(chances: float | np.ndarray) -> np.ndarray:
     return _THRESHOLD + _PER_LOG * np.log(chances)
 
 
-def _rows_around(
-    basins: Basins, sides: np.ndarray, saddles: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+def _rows_around(basins: Basins, sides: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the rows around the saddle of each pair, in the order of their sides, and those."""
     borders, pairs = basins.borders, sides // 2
     pair = pairs[borders.first]
     inside = np.flatnonzero((pair >= 0) & (pair == pairs[borders.second]))
-    inside = inside[borders.saddles[inside] <= saddles[pair[inside]] + _BACKGROUND]
     ends = borders.first[inside], borders.second[inside]
     crossing = inside[sides[ends[0]] != sides[ends[1]]]
     touching = np.union1d(borders.first[crossing], borders.second[crossing])
@@ -175,7 +180,7 @@ class _Lines:
         self.sizes, self.is_second = np.diff(self.starts[::2]), sides % 2
 
     def significance(self) -> np.ndarray:
-        """Return the z of each pair's deepest valley, or 0 if it has none."""
+        """Return the z of each pair's deepest valley."""
         places = self._scaled(self._shifted(self._scaled(self._projected())))
         bins = np.rint((places.clip(_BINS[0], _BINS[-1]) - _BINS[0]) / (_BINS[1] - _BINS[0]))
         slots = bins.astype(int) + len(_BINS) * np.arange(len(self.sizes)).repeat(self.sizes)
@@ -184,11 +189,8 @@ class _Lines:
         )
         # At this height, the variance of a windowed count equals its mean.
         window = 2**0.5 * np.exp(-0.5 * np.square((_BINS[:, None] - _READ) / _WINDOW))
-        counts = histograms @ window
-        rising = np.maximum.accumulate(counts, axis=1)
-        peaks = np.minimum(rising, np.maximum.accumulate(counts[:, ::-1], axis=1)[:, ::-1])
-        is_valley = (counts < _DEPTH * peaks) & (abs(_READ - 0.5) < 0.51)
-        return (_poisson(peaks, counts) * is_valley).max(axis=1)
+        roots = np.sqrt(window.T @ histograms.T + _EMPTY, dtype=np.float32)
+        return _dip(roots[_BEFORE], roots[_VALLEY], roots[_AFTER]).max(axis=0)
 
     def _projected(self) -> np.ndarray:
         """Project on u - β S u, which is one conjugate-gradient step toward Fisher's discriminant.
