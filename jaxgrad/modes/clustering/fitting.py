@@ -21,7 +21,7 @@ from jaxgrad.modes.clustering.hierarchy import (
 from jaxgrad.modes.clustering.sample import draw_sample
 from jaxgrad.modes.density import default_k
 from jaxgrad.modes.host import HostDensity
-from jaxgrad.modes.search.indexes import NeighbourIndex, embedded_index
+from jaxgrad.modes.search.indexes import NeighbourIndex, TreeIndex, embedded_index
 from jaxgrad.modes.shift import density_of, run_shift
 
 # With fewer neighbours, the graph of a single cluster falls apart by chance.
@@ -33,6 +33,7 @@ class Fit(NamedTuple):
 
     distinct: np.ndarray
     copies: np.ndarray  # Which distinct row each row is.
+    index: NeighbourIndex  # Of the distinct rows.
     hierarchy: Hierarchy
     ends: np.ndarray | None  # Where the distinct rows climb to, under a kernel with a bandwidth.
 
@@ -49,8 +50,15 @@ def fit_hierarchy(
     geometry = space.geometry(rows)
     distinct, copies = without_copies(rows, geometry, devices)
     index = _index(distinct, geometry, devices)
-    if geometry.embedding and (groups := near_copies(index)) is not None:
-        distinct, copies = distinct[np.unique(groups, return_index=True)[1]], groups[copies]
+    groups = near_copies(index) if geometry.embedding else None
+    if groups is None and isinstance(index, TreeIndex):
+        # In the tree's order a row's neighbours lie near it in memory, and so in the cache.
+        groups = np.empty(len(distinct), int)
+        groups[index.tree.indices] = np.arange(len(distinct))
+    if groups is not None:
+        members = np.empty(groups.max() + 1, int)
+        members[groups] = np.arange(len(groups))
+        distinct, copies = distinct.take(members, axis=0), groups[copies]
         index = _index(distinct, geometry, devices)
     counts, masses = np.bincount(copies), np.bincount(copies, weights).astype(float)
     ends = modes = None
@@ -70,7 +78,7 @@ def fit_hierarchy(
     else:
         sample = draw_sample(index, counts, degree(len(distinct)), geometry.embedding)
         hierarchy = build_hierarchy(sample, degree(len(sample.sources)), counts, masses, modes)
-    return Fit(distinct, copies, hierarchy, ends)
+    return Fit(distinct, copies, index, hierarchy, ends)
 
 
 def knn_centres(
@@ -90,7 +98,8 @@ def knn_centres(
     if len(peaks) == 1 and labels.min() == 0:
         return ends
     k, places = options.k or default_k(len(rows)), np.concatenate([peaks, ends])
-    _, found = nearest_distinct(space, fit.distinct, places, min(k, len(labels)), devices)
+    geometry = space.geometry(fit.distinct)
+    _, found = fit.index.nearest(_placed(places, geometry), min(k, len(labels)))
     (windows, arrivals), own = np.split(found, 2), np.arange(len(peaks))
     is_small = np.bincount(labels + 1, fit.hierarchy.counts)[1:] < k
     if len(lost := np.flatnonzero(is_small | (labels[arrivals[:, 0]] != own))):
@@ -98,8 +107,8 @@ def knn_centres(
         # A distance of 0 between different rows could crowd a peak out of its own window.
         windows[:, 0] = labelling.peaks[lost]
         shares = fit.hierarchy.masses[windows] * (labels[windows] == lost[:, None])
-        average = space.geometry(fit.distinct).average
-        ends[lost] = average(peaks[lost], windows, shares / shares.sum(axis=1, keepdims=True))
+        shares /= shares.sum(axis=1, keepdims=True)
+        ends[lost] = geometry.average(peaks[lost], windows, shares)
     return ends
 
 
