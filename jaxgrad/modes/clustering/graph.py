@@ -6,7 +6,7 @@ r(x)⁻ᵈ, where the log radius is
     log r(x) = the mean of log dⱼ(x) over j = 3, ..., k.
 
 Its level ℓ(x) is that, averaged twice over mutual neighbours. So a low level is a high density. An
-edge of length e has the weight exp(-2 e² / r(x) r(y)), and the level
+edge of length e has the weight exp(-2.5 e² / r(x) r(y)), and the level
 
     max(ℓ(x), ℓ(y), log e + |ℓ(x) - ℓ(y)| / 2),
 
@@ -30,7 +30,7 @@ _PER_LOG, _MOST_NEIGHBOURS = 2.0, 15
 NEAREST = 2
 _SMOOTHINGS = 2
 # How fast an edge's weight falls with its length.
-_DECAY = 2.0
+_DECAY = 2.5
 # Sweeps of label propagation.
 _SWEEPS = 2
 # So few rows are each a basin, or they could not be cut into more than a cluster or two.

@@ -43,7 +43,7 @@ _DETOUR = 0.7
 # The window's standard deviation, as a share of the distance between the means.
 _WINDOW = 0.15
 # How much of the spread within the groups is taken off the line. All of it would fit the noise.
-_WHITENING = 0.7
+_WHITENING = 0.6
 # The rows around a saddle lie within this many basins of it, or half the border's basins if that is
 # more, so a curved shape is about straight there.
 _REACH = 4
