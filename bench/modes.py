@@ -12,6 +12,8 @@ from scipy.spatial import cKDTree
 import jaxgrad as jg
 from bench.baselines.modes import Step, alignment, gaussian_step, knn_step, shift
 from bench.timing import Case, Contender
+from jaxgrad.metrics.euclidean import Euclidean
+from jaxgrad.modes.density import default_bandwidth, default_k
 from jaxgrad.modes.shift import density_of
 
 K = 64
@@ -104,6 +106,30 @@ def gaussian(bandwidth: float, scale: float) -> Case:
         on_share("NumPy baseline", baseline, points, 400, error, 20),
     ]
     return Case(f"Gaussian shift, {len(points):,} × 3, bandwidth {bandwidth}", ACCURACY, contenders)
+
+
+def growth(kernel: str, columns: int, scale: float) -> Case:
+    """Shifts at the default bandwidth, of some rows and of ten times as many."""
+
+    def contender(rows: float) -> Contender:
+        points = mixture(rows, columns)
+        density = density_of(Euclidean(), points, points.dtype, jax.devices()[:1])
+        width = default_bandwidth(kernel, density, default_k(len(points)))
+
+        def error(ends: np.ndarray) -> float:
+            # So few points take exact steps.
+            parts = np.split(points[:1000], range(_CHECKED, min(len(points), 1000), _CHECKED))
+            exact = [jg.mode_shift(each, points, kernel=kernel, bandwidth=width) for each in parts]
+            offsets = np.concatenate([each.points for each in exact]) - ends[:1000]
+            return float(np.mean(np.linalg.norm(offsets, axis=1) > _OFF * width))
+
+        return Contender(
+            f"{len(points):,} rows", lambda: jg.mode_shift(points, kernel=kernel).points, error
+        )
+
+    contenders = [contender(3000 * scale), contender(30_000 * scale)]
+    accuracy = "share of points off the exact end by 0.01 bandwidths"
+    return Case(f"Default {kernel} shift in {columns} columns", accuracy, contenders)
 
 
 def flat(bandwidth: float, scale: float) -> Case:
@@ -212,6 +238,11 @@ CASES = {
     "knn-32": partial(knn, 20_003, 32, None, 2),
     "knn-128": partial(knn, 10_003, 128, None, 2),
     "gaussian": partial(gaussian, 0.5),
+    **{
+        f"{kernel}-{columns}": partial(growth, kernel, columns)
+        for kernel in ("gaussian", "sigmoid")
+        for columns in (2, 3)
+    },
     "flat": partial(flat, 1.0),
     "clustering": partial(clustering, 100_003, 2),
     "clustering-5": partial(clustering, 100_003, 5),

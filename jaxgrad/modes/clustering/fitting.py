@@ -26,6 +26,8 @@ from jaxgrad.modes.shift import density_of, run_shift
 
 # With fewer neighbours, the graph of a single cluster falls apart by chance.
 _LEAST_NEIGHBOURS = 8
+# The graph of this many rows stays in the cache in any order, and a second tree would not pay.
+_CACHED_ROWS = 1 << 14
 
 
 class Fit(NamedTuple):
@@ -51,7 +53,7 @@ def fit_hierarchy(
     distinct, copies = without_copies(rows, geometry, devices)
     index = _index(distinct, geometry, devices)
     groups = near_copies(index) if geometry.embedding else None
-    if groups is None and isinstance(index, TreeIndex):
+    if groups is None and isinstance(index, TreeIndex) and len(distinct) > _CACHED_ROWS:
         # In the tree's order a row's neighbours lie near it in memory, and so in the cache.
         groups = np.empty(len(distinct), int)
         groups[index.tree.indices] = np.arange(len(distinct))
