@@ -88,6 +88,7 @@ def mode_shift(
     """Move each point uphill on the density of `reference`, until it rests on a mode.
 
     Each step replaces a point by the kernel's average of the reference rows. Neighbours are exact.
+    In few columns, a smooth kernel's steps may be interpolated, to within half of `tol`.
 
     Args:
         points: Rows to move: an array, a data frame, or a list of rows, series or objects. It

@@ -35,7 +35,7 @@ class Fit(NamedTuple):
 
     distinct: np.ndarray
     copies: np.ndarray  # Which distinct row each row is.
-    index: NeighbourIndex  # Of the distinct rows.
+    search: NeighbourIndex  # Of the distinct rows.
     hierarchy: Hierarchy
     ends: np.ndarray | None  # Where the distinct rows climb to, under a kernel with a bandwidth.
 
@@ -101,7 +101,7 @@ def knn_centres(
         return ends
     k, places = options.k or default_k(len(rows)), np.concatenate([peaks, ends])
     geometry = space.geometry(fit.distinct)
-    _, found = fit.index.nearest(_placed(places, geometry), min(k, len(labels)))
+    _, found = fit.search.nearest(_placed(places, geometry), min(k, len(labels)))
     (windows, arrivals), own = np.split(found, 2), np.arange(len(peaks))
     is_small = np.bincount(labels + 1, fit.hierarchy.counts)[1:] < k
     if len(lost := np.flatnonzero(is_small | (labels[arrivals[:, 0]] != own))):
