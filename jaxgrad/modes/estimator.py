@@ -156,7 +156,7 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
         if len(data.shape) == 1 and not isinstance(space, DTW):
             validate_data(self, X, skip_check_array=True)
         self._space, self._shape, self._precision = space, data.shape, data.precision
-        self._reference, self._empty = rows, empty
+        self._metric, self._reference, self._empty = self.metric, rows, empty
 
         with on_devices_of(X) as devices:
             centres = self._cluster(count, devices)
@@ -265,6 +265,8 @@ class ModeShift(OneToOneFeatureMixin, ClusterMixin, TransformerMixin, BaseEstima
         added: dict[str, Any] = {"min_cluster_size": None, "noise": False}
         if "_modes" in state:
             added |= {"_weights": None, "_hierarchy": None}
+        if "_space" in state:
+            added["_metric"] = state["metric"]
         super().__setstate__(added | state)
 
     def __sklearn_tags__(self) -> Any:

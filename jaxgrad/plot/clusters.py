@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxgrad.data.frames import take_rows
-from jaxgrad.metrics.sphere import Cosine, Haversine
 from jaxgrad.plot.canvas import INK, add_legend, name_axes, open_axes
 from jaxgrad.plot.inputs import axis_names, read_rows, sample_note, sample_rows
 
@@ -45,9 +44,9 @@ def clusters(model: ModeShift, X: Any, *, ax: Axes | None = None) -> Axes:
     points = read_rows("X", shown, slice(None)).reshape(len(labels), -1)
     centres = read_rows("model", model.cluster_centers_, slice(None)).reshape(-1, points.shape[1])
     both, names = np.vstack([points, centres]), axis_names(X, points.shape[1])
-    if isinstance(model._space, Cosine):
+    if model._metric == "cosine":
         both /= np.linalg.norm(both, axis=1, keepdims=True)
-    if isinstance(model._space, Haversine):
+    if model._metric == "haversine":
         both, names = _on_a_map(both), ["longitude (degrees)", "latitude (degrees)"]
     elif points.shape[1] == 1:
         both = np.column_stack([both, np.append(labels, np.arange(len(centres)))])
