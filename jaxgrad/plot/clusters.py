@@ -44,9 +44,9 @@ def clusters(model: ModeShift, X: Any, *, ax: Axes | None = None) -> Axes:
     points = read_rows("X", shown, slice(None)).reshape(len(labels), -1)
     centres = read_rows("model", model.cluster_centers_, slice(None)).reshape(-1, points.shape[1])
     both, names = np.vstack([points, centres]), axis_names(X, points.shape[1])
-    if model.metric == "cosine":
+    if model._metric == "cosine":
         both /= np.linalg.norm(both, axis=1, keepdims=True)
-    if model.metric == "haversine":
+    if model._metric == "haversine":
         both, names = _on_a_map(both), ["longitude (degrees)", "latitude (degrees)"]
     elif points.shape[1] == 1:
         both = np.column_stack([both, np.append(labels, np.arange(len(centres)))])
