@@ -43,6 +43,8 @@ _SHARED_OPTIONS = (
     "solver",
     "learning_rate",
     "max_iter",
+    "offset",
+    "firth",
     "tol",
 )
 
@@ -53,6 +55,7 @@ class Training(NamedTuple):
     problem: LogisticProblem
     classes: np.ndarray
     encoding: Encoding | None
+    offset: int | None  # Its column in the matrix.
 
 
 class Classifier(ClassifierMixin, BaseEstimator):
@@ -63,7 +66,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
     class_weight: Any
     max_iter: int | None
     tol: float | None
+    offset: str | int | None
     _coding: Encoding | None
+    _offset: int | None = None  # Its column in `coef_`.
 
     @property
     def coef_(self) -> np.ndarray:
@@ -72,9 +77,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute 'coef_'")
         # scikit-learn's selectors take coefficient j for column j of X. They check no length and
         # offer no hook, so only the reader's name can keep them from picking the wrong columns.
-        encoding = self.__dict__.get("_coding")
-        if encoding and sys._getframe(1).f_code.co_name == "_get_feature_importances":
-            _refuse_selection(encoding)
+        if sys._getframe(1).f_code.co_name == "_get_feature_importances":
+            _refuse_selection(self.__dict__.get("_coding"), self._offset)
         return self.__dict__["coef_"]
 
     @coef_.setter
@@ -116,6 +120,10 @@ class Classifier(ClassifierMixin, BaseEstimator):
         refuse_masked("y", y)
         refuse_masked("sample_weight", sample_weight)
         return super().score(X, labels.spelled_as(y, self.classes_), sample_weight)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Options that are newer than a stored model take their defaults.
+        super().__setstate__(type(self)().get_params(deep=False) | state)
 
     def __sklearn_is_fitted__(self) -> bool:
         return "coef_" in self.__dict__
@@ -185,15 +193,30 @@ class Classifier(ClassifierMixin, BaseEstimator):
         if not isinstance(source.whole, jax.Array):
             numbers = np.asarray(numbers)
         distributed.agreed(lambda: check_memory(source.width, len(classes), solver, kept_fits))
-        source = source.with_targets(numbers, weights)
-        problem = prepare(source, len(classes), intercept=self.fit_intercept, centre=solver != "gd")
-        return Training(problem, classes, encoding)
+        offset = inputs.offset_column(self.offset, encoding, source.width)
+        for name, is_set in (
+            ("offset", offset is not None),
+            ("firth", getattr(self, "firth", False)),
+        ):
+            if is_set and len(classes) > 2:
+                raise ValueError(
+                    f"{name} needs two classes, but y has {len(classes)}. Leave it out, or fit "
+                    "one class against the rest."
+                )
+        problem = prepare(
+            source.with_targets(numbers, weights),
+            len(classes),
+            intercept=self.fit_intercept,
+            centre=solver != "gd",
+            offset=offset,
+        )
+        return Training(problem, classes, encoding, offset)
 
     def _store(
         self, training: Training, outcome: Outcome, *, quiet: bool = False, **more: Any
     ) -> None:
         """Replace the fit in one step, once nothing more can go wrong."""
-        (problem, classes, encoding), status = training, outcome.status
+        (problem, classes, encoding, offset), status = training, outcome.status
         if status is Status.NOT_FINITE:
             inputs.refuse_not_finite(problem.source, encoding)
         if status is Status.DIVERGED and not outcome.separated:
@@ -212,6 +235,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             "converged_": status is Status.CONVERGED,
             "log_likelihoods_": -outcome.losses / (problem.total_weight or 1),
             "_coding": encoding,
+            "_offset": offset,
             "_sizes": np.abs(problem.probe).mean(axis=0, dtype=np.float64),
         }
         self.__dict__.pop("feature_names_in_", None)
@@ -220,8 +244,13 @@ class Classifier(ClassifierMixin, BaseEstimator):
         self.__dict__.update(fitted, **more)
 
 
-def _refuse_selection(encoding: Encoding) -> None:
-    if spread := spread_columns(encoding):
+def _refuse_selection(encoding: Encoding | None, offset: int | None) -> None:
+    if offset is not None:
+        raise ValueError(
+            "offset is a column of X, which a feature selector would drop or renumber. Select "
+            "without it, or fit with l1_ratio=1 and keep the columns whose coef_ is not 0."
+        )
+    if encoding and (spread := spread_columns(encoding)):
         raise ValueError(
             f"X has text or categories in column {spread[0]!r}, so coef_ has an entry for each "
             "level, but a feature selector needs one for each column. One-hot code X before the "

@@ -41,7 +41,8 @@ class LogisticRegressionCV(Classifier):
     Args:
         alphas: The penalties to try, or how many to space evenly on a log scale from 1e4 to 1e-4.
         cv: A number of stratified folds (5 by default), a splitter, or (train, test) pairs.
-        l1_ratio, fit_intercept, class_weight, max_iter, tol, progress: As for `LogisticRegression`.
+        l1_ratio, fit_intercept, class_weight, max_iter, tol, progress, offset: As for
+            `LogisticRegression`.
 
     Attributes:
         alpha_: The penalty chosen. The other attributes are those of a fit to all rows under it.
@@ -60,6 +61,7 @@ class LogisticRegressionCV(Classifier):
         max_iter: int | None = None,
         tol: float | None = None,
         progress: bool = False,
+        offset: str | int | None = None,
     ) -> None:
         self.alphas = alphas
         self.cv = cv
@@ -69,6 +71,7 @@ class LogisticRegressionCV(Classifier):
         self.max_iter = max_iter
         self.tol = tol
         self.progress = progress
+        self.offset = offset
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Fit a path on each fold, then all the rows. `groups` are for the splitter."""

@@ -63,6 +63,7 @@ class LogisticRegression(Classifier):
         warm_start: Start from the last fit, if that had the same columns and classes.
         random_state: Seeds the shuffle of "sgd".
         progress: Show a progress bar.
+        offset: The name or index of a column of `X` whose coefficient is fixed at 1. Two classes.
 
     Attributes:
         coef_, intercept_: In float64, with one row for two classes, or one for each of more.
@@ -89,6 +90,7 @@ class LogisticRegression(Classifier):
         warm_start: bool = False,
         random_state: Any = None,
         progress: bool = False,
+        offset: str | int | None = None,
     ) -> None:
         self.alpha = alpha
         self.l1_ratio = l1_ratio
@@ -102,6 +104,7 @@ class LogisticRegression(Classifier):
         self.warm_start = warm_start
         self.random_state = random_state
         self.progress = progress
+        self.offset = offset
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to `X`: a NumPy or JAX array, a memory map, a sparse matrix or a data frame."""
@@ -189,7 +192,7 @@ class LogisticRegression(Classifier):
             )
         with in_float64(), counting_dropped(empty):
             matrix = distributed.agreed(lambda: self._known_matrix(X))
-            problem, classes, _ = self._read(
+            problem, classes, *_ = self._read(
                 matrix, self._coding, y, sample_weight, like=self.classes_
             )
             if not np.array_equal(classes, self.classes_):
@@ -299,7 +302,7 @@ class LogisticRegression(Classifier):
     def _warm_start(self, training: Training) -> np.ndarray | None:
         if not (self.warm_start and self.__sklearn_is_fitted__()):
             return None
-        problem, classes, encoding = training
+        problem, classes, encoding, _ = training
         same = (
             self.coef_.shape[1] == problem.source.width
             and np.array_equal(classes, self.classes_)

@@ -164,6 +164,40 @@ def coefficient_names(encoding: Encoding | None, width: int) -> list[str]:
     return [f"x{j}" for j in range(width)] if encoding is None else one_hot.coded_names(encoding)
 
 
+def offset_column(offset: object, encoding: Encoding | None, width: int) -> int | None:
+    """Return the matrix's column for `offset`, the name or the place of a column of `X`."""
+    if offset is None:
+        return None
+    if isinstance(offset, bool) or not isinstance(offset, str | int | np.integer):
+        raise TypeError(
+            f"offset is of type {type(offset).__name__}. Put the offsets in a column of X, and "
+            "pass its name or index."
+        )
+    names = [] if encoding is None else encoding["labels"]
+    if isinstance(offset, str):
+        if offset not in names:
+            known = f"the columns {names}" if names else "no column names"
+            raise ValueError(
+                f"offset is {offset!r}, but X has {known}. Pass the name or index of a column."
+            )
+        offset = names.index(offset)
+    if not -(count := len(names) or width) <= offset < count:
+        raise ValueError(
+            f"offset is {offset}, but X has {count} columns. Pass an index from 0 to {count - 1}."
+        )
+    place = int(offset) % count
+    if encoding is None:
+        return place
+    levels = encoding["levels"]
+    if names[place] in levels:
+        raise ValueError(
+            f"offset is the column {names[place]!r}, which holds text or categories. Pass a "
+            "column of numbers, in log-odds."
+        )
+    before = names[:place]
+    return sum(len(levels[name]) - encoding["baseline"] if name in levels else 1 for name in before)
+
+
 def refuse_not_finite(rows: Matrix | Source, encoding: Encoding | None) -> NoReturn:
     """Raise, after a pass came out NaN or infinite: a look for bad entries would cost another."""
     names = None if encoding is None else one_hot.coded_names(encoding)

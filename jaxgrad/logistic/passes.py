@@ -43,11 +43,16 @@ class Design(NamedTuple):
 
     Blocks are centred before they are multiplied, and in the type of `center`. Correcting the
     product afterwards would lose the digits of a column such as a timestamp.
+
+    An offset is a column whose coefficient is 1. A pass adds `fixed` to the coefficients, and
+    returns zeros for that column. So a solver sees a column of zeros, and leaves it at 0.
     """
 
     rows: Chunk | SparseChunk | Source
     center: np.ndarray
     constant: float  # 1, or 0 for a model with no intercept.
+    # 1 for the offset's column, 0 for the others, and an intercept that centres the offset.
+    fixed: np.ndarray | None = None
 
     @property
     def on_host(self) -> bool:
@@ -59,14 +64,23 @@ class Design(NamedTuple):
         """The coefficients of one output: one for each column, and the intercept."""
         return len(self.center) + 1
 
-    def sweep(self, row_terms: RowTerms, coefs: Floats, parameters: Tree = None) -> Terms:
-        """Sum `row_terms` in float64, at the margins of `coefs`: (outputs, columns + 1)."""
+    def sweep(
+        self, row_terms: RowTerms, coefs: Floats, parameters: Tree = None, directions: int = 0
+    ) -> Terms:
+        """Sum `row_terms` in float64, at the margins of `coefs`: (outputs, columns + 1).
+
+        The last so many rows of `coefs` are `directions` and not points, so they get no offset.
+        """
+        free = None
+        if self.fixed is not None:
+            is_point = np.arange(len(coefs))[:, None] < len(coefs) - directions
+            coefs, free = coefs + is_point * self.fixed, self.fixed[:-1] == 0
 
         def score(chunk: Chunk | SparseChunk) -> Terms:
             sweep: Callable[..., Terms] = (
                 _sweep_sparse if isinstance(chunk, SparseChunk) else _sweep_dense
             )
-            return sweep(chunk, self.center, self.constant, row_terms, coefs, parameters)
+            return sweep(chunk, self.center, self.constant, free, row_terms, coefs, parameters)
 
         return self.rows.sum(score) if isinstance(self.rows, Source) else score(self.rows)
 
@@ -80,6 +94,7 @@ def _sweep_dense(
     chunk: Chunk,
     center: Array,
     constant: Array,
+    free: Array | None,
     row_terms: RowTerms,
     coefs: Array,
     parameters: Tree,
@@ -120,14 +135,15 @@ def _sweep_dense(
         if fused.suits(chunk, slopes):
             head, chunk = fused.gradient_sums(chunk, center, slopes[0], intercepts[0])
             rest = chunk.sum(score, fused.TILE_ROWS)
-            return _bordered(jnp, jax.tree.map(jnp.add, head, rest), constant)
-    return _bordered(jnp, chunk.sum(score, size), constant)
+            return _bordered(jnp, jax.tree.map(jnp.add, head, rest), constant, free)
+    return _bordered(jnp, chunk.sum(score, size), constant, free)
 
 
 def _sweep_sparse(
     chunk: SparseChunk,
     _: np.ndarray,
     constant: float,
+    free: np.ndarray | None,
     row_terms: RowTerms,
     coefs: Floats,
     parameters: Tree,
@@ -161,7 +177,7 @@ def _sweep_sparse(
     sums = coefs.size * (width if row_terms in _OUTER_TERMS else 1)
     each = chunk.cells.nnz / count + _SPARSE_COPIES * len(coefs)
     size = int(max(backend.tuning().slab_bytes / coefs.itemsize, sums) / each) + 1
-    return _bordered(np, chunk.sum(score, size), constant)
+    return _bordered(np, chunk.sum(score, size), constant, free)
 
 
 @functools.partial(outermost, static=["row_terms"])
@@ -179,14 +195,17 @@ def _weighted(
     return row_terms(margins, jnp.asarray(labels), weights, parameters)
 
 
-def _bordered(xp: ModuleType, sums: Terms, constant: Array | float) -> Terms:
-    """Join the sums over the columns with those over the constant."""
+def _bordered(xp: ModuleType, sums: Terms, constant: Array | float, free: Floats | None) -> Terms:
+    """Join the sums over the `free` columns with those over the constant."""
 
     def append(columns: Floats, last: Floats) -> Floats:
+        columns = columns if free is None else xp.where(free, columns, 0)
         return xp.concatenate([columns, (last * constant)[..., None]], axis=-1)
 
     def border(inner: Floats, edge: Floats, corner: Floats) -> Floats:
-        return xp.concatenate([append(inner, edge[:, 0]), append(edge * constant, corner)], axis=1)
+        upper = append(inner, edge[:, 0])
+        upper = upper if free is None else xp.where(free[:, None], upper, 0)
+        return xp.concatenate([upper, append(edge * constant, corner)], axis=1)
 
     return Terms(
         sums.total,

@@ -47,7 +47,8 @@ class LogisticProblem:
     @property
     def free_coefficients(self) -> int:
         """How many the probabilities depend on."""
-        return (self.classes - 1) * (self.source.width + int(self.design.constant))
+        columns = self.source.width - (self.design.fixed is not None)
+        return (self.classes - 1) * (columns + int(self.design.constant))
 
     @property
     def weighted_rows(self) -> int:
@@ -73,11 +74,13 @@ class LogisticProblem:
     def centred(self, coef: np.ndarray, intercept: np.ndarray) -> np.ndarray:
         """Return the user's coefficients as the stepper's vector."""
         shifted = (intercept + coef @ self.design.center) * self.design.constant
-        return np.column_stack([coef, shifted]).ravel()
+        x, fixed = np.column_stack([coef, shifted]).ravel(), self.design.fixed
+        return x if fixed is None else np.append(x[:-1] * (1 - fixed[:-1]), x[-1] - fixed[-1])
 
     def uncentred(self, x: Floats) -> tuple[np.ndarray, np.ndarray]:
         """Return the stepper's vector as the user's coefficients and intercepts."""
-        coefs = np.array(x).reshape(self.shape)
+        fixed = self.design.fixed
+        coefs = np.array(x).reshape(self.shape) + (0 if fixed is None else fixed)
         return coefs[:, :-1].copy(), coefs[:, -1] - coefs[:, :-1] @ self.design.center
 
 
@@ -92,14 +95,22 @@ def check_memory(columns: int, classes: int, solver: str, kept_fits: int = 0) ->
 
 
 def prepare(
-    source: Source, classes: int, *, intercept: bool, centre: bool = True
+    source: Source, classes: int, *, intercept: bool, centre: bool = True, offset: int | None = None
 ) -> LogisticProblem:
-    """Lay out the rows. They are centred, unless no intercept could make up for that."""
+    """Lay out the rows. They are centred, unless no intercept could make up for that.
+
+    `offset` is the column whose coefficient is 1, in a model of two classes.
+    """
     (labels, weights), cells = source.targets, source.count * source.width
     if is_sparse(source.whole) and cells <= _DENSE_CELLS:
         source = source.map(lambda matrix: matrix.toarray())
     total = source.count if weights is None else float(source.shares.sum(weights.sum()))
     probe, center = _probe(source, weights if total else None), np.zeros(source.width, source.dtype)
+    fixed = None
+    if offset is not None:
+        fixed = np.zeros(source.width + 1)
+        fixed[offset], fixed[-1] = 1, -np.median(probe[:, offset]) if intercept and centre else 0
+        probe[:, offset] = 0
     if intercept and centre:
         if source.is_sparse:
             source, center = _centre_sparse(source, probe)
@@ -109,7 +120,7 @@ def prepare(
     if isinstance(source.whole, np.ndarray) and cells <= _TINY_CELLS:
         ones = np.ones(source.count) if weights is None else weights
         laid = Source.of(source.whole.astype(float)).with_targets(labels, ones)
-    design = Design(laid.laid_out(), center, np.float64(intercept))
+    design = Design(laid.laid_out(), center, np.float64(intercept), fixed)
     return LogisticProblem(source, classes, float(total), design, probe)
 
 

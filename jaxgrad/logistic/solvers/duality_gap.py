@@ -260,7 +260,8 @@ def _perturb(
 ) -> tuple[float, int, np.ndarray]:
     """Return the χ² term, how many rows refused their change, and Σ s (q - p) ⊗ x."""
     coefs = np.stack([x, anchor, step]).reshape(-1, sample.design.width)
-    sums = jax.device_get(sample.design.sweep(_dual_terms, coefs, sample.inverse_weights))
+    sums = sample.design.sweep(_dual_terms, coefs, sample.inverse_weights, len(coefs) // 3)
+    sums = jax.device_get(sums)
     return *sums.total, centre_over_classes(sums.first.ravel(), len(sums.first), None)
 
 

@@ -146,7 +146,7 @@ def measure_spread(sample: Sample, x: np.ndarray | None = None, *, pairs: bool =
     width = sample.design.width
     coefs = np.zeros((1, width)) if x is None else x.reshape(-1, width)
     terms = covariance_terms if pairs and width <= MOST_DECORRELATED else variance_terms
-    sums = jax.device_get(sample.design.sweep(terms, coefs))
+    sums = jax.device_get(sample.design.sweep(terms, coefs, directions=int(x is None)))
     squares = sums.square[0, :-1] if sums.outer is None else sums.outer[0, :-1, :-1]
     weight = max(float(sums.total), _LEAST_WEIGHT)
     mean = sums.first[0, :-1] / weight

@@ -298,7 +298,8 @@ class MinibatchGradient:
         loss, change, *_ = design.sweep(_svrg_terms, beside_x(snapshot.x), snapshot.known)
         loss_grad = change.ravel() / weight + xp.asarray(snapshot.grad)
         grad, direction = _precondition(self.penalty, self.scaling, x, loss_grad)
-        along = design.sweep(_curvature_terms, beside_x(direction)).total / weight
+        both = beside_x(direction)
+        along = design.sweep(_curvature_terms, both, directions=len(both) // 2).total / weight
         curvature = _relative_curvature(self.penalty, along, grad, direction)
         return Evaluation(loss, grad, None, (direction, curvature))
 
