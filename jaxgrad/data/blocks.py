@@ -1,10 +1,10 @@
-"""Rows as a compiled program holds them, and the sum of a function over them, block by block.
+"""Rows as a program or NumPy holds them, and the sum of a function over them, block by block.
 
 A block is as many rows as stay in cache. Each class here has `sum(score, size)`, which adds up the
 pytrees that `score` gives for blocks of about `size` rows. A mask, `real`, is false for padding.
 
     Chunk          a run of a matrix on one device, with its labels and weights
-    SparseChunk    the same for a CSR matrix, on the host: SciPy's products outrun XLA's
+    HostChunk      the same for NumPy to read: a dense or CSR matrix, with no padding
     Shards         any pytree of arrays, on one device or many, for a user's function
 
 `sources.py` makes them from rows that lie anywhere.
@@ -257,34 +257,26 @@ def _write(cells: Array, slab: Array, start: Array) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class SparseChunk:
-    """Consecutive rows of a CSR matrix. The targets are padded, as those of a `Chunk` are."""
+class HostChunk:
+    """Consecutive rows of a NumPy or CSR matrix."""
 
     cells: Matrix
     targets: Targets
 
-    @classmethod
-    def of(
-        cls, matrix: Matrix, targets: Targets, start: int, stop: int, capacity: int = 0
-    ) -> "SparseChunk":
-        """Return rows `start` to `stop`, which share the memory of `matrix`."""
-        low, high = matrix.indptr[start], matrix.indptr[stop]
-        # SciPy would copy a plain slice of a much longer array.
-        stored = (as_strided(array[low:high]) for array in (matrix.data, matrix.indices))
-        starts = matrix.indptr[start : stop + 1] - low
-        capacity = power_of_two(capacity or stop - start)
-        return cls(
-            type(matrix)((*stored, starts), shape=(stop - start, matrix.shape[1])),
-            jax.tree.map(lambda a: padded(a[start:stop], capacity), targets),
-        )
+    def window(self, start: int, size: int) -> "HostChunk":
+        """Return up to `size` rows from `start` on, which share the memory of these."""
+        cells, (labels, weights) = self.cells, self.targets
+        rows = slice(start, min(start + size, cells.shape[0]))
+        if rows == slice(0, cells.shape[0]):
+            return self
+        cells = cells[rows] if isinstance(cells, np.ndarray) else _sparse_rows(cells, rows)
+        return HostChunk(cells, (labels[rows], None if weights is None else weights[rows]))
 
-    def window(self, start: int, size: int) -> "SparseChunk":
-        """Return up to `size` rows from `start` on."""
-        return self.of(
-            self.cells, self.targets, start, min(start + size, self.cells.shape[0]), size
-        )
+    def copy(self) -> "HostChunk":
+        """Return the same rows, with cells of their own."""
+        return HostChunk(self.cells.copy(), self.targets)
 
-    def sum(self, score: Callable[["SparseChunk"], Tree], most_rows: int) -> Tree:
+    def sum(self, score: Callable[["HostChunk"], Tree], most_rows: int) -> Tree:
         """Add up the pytrees `score(block)` over equal blocks of rows."""
         count = self.cells.shape[0]
         if count <= most_rows:
@@ -292,10 +284,12 @@ class SparseChunk:
         size = -(-count // -(-count // most_rows))
         return add_up(score(self.window(start, size)) for start in range(0, count, size))
 
-    def squares(self) -> Matrix:
-        """Return the matrix of the squared cells."""
-        cells = self.cells
-        return type(cells)((cells.data**2, cells.indices, cells.indptr), shape=cells.shape)
+
+def _sparse_rows(matrix: Matrix, rows: slice) -> Matrix:
+    starts = matrix.indptr[rows.start : rows.stop + 1]
+    # SciPy would copy a plain slice of a much longer array.
+    stored = (as_strided(array[starts[0] : starts[-1]]) for array in (matrix.data, matrix.indices))
+    return type(matrix)((*stored, starts - starts[0]), shape=(len(starts) - 1, matrix.shape[1]))
 
 
 @jax.tree_util.register_dataclass

@@ -42,7 +42,8 @@ def one_process() -> Iterator[None]:
 
 def are_joined() -> bool:
     """Whether the rows at hand are this process's share of those of several."""
-    return jax.process_count() > 1 and not _is_alone.get()
+    # Counting the processes would start JAX's back end.
+    return jax.distributed.is_initialized() and jax.process_count() > 1 and not _is_alone.get()
 
 
 class Shares(NamedTuple):

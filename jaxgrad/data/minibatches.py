@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad.data.blocks import Chunk, SparseChunk, on_device, pick
+from jaxgrad.data.blocks import Chunk, HostChunk, on_device, pick
 from jaxgrad.data.padding import padded, power_of_two
 from jaxgrad.data.sources import Source
 from jaxgrad.runtime.programs import jitted
@@ -17,7 +17,7 @@ _ROUNDS = 8
 # A slab of a file is made of this many runs of neighbouring rows. A single row costs a seek too.
 _RUNS = 256
 
-Slab = tuple[Chunk | SparseChunk, int, bool]  # The rows, their count, and whether an epoch ends.
+Slab = tuple[Chunk | HostChunk, int, bool]  # The rows, their count, and whether an epoch ends.
 
 
 def steps_per_epoch(count: int, batch_size: int) -> int:
@@ -87,7 +87,7 @@ def shuffled_slabs(source: Source, batch_size: int, seed: int, epochs: int) -> I
         cells, ends = source.at(indices), (step + 1) % slabs == 0
         targets = jax.tree.map(lambda vector: pick(vector, indices), source.targets)
         if source.is_sparse:
-            return SparseChunk.of(cells, targets, 0, filled), filled, ends
+            return HostChunk(cells, targets).window(0, filled), filled, ends
         return on_device(cells, targets, filled), filled, ends
 
     return ahead(gather, range(epochs * slabs), 2)

@@ -24,21 +24,21 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgrad.data import blocks, distributed
-from jaxgrad.data.blocks import Chunk, Matrix, Score, Shards, SparseChunk, Targets, Tree, pick
+from jaxgrad.data.blocks import Chunk, HostChunk, Matrix, Score, Shards, Targets, Tree, pick
 from jaxgrad.data.distributed import Shares
 from jaxgrad.data.padding import filled, padded, power_of_two
 from jaxgrad.data.validation import is_sparse
 from jaxgrad.runtime import backend, memory
-from jaxgrad.runtime.threads import ahead
+from jaxgrad.runtime.threads import ahead, serial_blas
 
 # A chunk smaller than this costs more to dispatch than a second thread saves.
 _LEAST_CHUNK_BYTES = 2 << 20
-# A sparse value takes as long to read as this many dense ones.
-_SPARSE_COST = 4
 # Ctrl-C waits for a chunk to end.
 _MOST_CHUNK_BYTES = 512 << 20
+# A host table of this size is fitted in NumPy before an accelerator has compiled one pass.
+_SMALL_BYTES = 32 << 20
 
-Loader = Callable[[], Chunk | SparseChunk]
+Loader = Callable[[], Chunk]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,9 +94,17 @@ class Source:
         return self.dtype.itemsize * (self.count * self.width if self.nnz is None else self.nnz)
 
     @property
+    def suits_numpy(self) -> bool:
+        """Whether the rows lie on the host, and no accelerator would earn back their upload."""
+        if not callable(self.pieces) and any(isinstance(each, Array) for each in self.pieces):
+            return False
+        return self.is_sparse or self.nbytes <= _SMALL_BYTES or backend.on_cpu()
+
+    @property
     def slab_rows(self) -> int:
         """How many rows to copy at once."""
-        return max(backend.tuning().slab_bytes // max(self.nbytes // self.count, 1), 1)
+        tuning = backend.host_tuning() if self.suits_numpy else backend.tuning()
+        return max(tuning.slab_bytes // max(self.nbytes // self.count, 1), 1)
 
     @property
     def whole(self) -> Tree:
@@ -168,18 +176,40 @@ class Source:
         subset = self._subset(indices, self.shares.among(len(indices))).with_targets(*targets)
         if len(indices) * self.nbytes <= backend.KEPT_BYTES * self.count:
             subset = dataclasses.replace(subset, pieces=[self.at(indices)])
-        return subset.laid_out()
+        return subset if subset.suits_numpy else subset.laid_out()
 
     def laid_out(self) -> "Chunk | Source":
         """Return the rows to sum: one chunk, which a compiled loop can hold, if they fit in one."""
         chunk = _as_one_chunk(self.whole, self.targets)
         return self if chunk is None else chunk
 
-    def sum(self, score: Callable[[Chunk | SparseChunk], Tree]) -> Tree:
-        """Add up the pytrees `score(chunk)` in NumPy, in a fixed order, on all cores."""
+    def sum(self, score: Callable[[Chunk], Tree]) -> Tree:
+        """Add up the pytrees that a compiled `score` gives, in a fixed order, on all cores."""
         loaders = self._loaders() if callable(self.pieces) else self._held_loaders
         terms = ahead(lambda load: jax.device_get(score(load())), loaders, backend.cores())
         return self.shares.sum(blocks.add_up(terms))
+
+    def sum_in_numpy(self, score: Callable[[HostChunk], Tree], row_cost: float) -> Tree:
+        """Do the same for a `score` in NumPy, to which a row costs as much as so many bytes."""
+        if self.whole is not None and self.count * row_cost < 2 * _LEAST_CHUNK_BYTES:
+            return score(HostChunk(self.whole, self.targets))
+        with serial_blas():
+            total = blocks.add_up(ahead(score, self._host_chunks(row_cost), backend.cores()))
+        return self.shares.sum(total)
+
+    def _host_chunks(self, row_cost: float) -> Iterator[HostChunk]:
+        if not self.shares.own:
+            # A process with none of the rows still brings zeros to the sum.
+            yield HostChunk(self._subset(np.zeros(0, int), Shares((0,))).stacked(), self.targets)
+            return
+        for start, piece in self.numbered():
+            rows = HostChunk(piece, _cut(self.targets, start, count := piece.shape[0]))
+            if callable(self.pieces):  # Reading the next piece may overwrite this one.
+                size = self.slab_rows
+                yield from (rows.window(at, size).copy() for at in range(0, count, size))
+            else:
+                spans = _split(count, int(count * row_cost)) if count else []
+                yield from (rows.window(low, high - low) for low, high in spans)
 
     @functools.cached_property
     def _held_loaders(self) -> list[Loader]:
@@ -188,17 +218,13 @@ class Source:
     def _loaders(self) -> Iterator[Loader]:
         """Yield a function that returns each chunk, for a thread to call."""
         if not self.shares.own:
-            # A process with none of the rows still brings zeros to the sum.
             yield _ready(blocks.copied(np.zeros((0, self.width), self.dtype), self.targets, 1))
             return
         for start, piece in self.numbered():
-            targets = _cut(self.targets, start, count := piece.shape[0])
+            targets = _cut(self.targets, start, len(piece))
             if not callable(self.pieces):
                 yield from _in_place(piece, targets)
-            # The rest are copied before the next is read, which may reuse their memory.
-            elif self.is_sparse:
-                yield _ready(SparseChunk.of(piece.copy(), targets, 0, count))
-            else:
+            else:  # It is copied before the next is read, which may reuse its memory.
                 yield from (_ready(load()) for load in _copiers(piece, targets))
 
     def _subset(self, indices: np.ndarray, shares: Shares) -> "Source":
@@ -263,7 +289,7 @@ def _picked(piece: Matrix, indices: np.ndarray) -> Matrix:
     return np.asarray(pick(piece, padded(indices, power_of_two(len(indices)))))[: len(indices)]
 
 
-def _ready(chunk: Chunk | SparseChunk) -> Loader:
+def _ready(chunk: Chunk) -> Loader:
     return lambda: chunk
 
 
@@ -278,9 +304,6 @@ def _in_place(piece: Matrix, targets: Targets) -> Iterable[Loader]:
     """Return the chunks of a piece that is held, copying no more than a small one for good."""
     if (chunk := _as_one_chunk(piece, targets)) is not None:
         return [_ready(chunk)]
-    if is_sparse(piece):
-        spans = _split(piece.shape[0], _SPARSE_COST * piece.data.nbytes)
-        return [_ready(SparseChunk.of(piece, targets, *span)) for span in spans]
     if backend.on_cpu() and blocks.shared_order(piece):
         spans = _split(len(piece), piece.nbytes)
         capacity = min(power_of_two(spans[0][1]), len(piece))

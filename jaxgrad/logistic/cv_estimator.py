@@ -256,6 +256,8 @@ def _restricted(problem: LogisticProblem, rows: np.ndarray, role: str) -> Logist
 
 def _path_terms(margins: Array, labels: Array, weights: Array, zeros: Array) -> Terms:
     fits = margins.reshape(len(zeros), -1, margins.shape[1])
+    if isinstance(fits, np.ndarray):
+        return Terms(np.array([gradient_terms(fit, labels, weights).total for fit in fits]))
     return Terms(jax.vmap(lambda fit: gradient_terms(fit, labels, weights).total)(fits))
 
 

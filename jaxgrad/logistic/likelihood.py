@@ -5,9 +5,10 @@ A row x has the margins z = W x + b, the probabilities p = softmax(z), and for i
     ℓ = -log p[y],    ∂ℓ/∂z = p - onehot(y),    ∂²ℓ/∂z² = diag(p) - p pᵀ.
 
 Margins are shaped (outputs, rows). Two classes have one output, the log-odds of the second; more
-classes have one each.
+classes have one each. The terms are computed in the namespace of the margins, NumPy's or JAX's.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -16,10 +17,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxgrad.optimize.branches import namespace
+from jaxgrad.optimize.linalg import times
 from jaxgrad.runtime import backend
 from jaxgrad.runtime.programs import standard_jax
 
-# NumPy's on the host, and JAX's in a compiled loop.
+# NumPy's on the host, and JAX's in a compiled pass.
 Floats = np.ndarray | Array
 
 
@@ -50,20 +53,32 @@ def log_likelihood(coef: ArrayLike, intercept: ArrayLike, X: ArrayLike, y: Array
             "Pass one coefficient for each column of X, and one label for each row."
         )
     margins = product("ad,nd->an", coef, X) + jnp.reshape(intercept, (-1, 1))
-    known = (y[:, None] == jnp.arange(max(len(coef), 2))).any(axis=1)
-    return jnp.where(known, rows_log_likelihood(margins, y), jnp.nan).mean()
+    if len(coef) == 1:
+        logs = jax.nn.log_sigmoid(jnp.concatenate([-margins, margins]))
+    else:
+        logs = jax.nn.log_softmax(margins, axis=0)
+    is_own = jnp.arange(len(logs))[:, None] == y
+    return jnp.where(is_own.any(axis=0), jnp.where(is_own, logs, 0).sum(axis=0), jnp.nan).mean()
+
+
+class _Rows(NamedTuple):
+    """What the terms share, so that one exponential serves them all."""
+
+    loss: Array  # ℓ.
+    slopes: Array  # ∂ℓ/∂z.
+    p: Array  # With one output, that of the less likely class, which has all its digits.
 
 
 def gradient_terms(margins: Array, labels: Array, weights: Array, _: None = None) -> Terms:
     """Return the terms of the summed log-loss and its gradient."""
-    rows, pull_back = jax.vjp(lambda z: rows_log_likelihood(z, labels), margins)
-    return Terms(-product("an,n->a", rows[None], weights)[0], *pull_back(-weights))
+    return _gradient_terms(_rows(margins, labels), weights)
 
 
 def hessian_terms(margins: Array, labels: Array, weights: Array, _: None = None) -> Terms:
     """Return those and the Hessian's: a block for each pair of outputs in the upper triangle."""
-    curvature = _row_curvature(margins, *np.triu_indices(len(margins)))
-    return gradient_terms(margins, labels, weights)._replace(outer=weights * curvature)
+    rows = _rows(margins, labels)
+    loss, slopes, *_unused = _gradient_terms(rows, weights)
+    return Terms(loss, slopes, outer=weights * _curvature(rows.p, *upper_pairs(len(margins))))
 
 
 def diagonal_terms(margins: Array, labels: Array, weights: Array, _: None = None) -> Terms:
@@ -71,18 +86,18 @@ def diagonal_terms(margins: Array, labels: Array, weights: Array, _: None = None
 
     The totals are the loss and the Hessian by the intercepts.
     """
-    loss, slopes, *_unused = gradient_terms(margins, labels, weights)
-    outputs = np.arange(len(margins))
-    own, p = weights * _row_curvature(margins, outputs, outputs), jax.nn.softmax(margins, axis=0)
-    across = -product("an,bn->ab", weights * p, p)
-    corner = jnp.where(outputs[:, None] == outputs, own.sum(axis=1), across)
-    return Terms((loss, corner), jnp.concatenate([slopes, own]), own)
+    xp, rows = namespace(margins), _rows(margins, labels)
+    loss, slopes, *_unused = _gradient_terms(rows, weights)
+    weighted = weights * rows.p
+    own = weighted * (1 - rows.p)
+    corner = xp.where(np.eye(len(own), dtype=bool), own.sum(axis=1), -times(weighted, rows.p.T))
+    return Terms((loss, corner), xp.concatenate([slopes, own]), own)
 
 
 def variance_terms(margins: Array, labels: Array, weights: Array, _: None = None) -> Terms:
     """Return the terms of the columns' moments, with each row counted by its chance of error."""
     # At zero coefficients with two classes this is the weight itself.
-    errors = -2 * weights * jnp.expm1(rows_log_likelihood(margins, labels))
+    errors = -2 * weights * namespace(margins).expm1(rows_log_likelihood(margins, labels))
     return Terms(errors.sum(), errors[None], errors[None])
 
 
@@ -93,63 +108,78 @@ def covariance_terms(margins: Array, labels: Array, weights: Array, _: None = No
 
 
 def product(subscripts: str, first: ArrayLike, second: ArrayLike) -> Array:
-    """Return an `einsum` at full precision. On a CPU it is also the cheapest way to sum."""
+    """Return JAX's `einsum` at full precision."""
     return jnp.einsum(subscripts, first, second, precision=backend.tuning().precision)
+
+
+def rows_log_likelihood(margins: Array, labels: Array) -> Array:
+    """Return -ℓ for each row."""
+    return -_rows(margins, labels).loss
 
 
 def log_probabilities(margins: Array) -> Array:
     """Return the logarithm of each class's probability, shaped (classes, rows)."""
-    return jax.nn.log_softmax(logits(margins), axis=0)
+    xp, shifted = namespace(margins), _shifted(logits(margins))
+    return shifted - xp.log(_over_classes(xp.exp(shifted)))
 
 
 def logits(margins: Array) -> Array:
     """Return a margin for every class: with one output, the first class has 0."""
-    return jnp.concatenate([jnp.zeros_like(margins), margins]) if len(margins) == 1 else margins
+    xp = namespace(margins)
+    return xp.concatenate([xp.zeros_like(margins), margins]) if len(margins) == 1 else margins
 
 
-def row_hessians(margins: Array) -> Array:
+def row_hessians(margins: Array, labels: Array) -> Array:
     """Return the Hessian of each row's loss by its margins, shaped (outputs, outputs, rows)."""
     outputs = len(margins)
     pairs = np.indices((outputs, outputs)).reshape(2, -1)
-    return _row_curvature(margins, *pairs).reshape(outputs, outputs, -1)
+    return _curvature(_rows(margins, labels).p, *pairs).reshape(outputs, outputs, len(labels))
 
 
-def _row_curvature(margins: Array, first: np.ndarray, second: np.ndarray) -> Array:
-    """Return the second derivative of each row's loss by these pairs of outputs."""
+@functools.lru_cache(16)
+def upper_pairs(outputs: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the pairs of outputs in the order of `hessian_terms`."""
+    return np.triu_indices(outputs)
+
+
+def _rows(margins: Array, labels: Array) -> _Rows:
+    xp = namespace(margins)
     if len(margins) == 1:
-        tail = jnp.exp(-jnp.abs(margins))
-        return tail / jnp.square(1 + tail)
-    p = jax.nn.softmax(margins, axis=0)
+        signs = (1 - 2 * labels).astype(margins.dtype)
+        against, tail = signs * margins, xp.exp(-abs(margins))
+        total = 1 + tail
+        loss = xp.maximum(against, 0) + xp.log1p(tail)
+        return _Rows(loss[0], signs * xp.maximum(tail, against > 0) / total, tail / total)
+    shifted = _shifted(margins)
+    odds, is_own = xp.exp(shifted), np.arange(len(margins), dtype=labels.dtype)[:, None] == labels
+    total = _over_classes(odds)
+    if xp is np:
+        own = shifted[labels, np.arange(len(labels))]
+    else:
+        own = _over_classes(jnp.where(is_own, shifted, 0))
+    odds /= total
+    return _Rows(xp.log(total) - own, odds - is_own, odds)
+
+
+def _gradient_terms(rows: _Rows, weights: Array) -> Terms:
+    return Terms(times(rows.loss[None], weights)[0], weights * rows.slopes)
+
+
+def _curvature(p: Array, first: np.ndarray, second: np.ndarray) -> Array:
+    """Return the second derivative of each row's loss by these pairs of outputs."""
+    if len(p) == 1:
+        return p * (1 - p)
     return p[first] * ((first == second)[:, None] - p[second])
 
 
-def _row_log_likelihood(margins: Array, label: Array) -> Array:
-    if len(margins) == 1:
-        return _log_sigmoid(jnp.where(label == 1, margins[0], -margins[0]))
-    # No reduction: on a CPU, those of `log_softmax` cost as much as the rest of a pass.
-    top = jax.lax.stop_gradient(margins)
+# On a CPU, XLA's reductions over the classes cost as much as the rest of a pass. These use none.
+def _shifted(margins: Array) -> Array:
+    top = margins
     while len(top) > 1:
         half = -(-len(top) // 2)
-        top = jnp.maximum(top[:half], top[-half:])
-    shifted, ones = margins - top, jnp.ones_like(margins)
-    own = jnp.where(jnp.arange(len(margins), dtype=jnp.int32) == label, shifted, 0)
-    return product("a,a", own, ones) - jnp.log(product("a,a", jnp.exp(shifted), ones))
+        top = namespace(top).maximum(top[:half], top[-half:])
+    return margins - top
 
 
-rows_log_likelihood = jax.vmap(_row_log_likelihood, in_axes=(1, 0))
-
-
-@jax.custom_jvp
-def _log_sigmoid(margin: Array) -> Array:
-    return _log_sigmoid_jvp((margin,), (margin,))[0]
-
-
-@_log_sigmoid.defjvp
-@standard_jax()
-def _log_sigmoid_jvp(margins: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    # One exponential serves the value and the slope. Each branch is smooth through 0, where the
-    # second derivative by way of `abs` and `minimum` would be wrong.
-    right = margins[0] > 0
-    tail = jnp.exp(jnp.where(right, -margins[0], margins[0]))
-    slope = jnp.where(right, tail, 1) / (1 + tail)
-    return jnp.where(right, 0, margins[0]) - jnp.log1p(tail), slope * tangents[0]
+def _over_classes(terms: Array) -> Array:
+    return times(np.ones(len(terms), terms.dtype), terms)

@@ -16,13 +16,19 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxgrad.logistic.likelihood import Floats, Terms, diagonal_terms, gradient_terms, hessian_terms
+from jaxgrad.logistic.likelihood import (
+    Floats,
+    Terms,
+    diagonal_terms,
+    gradient_terms,
+    hessian_terms,
+    upper_pairs,
+)
 from jaxgrad.logistic.passes import Design
 from jaxgrad.optimize.linalg import Vector
 from jaxgrad.optimize.methods.descent import NOISE_ULPS
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Evaluation, MethodState
-from jaxgrad.runtime.programs import outermost
 
 
 class Penalty(NamedTuple):
@@ -105,13 +111,10 @@ class PenalisedLoss:
         )
 
 
-# Outside a compiled loop, on rows that are one chunk.
-_at = outermost(PenalisedLoss.at)
-
-
 def evaluate(objective: PenalisedLoss, x: Floats) -> Evaluation:
     """Return one evaluation as NumPy arrays."""
-    return objective.at(x) if objective.design.on_host else jax.device_get(_at(objective, x))
+    with np.errstate(all="ignore"):
+        return objective.at(x)
 
 
 def noise(design: Design) -> float:
@@ -133,7 +136,9 @@ def centre_over_classes(vector: Vector, outputs: int, l1: Floats | None) -> Vect
 
 def _assemble(blocks: Floats, outputs: int) -> Floats:
     """Return the matrix whose upper triangle is made of these symmetric blocks."""
+    if outputs == 1:
+        return blocks[0]
     which = np.zeros((outputs, outputs), int)
-    which[np.triu_indices(outputs)] = np.arange(len(blocks))
+    which[upper_pairs(outputs)] = np.arange(len(blocks))
     size = outputs * blocks.shape[1]
     return blocks[np.maximum(which, which.T)].transpose(0, 2, 1, 3).reshape(size, size)

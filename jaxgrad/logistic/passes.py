@@ -3,6 +3,8 @@
 It computes the margins z = W (x - center) + b of each row x, applies a function to them, and sums
 what that returns: as it is, times x, times x² and times xxᵀ. The gradient, the Hessian, the duality
 gap and held-out scores differ only in that function.
+
+Rows on the host are read by NumPy and SciPy, which compile nothing. XLA reads those on a device.
 """
 
 import functools
@@ -15,8 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgrad.data.blocks import Chunk, Matrix, SparseChunk, Targets, Tree, block_rows
-from jaxgrad.data.padding import padded
+from jaxgrad.data.blocks import Chunk, HostChunk, Matrix, Targets, Tree, block_rows
 from jaxgrad.data.sources import Source
 from jaxgrad.logistic.likelihood import (
     Floats,
@@ -29,13 +30,22 @@ from jaxgrad.logistic.likelihood import (
 from jaxgrad.runtime import backend
 from jaxgrad.runtime.programs import outermost
 
-# (margins, labels, weights, parameters) -> Terms. It is a static argument: define it once.
+# (margins, labels, weights, parameters) -> Terms. It is a static argument: define it once, on
+# the namespace of its margins.
 RowTerms = Callable[[Array, Array, Array, Tree], Terms]
 
 # An outer product is bound by arithmetic, which is fast only on blocks of this many rows.
 _OUTER_TERMS, _OUTER_ROWS = (hessian_terms, covariance_terms), 1024
-# A sparse pass holds about this many arrays the size of its margins.
-_SPARSE_COPIES = 4
+# A pass in NumPy holds about this many arrays the size of its margins.
+_MARGIN_COPIES = 4
+# A sparse value takes as long to read as this many dense ones. In an outer product, the same holds
+# of each factor.
+_SPARSE_COST = 4
+# Up to this many vectors are multiplied one by one: a matrix product first copies the block.
+_FEW_VECTORS = 4
+# XLA's matrix products are the quicker ones: a pass over 200,000 × 100 with 10 classes takes 9 ms
+# for 14. Its 0.4 s of compiling are spent from this many bytes times the outputs after the first.
+_COMPILED_BYTES = 512 << 20
 
 
 class Design(NamedTuple):
@@ -48,7 +58,7 @@ class Design(NamedTuple):
     returns zeros for that column. So a solver sees a column of zeros, and leaves it at 0.
     """
 
-    rows: Chunk | SparseChunk | Source
+    rows: Chunk | HostChunk | Source
     center: np.ndarray
     constant: float  # 1, or 0 for a model with no intercept.
     # 1 for the offset's column, 0 for the others, and an intercept that centres the offset.
@@ -70,19 +80,27 @@ class Design(NamedTuple):
         """Sum `row_terms` in float64, at the margins of `coefs`: (outputs, columns + 1).
 
         The last so many rows of `coefs` are `directions` and not points, so they get no offset.
+        Outside a trace the sums are NumPy arrays.
         """
         free = None
         if self.fixed is not None:
             is_point = np.arange(len(coefs))[:, None] < len(coefs) - directions
             coefs, free = coefs + is_point * self.fixed, self.fixed[:-1] == 0
 
-        def score(chunk: Chunk | SparseChunk) -> Terms:
-            sweep: Callable[..., Terms] = (
-                _sweep_sparse if isinstance(chunk, SparseChunk) else _sweep_dense
-            )
-            return sweep(chunk, self.center, self.constant, free, row_terms, coefs, parameters)
-
-        return self.rows.sum(score) if isinstance(self.rows, Source) else score(self.rows)
+        rows, rest = self.rows, (self.center, self.constant, free, row_terms, coefs, parameters)
+        if isinstance(rows, HostChunk):
+            return _sweep_in_numpy(rows, *rest)
+        if isinstance(rows, Chunk):
+            sums = _sweep_compiled(rows, *rest)
+            return sums if isinstance(coefs, jax.core.Tracer) else jax.device_get(sums)
+        is_heavy = not rows.is_sparse and (len(coefs) - 1) * rows.nbytes > _COMPILED_BYTES
+        if not rows.suits_numpy or (is_heavy and row_terms is gradient_terms):
+            return rows.sum(lambda chunk: _sweep_compiled(chunk, *rest))
+        stored = _SPARSE_COST * rows.nnz / rows.count if rows.nnz else rows.width
+        # Each product with a vector reads a row once, and an outer product does so many times.
+        reads = len(coefs) * (1 + len(coefs) * stored / 16 if row_terms in _OUTER_TERMS else 1)
+        cost = self.center.itemsize * (stored + _MARGIN_COPIES) * reads
+        return rows.sum_in_numpy(lambda chunk: _sweep_in_numpy(chunk, *rest), cost)
 
     def in_float64(self) -> "Design":
         """Return the same design, computed in float64."""
@@ -90,7 +108,7 @@ class Design(NamedTuple):
 
 
 @functools.partial(outermost, static=["row_terms"])
-def _sweep_dense(
+def _sweep_compiled(
     chunk: Chunk,
     center: Array,
     constant: Array,
@@ -108,7 +126,9 @@ def _sweep_dense(
         cells, targets = block
         X = cells.astype(dtype) - (center[:, None] if by_column else center)
         margins = product(f"ad,{n}->an", slopes, X) + intercepts
-        terms = _weighted(row_terms, margins, targets, real, parameters)
+        labels, weights = targets
+        weights = jnp.where(real, 1 if weights is None else weights, 0).astype(dtype)
+        terms = row_terms(margins, jnp.asarray(labels), weights, parameters)
 
         def times(factors: Array, X: Array) -> tuple[Array, Array]:
             return product(f"an,{n}->ad", factors, X), product(
@@ -139,60 +159,94 @@ def _sweep_dense(
     return _bordered(jnp, chunk.sum(score, size), constant, free)
 
 
-def _sweep_sparse(
-    chunk: SparseChunk,
-    _: np.ndarray,
+def _sweep_in_numpy(
+    chunk: HostChunk,
+    center: np.ndarray,
     constant: float,
     free: np.ndarray | None,
     row_terms: RowTerms,
     coefs: Floats,
     parameters: Tree,
 ) -> Terms:
-    slopes, intercepts = np.ascontiguousarray(coefs[:, :-1].T), coefs[:, -1] * constant
+    dtype, (count, width) = center.dtype, chunk.cells.shape
+    is_dense = isinstance(chunk.cells, np.ndarray)
 
-    def score(block: SparseChunk) -> Terms:
-        X, count = block.cells, block.cells.shape[0]
-        margins = padded(X @ slopes + intercepts, len(block.targets[0]))
-        terms = jax.device_get(_sparse_terms(row_terms, margins, block.targets, count, parameters))
+    def score(block: HostChunk) -> Terms:
+        X, (labels, weights) = _centred(block.cells, center), block.targets
+        weights = np.ones(len(labels), dtype) if weights is None else weights.astype(dtype)
+        margins = _times(slopes, X.T) + intercepts
+        total, first, square, outer = row_terms(margins, labels, weights, parameters)
 
         def times(factors: np.ndarray, X: Matrix) -> tuple[np.ndarray, np.ndarray]:
-            return factors[:, :count] @ X, factors.sum(axis=1)
+            return _times(factors, X).astype(float, copy=False), factors.sum(axis=1, dtype=float)
 
-        def outer(factors: np.ndarray) -> tuple[np.ndarray, ...]:
-            scaled = X.copy()
-            scaled.data *= np.repeat(factors[:count], np.diff(X.indptr))
-            return (X.T @ scaled).toarray(), *times(factors[None], X)
-
+        if outer is not None:
+            edge, corner = times(outer, X)
+            outer = _outer_products(outer, X), edge[:, None], corner[:, None]
         return Terms(
-            terms.total,
-            None if terms.first is None else times(terms.first, X),
-            None if terms.square is None else times(terms.square, block.squares()),
-            None
-            if terms.outer is None
-            else tuple(map(np.stack, zip(*map(outer, terms.outer), strict=True))),
+            jax.tree.map(np.float64, total),
+            None if first is None else times(first, X),
+            None if square is None else times(square, _squares(X)),
+            outer,
         )
 
-    # A block's temporaries are about as large as a slab, or as its sums if those are larger.
-    count, width = chunk.cells.shape
+    # A block is about half a slab with its temporaries, or as large as its sums if that is more.
     sums = coefs.size * (width if row_terms in _OUTER_TERMS else 1)
-    each = chunk.cells.nnz / count + _SPARSE_COPIES * len(coefs)
-    size = int(max(backend.tuning().slab_bytes / coefs.itemsize, sums) / each) + 1
-    return _bordered(np, chunk.sum(score, size), constant, free)
+    each = (width if is_dense else chunk.cells.nnz / max(count, 1)) + _MARGIN_COPIES * len(coefs)
+    size = int(max(backend.host_tuning().slab_bytes / 2 / dtype.itemsize, sums) / each) + 1
+    with np.errstate(all="ignore"):
+        # SciPy multiplies by the transpose, and would copy it for each block.
+        slopes = np.asarray(coefs[:, :-1], dtype, order="C" if is_dense else "F")
+        intercepts = (coefs[:, -1:] * constant).astype(dtype)
+        return _bordered(np, chunk.sum(score, size), constant, free)
 
 
-@functools.partial(outermost, static=["row_terms"])
-def _sparse_terms(
-    row_terms: RowTerms, margins: Array, targets: Targets, count: Array, parameters: Tree
-) -> Terms:
-    return _weighted(row_terms, margins.T, targets, jnp.arange(len(margins)) < count, parameters)
+def _centred(cells: Matrix, center: np.ndarray) -> Matrix:
+    """Return contiguous `cells - center`. A sparse table is centred once, by `prepare`."""
+    if not isinstance(cells, np.ndarray):
+        return cells
+    if cells.dtype == center.dtype and cells.flags.forc and not center.any():
+        return cells
+    if cells.dtype == center.dtype:
+        return np.subtract(cells, center, subok=False)
+    widened = np.array(cells, center.dtype)
+    widened -= center
+    return widened
 
 
-def _weighted(
-    row_terms: RowTerms, margins: Array, targets: Targets, real: Array, parameters: Tree
-) -> Terms:
-    labels, weights = targets
-    weights = jnp.where(real, 1 if weights is None else weights, 0).astype(margins.dtype)
-    return row_terms(margins, jnp.asarray(labels), weights, parameters)
+def _times(vectors: np.ndarray, X: Matrix) -> np.ndarray:
+    """Return `vectors @ X`. Unlike that operator, `dot` always lets other threads run."""
+    if not isinstance(X, np.ndarray):
+        return vectors @ X
+    if 1 < len(vectors) <= _FEW_VECTORS:
+        return np.array([np.dot(each, X) for each in vectors])
+    return np.dot(vectors, X)
+
+
+def _squares(X: Matrix) -> Matrix:
+    if isinstance(X, np.ndarray):
+        return X * X
+    return type(X)((X.data**2, X.indices, X.indptr), shape=X.shape)
+
+
+def _outer_products(factors: np.ndarray, X: Matrix) -> np.ndarray:
+    """Return Xᵀ diag(f) X for each row f of `factors`."""
+    count, width = X.shape
+    if not isinstance(X, np.ndarray) and _SPARSE_COST**2 * X.nnz > count * width:
+        X = X.toarray()
+    sums = np.empty((len(factors), width, width))
+    for place, f in enumerate(factors):
+        if not isinstance(X, np.ndarray):
+            scaled = type(X)(
+                (X.data * np.repeat(f, np.diff(X.indptr)), X.indices, X.indptr), X.shape
+            )
+            sums[place] = (X.T @ scaled).toarray()
+        elif (is_positive := f.min(initial=0) == 0) or f.max(initial=0) == 0:
+            scaled = X * np.sqrt(abs(f))[:, None]  # BLAS then computes only one triangle.
+            np.multiply(np.dot(scaled.T, scaled), 1 if is_positive else -1, out=sums[place])
+        else:
+            sums[place] = np.dot(X.T * f, X)
+    return sums
 
 
 def _bordered(xp: ModuleType, sums: Terms, constant: Array | float, free: Floats | None) -> Terms:

@@ -17,10 +17,8 @@ from jaxgrad.runtime import memory
 _PROBE_ROWS, _LEAST_PROBE_ROWS, _PROBE_CELLS = 31, 5, 1 << 18
 # Centring fills a sparse column, so only one that lies this far from zero is centred.
 _FAR_SPREADS = 100
-# A sparse table of so few cells is made dense, and its whole fit is then one compiled loop.
+# A sparse table of so few cells is made dense, as SciPy's overhead would outweigh the zeros.
 _DENSE_CELLS = 1 << 20
-# A table of so few is laid out in one way whatever its type and weights, to share its programs.
-_TINY_CELLS = 1 << 15
 # Measured on wide, sparse data. Most are the pairs of L-BFGS, which "gd" sets up for its gap.
 _COEFFICIENT_COPIES = {"auto": 100, "gd": 100, "sgd": 60}
 
@@ -101,7 +99,7 @@ def prepare(
 
     `offset` is the column whose coefficient is 1, in a model of two classes.
     """
-    (labels, weights), cells = source.targets, source.count * source.width
+    weights, cells = source.targets[1], source.count * source.width
     if is_sparse(source.whole) and cells <= _DENSE_CELLS:
         source = source.map(lambda matrix: matrix.toarray())
     total = source.count if weights is None else float(source.shares.sum(weights.sum()))
@@ -115,12 +113,9 @@ def prepare(
         if source.is_sparse:
             source, center = _centre_sparse(source, probe)
         else:
-            center = np.sort(probe, axis=0)[len(probe) // 2]
-    laid = source
-    if isinstance(source.whole, np.ndarray) and cells <= _TINY_CELLS:
-        ones = np.ones(source.count) if weights is None else weights
-        laid = Source.of(source.whole.astype(float)).with_targets(labels, ones)
-    design = Design(laid.laid_out(), center, np.float64(intercept), fixed)
+            center = _centre_dense(probe)
+    rows = source if source.suits_numpy else source.laid_out()
+    design = Design(rows, center, np.float64(intercept), fixed)
     return LogisticProblem(source, classes, float(total), design, probe)
 
 
@@ -137,6 +132,13 @@ def _probe(source: Source, weights: Vector | None) -> np.ndarray:
     own = source.at(indices)
     own = own.toarray() if source.is_sparse else np.asarray(own)
     return np.concatenate(shares.gather(own), dtype=source.dtype)
+
+
+def _centre_dense(probe: np.ndarray) -> np.ndarray:
+    """Return the medians, or zeros if all are within their columns' spread: that spares a copy."""
+    ordered = np.sort(probe, axis=0)
+    low, median, high = ordered[[len(probe) // 8, len(probe) // 2, -1 - len(probe) // 8]]
+    return median * (abs(median) / 2 > high / 2 - low / 2).any()
 
 
 def _centre_sparse(source: Source, probe: np.ndarray) -> tuple[Source, np.ndarray]:

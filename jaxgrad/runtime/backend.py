@@ -122,6 +122,11 @@ def on_cpu() -> bool:
     return default_device().platform == "cpu"
 
 
+def host_tuning() -> Tuning:
+    """Return the tuning for work in NumPy. Unlike the rest, it starts none of JAX's back ends."""
+    return _CPU
+
+
 def shift_tuning() -> ShiftTuning:
     """Return mode shift's tuning for the device that JAX computes on."""
     return _CPU_SHIFT if on_cpu() else _GPU_SHIFT

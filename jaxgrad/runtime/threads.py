@@ -1,6 +1,7 @@
 """Work through items on a pool of threads, a few ahead of the caller."""
 
 import collections
+import contextlib
 import functools
 import itertools
 import os
@@ -14,16 +15,13 @@ from threadpoolctl import ThreadpoolController
 
 from jaxgrad.runtime import backend
 
-# The limit is the whole process's, so two callers at once could leave it in place.
-_BLAS_LOCK = threading.Lock()
-
 
 def ahead(work: Callable[[Any], Any], items: Iterable[Any], depth: int) -> Iterator[Any]:
     """Return each `work(item)` in order. Threads start at once, and keep `depth` items ahead.
 
     They have x64 enabled.
     """
-    device = backend.default_device()
+    device = jax.default_device.value
 
     def run(item: Any) -> Any:
         with jax.enable_x64(True), jax.default_device(device):
@@ -42,13 +40,39 @@ def ahead(work: Callable[[Any], Any], items: Iterable[Any], depth: int) -> Itera
 
 def serial_blas_map(work: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
     """Return each `work(item)`, from all cores. Meanwhile BLAS starts no threads of its own."""
-    with _BLAS_LOCK, _blas().limit(limits=1):
+    with serial_blas():
         return list(ahead(work, items, 2 * backend.cores()))
 
 
-@functools.cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
+class _BlasLimit:
+    """The limit is the whole process's, so the first caller sets it and the last one lifts it."""
+
+    def __init__(self) -> None:
+        self._lock, self._callers, self._lift = threading.Lock(), 0, contextlib.ExitStack()
+
+    @functools.cached_property
+    def _libraries(self) -> ThreadpoolController:
+        return ThreadpoolController().select(user_api="blas")
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._callers:
+                self._lift.enter_context(self._libraries.limit(limits=1))
+            self._callers += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._callers -= 1
+            if not self._callers:
+                self._lift.close()
+
+
+_blas_limit = _BlasLimit()
+
+
+def serial_blas() -> contextlib.AbstractContextManager[None]:
+    """Return a context in which BLAS uses no threads, whose idle spinning would slow the pool's."""
+    return _blas_limit
 
 
 @functools.cache

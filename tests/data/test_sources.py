@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from jaxgrad.data.blocks import SparseChunk
+from jaxgrad.data.blocks import HostChunk
 from jaxgrad.data.distributed import Shares
 from jaxgrad.data.sources import Callback, Source
 from jaxgrad.data.stream import spilled
@@ -49,8 +49,8 @@ def source(request, monkeypatch):
 
 def moments(chunk):
     """Return Σ label weight x."""
-    if isinstance(chunk, SparseChunk):
-        return np.prod(chunk.targets, axis=0)[: chunk.cells.shape[0]] @ chunk.cells
+    if isinstance(chunk, HostChunk):
+        return np.prod(chunk.targets, axis=0) @ chunk.cells
 
     def score(block, real):
         cells, (labels, weights) = block
@@ -59,8 +59,17 @@ def moments(chunk):
     return jax.jit(lambda rows: rows.sum(score, 50))(chunk)
 
 
+def sums(rows):
+    """Return the moments by each way in which these rows can be summed."""
+    if not isinstance(rows, Source):
+        return [moments(rows)]
+    in_numpy = [rows.sum_in_numpy(moments, cost) for cost in (1, 1e5) if rows.suits_numpy]
+    return in_numpy if rows.is_sparse else [*in_numpy, rows.sum(moments)]
+
+
 def test_a_sum_meets_each_row_once_with_its_label_and_weight(source):
-    np.testing.assert_array_equal(source.sum(moments), LABELS * WEIGHTS @ X)
+    for found in sums(source):
+        np.testing.assert_array_equal(found, LABELS * WEIGHTS @ X)
 
 
 @pytest.mark.parametrize("kept", [0, 1 << 20])
@@ -68,8 +77,8 @@ def test_a_sample_has_the_rows_asked_for_whether_or_not_it_is_kept(source, monke
     monkeypatch.setattr(backend, "KEPT_BYTES", kept)
     rows = np.arange(0, 301, 3)
     taken = source.take(rows, (LABELS[rows], WEIGHTS[rows]))
-    found = taken.sum(moments) if isinstance(taken, Source) else moments(taken)
-    np.testing.assert_array_equal(found, (LABELS * WEIGHTS)[rows] @ X[rows])
+    for found in sums(taken):
+        np.testing.assert_array_equal(found, (LABELS * WEIGHTS)[rows] @ X[rows])
 
 
 def test_rows_come_in_the_order_asked_for(source):

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from bench.baselines import logistic as baseline
+from jaxgrad.data.sources import Source
 from jaxgrad.logistic import problem
 from jaxgrad.runtime import backend
 
@@ -23,9 +24,10 @@ def _keep_small_tables_sparse(monkeypatch):
     monkeypatch.setattr(problem, "_DENSE_CELLS", 0)
 
 
-@pytest.fixture(params=["while_loop", "host loop"])
+@pytest.fixture(params=["NumPy", "resident", "read in place"])
 def loop(request, monkeypatch):
-    """Hold every table on the device, or none."""
-    monkeypatch.setattr(
-        backend, "resident_bytes", lambda: 1 << 40 if request.param == "while_loop" else 0
-    )
+    """Read every dense table in NumPy, or by compiled passes: from the device, or from the host."""
+    if request.param != "NumPy":
+        monkeypatch.setattr(Source, "suits_numpy", Source.is_sparse)
+        resident = 1 << 40 if request.param == "resident" else 0
+        monkeypatch.setattr(backend, "resident_bytes", lambda: resident)

@@ -19,9 +19,6 @@ from jaxgrad.logistic.objective import PenalisedLoss, evaluate
 from jaxgrad.logistic.passes import Design
 from jaxgrad.logistic.problem import prepare
 from jaxgrad.logistic.solvers.newton import NewtonOrBfgs, fit_roughly, newton_step
-from jaxgrad.runtime import backend
-
-pytestmark = pytest.mark.usefixtures("quick_compiler")
 
 
 @pytest.fixture
@@ -29,15 +26,14 @@ def count_passes(monkeypatch):
     """Return a function that fits, and counts all the passes and those that sum a Hessian."""
     sweep, counts = Design.sweep, collections.Counter()
 
-    def counted(design, *args):
-        sums = sweep(design, *args)
-        if design.on_host:
+    def counted(design, *args, **options):
+        sums = sweep(design, *args, **options)
+        if design.rows.count == counts["rows"]:
             counts.update(passes=1, hessians=int(sums.outer is not None))
         return sums
 
     def count(X, y, **options):
-        # The table is read from the host, a call for each pass. Any sample stays on the device.
-        monkeypatch.setattr(backend, "resident_bytes", lambda: getattr(X, "nbytes", 1) - 1)
+        counts["rows"] = len(y)
         monkeypatch.setattr(Design, "sweep", counted)
         model = jg.LogisticRegression(**options).fit(X, y)
         assert model.converged_

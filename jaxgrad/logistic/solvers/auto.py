@@ -15,7 +15,6 @@ takes to set up, so a wrong guess costs a small multiple of the right one.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from jaxgrad.logistic.likelihood import Floats, diagonal_terms, gradient_terms, hessian_terms
@@ -27,6 +26,7 @@ from jaxgrad.logistic.objective import (
     evaluate,
     noise,
 )
+from jaxgrad.logistic.passes import Design
 from jaxgrad.logistic.problem import LogisticProblem
 from jaxgrad.logistic.solvers.duality_gap import (
     Candidate,
@@ -46,6 +46,7 @@ from jaxgrad.logistic.solvers.preconditioners import (
     measure_spread,
 )
 from jaxgrad.logistic.solvers.sample import Sample, draw, is_whole, usual_size
+from jaxgrad.optimize.loops import run_in_numpy
 from jaxgrad.optimize.methods.descent import Descent
 from jaxgrad.optimize.status import RUNNING, Status
 from jaxgrad.optimize.stepper import Point, Run, Stepper
@@ -122,7 +123,8 @@ def _stages_by_cost(problem: LogisticProblem, penalty: Penalty) -> Iterator[Stag
     X, count, (outputs, width) = problem.source, problem.count, problem.shape
     size, nbytes = outputs * width, X.nbytes if X.nnz is None else _SPARSE_BYTES * X.nnz
     read = nbytes * (1 + _OUTPUT_SHARE * (outputs - 1))
-    pass_flops = (read + _PASS_OVERHEAD) * backend.tuning().flops_per_byte
+    tuning = backend.host_tuning() if X.suits_numpy else backend.tuning()
+    pass_flops = (read + _PASS_OVERHEAD) * tuning.flops_per_byte
     filled = width if X.nnz is None else min(_SPARSE_CELLS * X.nnz / count + 1, width)
 
     def hessian_flops(rows: int) -> float:
@@ -174,6 +176,7 @@ class AutoSolver:
         self.test = GapTest(problem, tol)
         self.samples: dict[int, Sample] = {}
 
+    @np.errstate(all="ignore")
     def solve(
         self, penalty: Penalty, x: np.ndarray | None, max_steps: int, report: OnProgress = None
     ) -> Outcome:
@@ -205,18 +208,20 @@ class AutoSolver:
     def _descend(self, attempt: Attempt, max_steps: int, report: OnProgress) -> Outcome:
         """Step until the decrement is small, then test the gap, and go on if it is too wide."""
         stage, penalty, test = attempt.stage, attempt.model.penalty, self.test
-        method = Descent(attempt.model, penalty.region, noise(attempt.objective.design))
+        method = Descent(attempt.model, penalty.region, noise(self._design(stage)))
         rule = test.first_rule(attempt.sample.inverse_weights.max(), stage.polish)
         origin: np.ndarray | Run = attempt.start
         losses: list[float] = []
         while True:
-            run, more = drive(Stepper(attempt.objective, method, rule), origin, max_steps, report)
+            run, more = drive(
+                run_in_numpy, Stepper(attempt.objective, method, rule), origin, max_steps, report
+            )
             losses.extend(more)
-            point, status, decrement_sq = jax.device_get((run.point, run.status, run.rule))
+            point, status, decrement_sq = run.point, int(run.status), run.rule
             if status == Status.NOT_FINITE:
                 return Outcome(point.x, np.array(losses), Status.NOT_FINITE)
             gap = self._gap(attempt, point, run.method.direction)
-            spare = max_steps - int(np.asarray(run.steps))
+            spare = max_steps - int(run.steps)
             # Typical entries could not leave so large a residual, even if every row were wrong.
             if stage.renewed and spare and (abs(gap.residual) > test.weight * test.typical).any():
                 x = self._step_past_extreme_values(penalty, point.x)
@@ -253,8 +258,7 @@ class AutoSolver:
 
     def _set_up(self, stage: Stage, penalty: Penalty, start: np.ndarray | None) -> Attempt:
         """Return the attempt from `start`, or else from the classes' shares or a sample's fit."""
-        sample, design = self._sample(stage.rows), self.problem.design
-        design = design.in_float64() if stage.in_float64 else design
+        sample, design = self._sample(stage.rows), self._design(stage)
         if start is None:
             x = np.zeros(self.problem.shape)
             x[:, -1] = sample.log_odds * design.constant
@@ -276,11 +280,14 @@ class AutoSolver:
             moments = _moments(sample, x)
             fixed = self._preconditioner(moments, penalty, self._decorrelation(sample, penalty))
         # The subspace correction reads the sample at every step, so that must be small.
-        is_small = not (is_whole(self.problem, stage.rows) or sample.design.on_host)
+        is_small = not is_whole(self.problem, stage.rows)
         corrects = is_small and penalty.l1 is None and self.outputs in CORRECTED_OUTPUTS
         objective = LossWithSubspace(loss, sample.design) if corrects else loss
         lbfgs = PreconditionedLbfgs(fixed, penalty, self.outputs)
         return Attempt(stage, sample, x, objective, lbfgs, None)
+
+    def _design(self, stage: Stage) -> Design:
+        return self.problem.design.in_float64() if stage.in_float64 else self.problem.design
 
     def _sample(self, rows: int) -> Sample:
         if rows not in self.samples:

@@ -22,10 +22,8 @@ One thing is assumed. An l2 under `GapTest.least_curvature`, such as the interce
 by it. So the bound leaves out what could be gained along directions that are flat to rounding.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -34,9 +32,10 @@ from jaxgrad.logistic.objective import Penalty, centre_over_classes
 from jaxgrad.logistic.problem import LogisticProblem
 from jaxgrad.logistic.solvers.preconditioners import Preconditioner
 from jaxgrad.logistic.solvers.sample import Sample
+from jaxgrad.optimize.branches import namespace
 from jaxgrad.optimize.linalg import cg_start, cg_step
 from jaxgrad.optimize.status import Status
-from jaxgrad.optimize.stepper import Point, Run, status_if
+from jaxgrad.optimize.stepper import Point, Run
 
 # The default tolerance is the larger of these: nats, and a share of the objective.
 _ABSOLUTE_TOL, _RELATIVE_TOL = 1e-3, 1e-8
@@ -92,17 +91,18 @@ class SmallDecrement(NamedTuple):
     # In nats, and as a share of the value. Then 1 to go on while it falls fourfold a step, or 0.
     limits: Floats
 
-    def init(self, x0: Array) -> Array:
-        return jnp.float64(jnp.inf)
+    def init(self, x0: Array) -> float:
+        return np.inf
 
     def check(self, before: Run, run: Run) -> Run:
+        if not run.method.accepted:
+            return run
         absolute, relative, polish = self.limits
-        value, decrement_sq = run.point.evaluation.value, jnp.abs(run.method.search.short_slope)
-        falling = (polish == 1) & (decrement_sq > _ROUNDING * value) & (decrement_sq < run.rule / 4)
-        small = decrement_sq <= jnp.maximum(absolute, relative * value)
-        done = run.method.accepted & small & ~falling
-        rule = jnp.where(run.method.accepted, decrement_sq, run.rule)
-        return run._replace(rule=rule, status=status_if(done, Status.CONVERGED, run.status))
+        value, decrement_sq = run.point.evaluation.value, abs(run.method.search.short_slope)
+        falling = polish and _ROUNDING * value < decrement_sq < run.rule / 4
+        done = decrement_sq <= max(absolute, relative * value) and not falling
+        status: Any = np.int32(Status.CONVERGED) if done else run.status
+        return run._replace(rule=decrement_sq, status=status)
 
 
 class Candidate(NamedTuple):
@@ -261,21 +261,21 @@ def _perturb(
     """Return the χ² term, how many rows refused their change, and Σ s (q - p) ⊗ x."""
     coefs = np.stack([x, anchor, step]).reshape(-1, sample.design.width)
     sums = sample.design.sweep(_dual_terms, coefs, sample.inverse_weights, len(coefs) // 3)
-    sums = jax.device_get(sums)
     return *sums.total, centre_over_classes(sums.first.ravel(), len(sums.first), None)
 
 
 def _dual_terms(margins: Array, labels: Array, weights: Array, inverse_weights: Array) -> Terms:
-    here, anchor, step = jnp.split(margins, 3)
+    xp, outputs = namespace(margins), len(margins) // 3
+    here, anchor, step = margins.reshape(3, outputs, len(labels))
     log_p, log_a, u = log_probabilities(here), log_probabilities(anchor), logits(step)
     # Measured from the likeliest class, whose own slight change would otherwise round to nothing.
-    u -= jnp.where(log_a > np.log(0.5), u, 0).sum(axis=0)
+    u = u - xp.where(log_a > np.log(0.5), u, 0).sum(axis=0)
     # A sampled row stands for b rows, but has only its own probabilities to give.
     b = inverse_weights[labels]
-    tilt = b * (u - (jnp.exp(log_a) * u).sum(axis=0))
-    change, relative = jnp.exp(log_a) * tilt, jnp.exp(log_a - log_p) * tilt  # q - p, and over p.
-    fits = (jnp.abs(relative) < _LARGEST_CHANGE).all(axis=0)
-    refused = ~fits & (weights > 0) & ~(jnp.abs(change).max(axis=0) < _LEAST_CHANGE)
-    change = jnp.where(fits, weights / b * change, 0)
-    chi_square = jnp.where(fits, change * relative, 0).sum()
+    tilt = b * (u - (xp.exp(log_a) * u).sum(axis=0))
+    change, relative = xp.exp(log_a) * tilt, xp.exp(log_a - log_p) * tilt  # q - p, and over p.
+    fits = (xp.abs(relative) < _LARGEST_CHANGE).all(axis=0)
+    refused = ~fits & (weights > 0) & ~(xp.abs(change).max(axis=0) < _LEAST_CHANGE)
+    change = xp.where(fits, weights / b * change, 0)
+    chi_square = xp.where(fits, change * relative, 0).sum()
     return Terms((chi_square, refused.sum()), change[-len(here) :])

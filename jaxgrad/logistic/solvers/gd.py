@@ -19,6 +19,7 @@ from jaxgrad.logistic.objective import PenalisedLoss, Penalty, noise
 from jaxgrad.logistic.problem import LogisticProblem
 from jaxgrad.logistic.solvers.auto import AutoSolver, is_underdetermined
 from jaxgrad.logistic.solvers.outcome import OnProgress, Outcome, drive
+from jaxgrad.optimize.loops import run_compiled, run_on_host
 from jaxgrad.optimize.methods.descent import Descent
 from jaxgrad.optimize.methods.gd import GradientDescent, SteepestDescent
 from jaxgrad.optimize.region import Region
@@ -57,8 +58,12 @@ def descend(
         method = GradientDescent(np.float64(rate / weight), region)
     x = np.zeros_like(penalty.l2) if x is None else x
     rule = SmallGradient(np.float64((tol or 0) * weight), region)
+    design = problem.design
+    if design.on_host:
+        design = design._replace(rows=problem.source.laid_out())
+    stepper = Stepper(PenalisedLoss(design, penalty.l2), method, rule)
     run, losses = drive(
-        Stepper(PenalisedLoss(problem.design, penalty.l2), method, rule), x, max_steps, report
+        run_on_host if design.on_host else run_compiled, stepper, x, max_steps, report
     )
     x, number = jax.device_get((run.point.x, run.status))
     status = Status(number.item())

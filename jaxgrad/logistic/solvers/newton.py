@@ -13,19 +13,17 @@ Under an L1 penalty g is the pseudo-gradient of OWL-QN, and an active-set method
 gᵀd + dᵀBd / 2 within the orthant of the current point.
 """
 
-import dataclasses
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from scipy.linalg import lapack
 
-from jaxgrad.logistic.likelihood import Floats
-from jaxgrad.logistic.objective import PenalisedLoss, Penalty, centre_over_classes, evaluate
-from jaxgrad.optimize.methods import line_search
-from jaxgrad.optimize.methods.descent import Move, rounding
+from jaxgrad.logistic.objective import PenalisedLoss, Penalty, centre_over_classes
+from jaxgrad.logistic.solvers.duality_gap import SmallDecrement
+from jaxgrad.optimize.loops import run_in_numpy
+from jaxgrad.optimize.methods.descent import Descent, Move
 from jaxgrad.optimize.region import orthant
-from jaxgrad.runtime.programs import outermost
+from jaxgrad.optimize.stepper import Stepper
 
 # Each round of the active-set method costs one factorisation and no pass.
 _MOST_ROUNDS = 64
@@ -37,142 +35,106 @@ _LEAST_CURVATURE = 1e-8
 _DAMPING_GROWTH = 100
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class NewtonOrBfgs:
+class NewtonOrBfgs(NamedTuple):
     """A `Model` for `Descent`. BFGS starts from `hessian`, the loss's; None is Newton's method."""
 
-    hessian: Floats | None
+    hessian: np.ndarray | None
     penalty: Penalty
     damping: float  # μ.
-    outputs: int = dataclasses.field(metadata={"static": True})
+    outputs: int
 
-    def init(self, x0: Array) -> Floats | None:
-        return None if self.hessian is None else self.hessian + jnp.diag(self.penalty.l2)
+    def init(self, x0: Any) -> np.ndarray | None:
+        return None if self.hessian is None else self.with_ridge(self.hessian)
 
-    def propose(self, memory: Array | None, move: Move) -> tuple[Array | None, Array]:
+    def propose(self, memory: np.ndarray | None, move: Move) -> tuple[np.ndarray | None, Any]:
+        if not move.accepted:
+            return memory, move.step
         if memory is None:
-            matrix = move.point.evaluation.curvature + jnp.diag(self.penalty.l2)
+            matrix = self.with_ridge(move.point.evaluation.curvature)
         else:
             matrix = memory = _bfgs_update(memory, move.step, move.change)
         return memory, self.step(matrix, move.point.x, move.grad)
 
-    def step(self, matrix: Array, x: Array, pseudo_grad: Array) -> Array:
+    def with_ridge(self, hessian: np.ndarray) -> np.ndarray:
+        """Return B for the loss's `hessian`."""
+        matrix = hessian.copy()
+        matrix.flat[:: len(matrix) + 1] += self.penalty.l2
+        return matrix
+
+    def step(self, matrix: np.ndarray, x: Any, pseudo_grad: Any) -> np.ndarray:
         """Return the step to the minimum of the quadratic model, in the orthant of `x`."""
         l1 = self.penalty.l1
         if l1 is None:
             step = -_solve(matrix, pseudo_grad, self.damping)
         else:
-            step = _orthant_step(matrix, x, pseudo_grad, jnp.asarray(l1 > 0), self.damping)
+            step = _orthant_step(matrix, x, pseudo_grad, l1 > 0, self.damping)
         return centre_over_classes(step, self.outputs, l1)
 
 
 def newton_step(
-    model: NewtonOrBfgs, hessian: Floats, x: Floats, grad: Floats
+    model: NewtonOrBfgs, hessian: np.ndarray, x: Any, grad: Any
 ) -> tuple[np.ndarray, float]:
     """Return the step d under the loss's `hessian`, and the squared Newton decrement, -gᵀd."""
-    found = np.asarray(_newton_step(dataclasses.replace(model, hessian=hessian), x, grad))
-    return found[:-1], found[-1]
+    pseudo_grad = model.penalty.region.projected_gradient(x, grad)
+    with np.errstate(all="ignore"):
+        step = model.step(model.with_ridge(hessian), x, pseudo_grad)
+        return step, float(-pseudo_grad @ step)
 
 
 def fit_roughly(
     objective: PenalisedLoss, model: NewtonOrBfgs, x: np.ndarray, steps: int, enough: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Take Newton steps until the squared decrement is `enough`. Return the point and its Hessian.
-
-    They are taken on the host: so few would not earn back the compilation of a stepper. For that
-    reason too, the line search is called only if the whole step is uphill, as in a long tail.
-    """
-    here, penalty = evaluate(objective, x), model.penalty
-    for _ in range(steps):
-        step, decrement_sq = newton_step(model, here.curvature, x, here.grad)
-        if not decrement_sq > enough:
-            break
-        start, length, search = here.value + penalty.lasso(x), 1.0, None
-        while True:
-            there = evaluate(objective, trial := x + length * step)
-            value = there.value + penalty.lasso(trial)
-            if search is None and value < start:
-                break
-            # The step stays in one orthant, so the penalty's slope is the same all along it.
-            slope = (there.grad - here.grad) @ step - decrement_sq
-            ends = np.array([start, -decrement_sq, value, slope])
-            search, accepted, failed = jax.device_get(_judge(search, ends))
-            if failed:
-                return x, here.curvature
-            if accepted:
-                break
-            length = search.length
-        x, here = trial, there
-    return x, here.curvature
+    """Take Newton steps until the squared decrement is `enough`. Return the point and Hessian."""
+    method, rule = Descent(model, model.penalty.region), SmallDecrement(np.array([enough, 0, 0]))
+    run, _ = run_in_numpy(Stepper(objective, method, rule), x, steps)
+    return np.asarray(run.point.x), run.point.evaluation.curvature
 
 
-@outermost
-def _judge(
-    search: line_search.LineSearch | None, ends: Array
-) -> tuple[line_search.LineSearch, Array, Array]:
-    """Judge a trial by the value and the slope at each of its `ends`. It is never lengthened."""
-    value0, slope0, value, slope = ends
-    search = search or line_search.begin(value0, slope0)
-    return line_search.advance(
-        search, value0, slope0, value, slope, rounding(value0), jnp.bool_(True)
-    )
-
-
-@outermost
-def _newton_step(model: NewtonOrBfgs, x: Array, grad: Array) -> Array:
-    pseudo_grad = model.penalty.region.projected_gradient(x, grad)
-    step = model.step(model.init(x), x, pseudo_grad)  # type: ignore[arg-type]
-    return jnp.append(step, -pseudo_grad @ step)
-
-
-def _bfgs_update(matrix: Array, step: Array, change: Array) -> Array:
+def _bfgs_update(matrix: np.ndarray, step: Any, change: Any) -> np.ndarray:
     expected = matrix @ step
     seen, modelled = change @ step, expected @ step
-    updated = matrix + jnp.outer(change, change / seen) - jnp.outer(expected, expected / modelled)
-    return jnp.where((seen > _LEAST_CURVATURE * modelled) & (modelled > 0), updated, matrix)
+    if not seen > _LEAST_CURVATURE * modelled > 0:
+        return matrix
+    both = np.array([change / np.sqrt(seen), expected / np.sqrt(modelled)])
+    return matrix + both.T * [1, -1] @ both
 
 
-def _solve(matrix: Array, vector: Array, damping: float, free: Array | bool = True) -> Array:
-    """Solve for the `free` coordinates, scaled to a unit diagonal so that units do not matter."""
-    diagonal = jnp.diagonal(matrix)
-    free &= diagonal > 0
-    scale = jnp.where(free, lax.rsqrt(diagonal), 0)
+def _solve(matrix: np.ndarray, vector: np.ndarray, damping: float) -> np.ndarray:
+    """Solve at a unit diagonal, so that units do not matter. Where there is none, return 0."""
+    diagonal = matrix.diagonal()
+    scale = np.where(diagonal > 0, diagonal, np.inf) ** -0.5
+    while damping < 1:
+        scaled = matrix * scale
+        scaled *= scale[:, None]
+        scaled.flat[:: len(scale) + 1] = 1 + damping
+        _, solution, fault = lapack.dposv(scaled.T, scale * vector, lower=True, overwrite_a=True)
+        if not fault:
+            return scale * solution
+        damping *= _DAMPING_GROWTH  # Rounding can leave a singular matrix slightly indefinite.
+    return np.full_like(vector, np.nan)
 
-    def factorise(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        scaled = matrix * jnp.outer(scale, scale) + jnp.diag(jnp.where(free, carry[1], 1))
-        return lax.linalg.cholesky(scaled, symmetrize_input=False), carry[1] * _DAMPING_GROWTH
 
-    # Rounding can leave a singular matrix slightly indefinite, and then the damping is raised.
-    start = jnp.full_like(matrix, jnp.nan), jnp.float64(damping)
-    factor, _ = lax.while_loop(lambda c: jnp.isnan(c[0][-1, -1]) & (c[1] < 1), factorise, start)
-    return scale * jax.scipy.linalg.cho_solve((factor, True), scale * vector)
-
-
-def _orthant_step(matrix: Array, x: Array, grad: Array, bounded: Array, damping: float) -> Array:
+def _orthant_step(
+    matrix: np.ndarray, x: Any, grad: Any, bounded: np.ndarray, damping: float
+) -> np.ndarray:
     """The active-set method: solve for the free coordinates, and pin those that reach zero.
 
     A round that pins none releases those whose multiplier has the wrong sign.
     """
     side = orthant(x, grad)
-
-    def search(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        step, free, _, rounds = carry
-        newton = -_solve(matrix, grad + matrix @ step, damping, free)
-        room = jnp.where(bounded & (newton * side < 0), -(x + step) / newton, jnp.inf)
+    step, free = np.zeros_like(x), ~bounded | (side != 0)
+    for _ in range(_MOST_ROUNDS):
+        newton = np.zeros_like(x)
+        newton[free] = -_solve(matrix[np.ix_(free, free)], (grad + matrix @ step)[free], damping)
+        room = np.where(bounded & (newton * side < 0), -(x + step) / newton, np.inf)
         # The length that pins one coordinate always gains. A longer one may pin many at once.
-        lengths = jnp.maximum(jnp.append(_ROUND_LENGTHS, 0), jnp.minimum(room.min(), 1))[:, None]
+        lengths = np.maximum(np.append(_ROUND_LENGTHS, 0), np.minimum(room.min(), 1))[:, None]
         pinned = room <= lengths
-        steps = jnp.where(pinned, -x, step + lengths * newton)
-        best = jnp.argmin(((grad + steps @ matrix / 2) * steps).sum(axis=1))
+        steps = np.where(pinned, -x, step + lengths * newton)
+        best = np.argmin(((grad + steps @ matrix / 2) * steps).sum(axis=1))
         step, pinned = steps[best], pinned[best]
         released = ~pinned.any() & ~free & ((grad + matrix @ step) * side < 0)
-        return step, (free & ~pinned) | released, (pinned | released).any(), rounds + 1
-
-    start: tuple[Array, ...] = (
-        jnp.zeros_like(x),
-        ~bounded | (side != 0),
-        jnp.bool_(True),
-        jnp.int32(0),
-    )
-    return lax.while_loop(lambda carry: carry[2] & (carry[3] < _MOST_ROUNDS), search, start)[0]
+        free = (free & ~pinned) | released
+        if not (pinned | released).any():
+            break
+    return step

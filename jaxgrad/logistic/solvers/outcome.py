@@ -2,12 +2,11 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
 
-from jaxgrad.optimize.loops import run_compiled, run_on_host
 from jaxgrad.optimize.status import Status
 from jaxgrad.optimize.stepper import Point, Run, Stepper
 from jaxgrad.reporting import progress_bar
@@ -27,16 +26,19 @@ class Outcome(NamedTuple):
 
 
 def drive(
-    stepper: Stepper, origin: np.ndarray | Run, max_steps: int, report: OnProgress = None
+    loop: Callable[..., tuple[Run, Any]],
+    stepper: Stepper,
+    origin: np.ndarray | Run,
+    max_steps: int,
+    report: OnProgress = None,
 ) -> tuple[Run, np.ndarray]:
-    """Run in the loop that the rows allow. Return the run, and the loss at each new point."""
-    on_host = stepper.evaluate.design.on_host  # type: ignore[attr-defined]
+    """Run in one of the stepper's loops. Return the run, and the loss at each new point."""
 
     def tell(run: Run) -> None:
         if report:
             report(int(run.steps), float(_loss(run.point)))
 
-    return (run_on_host if on_host else run_compiled)(stepper, origin, max_steps, _loss, tell)
+    return loop(stepper, origin, max_steps, _loss, tell)
 
 
 @contextlib.contextmanager

@@ -9,13 +9,10 @@ for each output apart. That is Jacobi's preconditioner on centred columns if C =
 C is the correlation of the columns. `SubspaceCorrection` adds a term of low rank to P⁻¹.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -23,14 +20,14 @@ from jaxgrad.logistic.likelihood import (
     Floats,
     Terms,
     covariance_terms,
-    product,
     row_hessians,
     variance_terms,
 )
 from jaxgrad.logistic.objective import Moments, PenalisedLoss, Penalty, centre_over_classes
 from jaxgrad.logistic.passes import Design
 from jaxgrad.logistic.solvers.sample import Sample
-from jaxgrad.optimize.linalg import Vector
+from jaxgrad.optimize.branches import namespace
+from jaxgrad.optimize.linalg import Vector, times
 from jaxgrad.optimize.methods.descent import Move
 from jaxgrad.optimize.methods.lbfgs import Pairs, corrected, no_pairs, remember
 from jaxgrad.optimize.stepper import Evaluation, MethodState
@@ -146,7 +143,7 @@ def measure_spread(sample: Sample, x: np.ndarray | None = None, *, pairs: bool =
     width = sample.design.width
     coefs = np.zeros((1, width)) if x is None else x.reshape(-1, width)
     terms = covariance_terms if pairs and width <= MOST_DECORRELATED else variance_terms
-    sums = jax.device_get(sample.design.sweep(terms, coefs, directions=int(x is None)))
+    sums = sample.design.sweep(terms, coefs, directions=int(x is None))
     squares = sums.square[0, :-1] if sums.outer is None else sums.outer[0, :-1, :-1]
     weight = max(float(sums.total), _LEAST_WEIGHT)
     mean = sums.first[0, :-1] / weight
@@ -184,19 +181,21 @@ class SubspaceCorrection(NamedTuple):
 
     def added_to(self, solve: Precondition, corner: Array, x: Array, l2: Floats) -> Precondition:
         """Return `solve` corrected at `x`. Its moments were measured where Σ M was `corner`."""
-        outputs, total = len(self.by_output), jnp.trace(self.by_output)
+        outputs, total = len(self.by_output), np.trace(self.by_output)
+        if not (total > 0 and np.isfinite(self.hessian).all()):
+            return solve
         table = x.reshape(outputs, -1)
-        whitening = jnp.kron(_whitening(self.by_output), _whitening(self.by_margin / total))
+        whitening = np.kron(_whitening(self.by_output), _whitening(self.by_margin / total))
         hessian = self.hessian.reshape(outputs, outputs, outputs + 1, -1).transpose(0, 2, 1, 3)
-        ratios, axes = jnp.linalg.eigh(whitening.T @ hessian.reshape(whitening.shape) @ whitening)
+        ratios, axes = np.linalg.eigh(whitening.T @ hessian.reshape(whitening.shape) @ whitening)
         # ρ is taken along `x` itself.
         ridge = (l2 * x * x).sum() / (self.by_output * self.by_margin[:-1, :-1]).sum() * total
-        extra = 1 / (jnp.clip(ratios, _LEAST_RATIO, 1) + ridge) - 1 / (1 + ridge)
-        root = whitening @ axes * jnp.sqrt(extra)
-        basis = jnp.vstack([table, jnp.arange(table.shape[1]) == table.shape[1] - 1])
+        extra = 1 / (np.clip(ratios, _LEAST_RATIO, 1) + ridge) - 1 / (1 + ridge)
+        root = whitening @ axes * np.sqrt(extra)
+        basis = np.vstack([table, np.arange(table.shape[1]) == table.shape[1] - 1])
         # P takes the outputs one by one, and may be from a place with more curvature.
-        root *= jnp.sqrt(total / jnp.trace(corner) * outputs / (outputs - 1))
-        root = jnp.where(jnp.isfinite(root).all(), root, 0)
+        root *= np.sqrt(total / np.trace(corner) * outputs / (outputs - 1))
+        root = np.where(np.isfinite(root).all(), root, 0)
 
         def lengthened(vector: Array) -> Array:
             mixes = root @ ((vector.reshape(table.shape) @ basis.T).ravel() @ root)
@@ -205,45 +204,34 @@ class SubspaceCorrection(NamedTuple):
         return lengthened
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class LossWithSubspace:
+class LossWithSubspace(NamedTuple):
     """An evaluator: `objective`, with the `SubspaceCorrection` of a sample as its curvature."""
 
     objective: PenalisedLoss
     sample: Design
 
-    @property
-    def design(self) -> Design:
-        """The rows that decide which loop can run it."""
-        return self.objective.design
-
     def __call__(self, state: MethodState, count: Array) -> Evaluation:
-        trial = np.asarray(state.trial) if self.design.on_host else state.trial
-        coefs = trial.reshape(-1, self.sample.width)
+        coefs = state.trial.reshape(-1, self.sample.width)
         found = self.sample.sweep(_subspace_terms, coefs, self.sample.constant).total
         return self.objective(state, count)._replace(curvature=found)
 
 
-def _subspace_terms(margins: Array, _: Array, weights: Array, constant: Array) -> Terms:
-    hessians = weights * row_hessians(margins)
-    b = jnp.vstack([margins, jnp.full_like(margins[:1], constant)])
-    pairs, flat = (b[:, None] * b).reshape(-1, len(weights)), hessians.reshape(-1, len(weights))
-    hessian = product("an,bn->ab", flat, pairs)
-    by_output = product("an,n->a", flat, jnp.ones_like(weights)).reshape(hessians.shape[:2])
-    by_margin = hessian[:: len(margins) + 1].sum(axis=0).reshape(len(b), -1)
-    return Terms(SubspaceCorrection(by_output, by_margin, hessian))
+def _subspace_terms(margins: Array, labels: Array, weights: Array, constant: Array) -> Terms:
+    xp, outputs = namespace(margins), len(margins)
+    hessians = (weights * row_hessians(margins, labels)).reshape(outputs**2, len(labels))
+    b = xp.vstack([margins, xp.full_like(margins[:1], constant)])
+    hessian = times(hessians, (b[:, None] * b).reshape(len(b) ** 2, len(labels)).T)
+    by_margin = hessian[:: outputs + 1].sum(axis=0).reshape(len(b), -1)
+    return Terms(SubspaceCorrection(hessians.sum(axis=1).reshape(outputs, -1), by_margin, hessian))
 
 
 def _whitening(matrix: Array) -> Array:
     """Return W such that Wᵀ `matrix` W is I, but for zeros on the null space."""
-    values, vectors = jnp.linalg.eigh(matrix)
-    return vectors * jnp.where(values > _NEGLIGIBLE * values[-1], jax.lax.rsqrt(values), 0)
+    values, vectors = np.linalg.eigh(matrix)
+    return vectors * np.where(values > _NEGLIGIBLE * values[-1], values**-0.5, 0)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class PreconditionedLbfgs:
+class PreconditionedLbfgs(NamedTuple):
     """A `Model` for `Descent`: L-BFGS whose initial inverse Hessian is
 
         γ P⁻¹,    γ = sᵀy / yᵀP⁻¹y,
@@ -254,12 +242,14 @@ class PreconditionedLbfgs:
 
     preconditioner: Preconditioner | None  # None to make one from each evaluation's moments.
     penalty: Penalty
-    outputs: int = dataclasses.field(metadata={"static": True})
+    outputs: int
 
     def init(self, x0: Array) -> tuple[Pairs, Array]:
-        return no_pairs(x0), jnp.float64(1)
+        return no_pairs(x0), np.float64(1)
 
     def propose(self, memory: tuple[Pairs, Array], move: Move) -> tuple[tuple[Pairs, Array], Array]:
+        if not move.accepted:
+            return memory, move.step
         x, curvature, (l2, l1) = move.point.x, move.point.evaluation.curvature, self.penalty
         preconditioner = self.preconditioner or Preconditioner(curvature)
         solve: Precondition = functools.partial(preconditioner.solve, l2, free=move.free)
@@ -272,5 +262,5 @@ class PreconditionedLbfgs:
 
         pairs = remember(memory[0], move.step, move.change)
         gamma = (move.step * move.change).sum() / (precondition(move.change) * move.change).sum()
-        gamma = jnp.where((gamma > 0) & jnp.isfinite(gamma), gamma, memory[1])
+        gamma = np.where((gamma > 0) & np.isfinite(gamma), gamma, memory[1])
         return (pairs, gamma), -corrected(pairs, move.grad, lambda v: gamma * precondition(v))

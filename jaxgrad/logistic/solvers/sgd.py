@@ -38,6 +38,7 @@ from jaxgrad.logistic.solvers.preconditioners import (
     measure_spread,
 )
 from jaxgrad.logistic.solvers.sample import Sample, draw, is_whole, usual_size
+from jaxgrad.optimize.branches import namespace
 from jaxgrad.optimize.loops import run_compiled, run_on_host
 from jaxgrad.optimize.methods.gd import UpdateState
 from jaxgrad.optimize.status import Status
@@ -321,13 +322,14 @@ def _relative_curvature(penalty: Penalty, along: Array, grad: Array, direction: 
 
 def _curvature_terms(margins: Array, labels: Array, weights: Array, _: None) -> Terms:
     """Σ p (u - u[y])² for the margins u of d: dᵀHd, overstated for a row that is far wrong."""
-    here, step = jnp.split(margins, 2)
+    xp, (here, step) = namespace(margins), margins.reshape(2, -1, len(labels))
     step = logits(step)
-    own = jnp.where(jnp.arange(len(step))[:, None] == labels, step, 0).sum(axis=0)
-    return Terms((weights * jnp.exp(log_probabilities(here)) * jnp.square(step - own)).sum())
+    own = xp.where(xp.arange(len(step))[:, None] == labels, step, 0).sum(axis=0)
+    return Terms((weights * xp.exp(log_probabilities(here)) * xp.square(step - own)).sum())
 
 
 def _svrg_terms(margins: Array, labels: Array, weights: Array, known: Array) -> Terms:
     """The loss at one point, and its gradient less that at a `known` snapshot."""
-    here, there = (gradient_terms(each, labels, weights) for each in jnp.split(margins, 2))
-    return Terms(here.total, here.first - jnp.where(known, there.first, 0))
+    xp = namespace(margins)
+    here, there = (gradient_terms(each, labels, weights) for each in xp.split(margins, 2))
+    return Terms(here.total, here.first - xp.where(known, there.first, 0))
