@@ -54,8 +54,8 @@ class Design(NamedTuple):
     Blocks are centred before they are multiplied, and in the type of `center`. Correcting the
     product afterwards would lose the digits of a column such as a timestamp.
 
-    An offset is a column whose coefficient is 1. A pass adds `fixed` to the coefficients, and
-    returns zeros for that column. So a solver sees a column of zeros, and leaves it at 0.
+    A pass returns zeros for a column that is not `free`, so a solver leaves its coefficient at 0.
+    An offset is such a column, and a pass adds its coefficient of 1 from `fixed`.
     """
 
     rows: Chunk | HostChunk | Source
@@ -63,6 +63,7 @@ class Design(NamedTuple):
     constant: float  # 1, or 0 for a model with no intercept.
     # 1 for the offset's column, 0 for the others, and an intercept that centres the offset.
     fixed: np.ndarray | None = None
+    free: np.ndarray | None = None  # For each column. None if all are.
 
     @property
     def on_host(self) -> bool:
@@ -82,12 +83,12 @@ class Design(NamedTuple):
         The last so many rows of `coefs` are `directions` and not points, so they get no offset.
         Outside a trace the sums are NumPy arrays.
         """
-        free = None
         if self.fixed is not None:
             is_point = np.arange(len(coefs))[:, None] < len(coefs) - directions
-            coefs, free = coefs + is_point * self.fixed, self.fixed[:-1] == 0
+            coefs = coefs + is_point * self.fixed
 
-        rows, rest = self.rows, (self.center, self.constant, free, row_terms, coefs, parameters)
+        rows = self.rows
+        rest = self.center, self.constant, self.free, row_terms, coefs, parameters
         if isinstance(rows, HostChunk):
             return _sweep_in_numpy(rows, *rest)
         if isinstance(rows, Chunk):

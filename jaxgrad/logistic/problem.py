@@ -115,7 +115,8 @@ def prepare(
         else:
             center = _centre_dense(probe)
     rows = source if source.suits_numpy else source.laid_out()
-    design = Design(rows, center, np.float64(intercept), fixed)
+    free = None if fixed is None else fixed[:-1] == 0
+    design = Design(rows, center, np.float64(intercept), fixed, free)
     return LogisticProblem(source, classes, float(total), design, probe)
 
 
