@@ -31,7 +31,8 @@ _ADVICE = {
 }
 _SEPARATION_ADVICE = (
     "There is separation: the columns predict some rows perfectly, so at alpha=0 there are no "
-    "finite coefficients. Use alpha > 0, or drop the columns that summary(X, y) names."
+    "finite coefficients. Use alpha > 0, or for two classes firth=True, or drop the columns that "
+    "summary(X, y) names."
 )
 # Processes that fit one model together must agree on these.
 _SHARED_OPTIONS = (
@@ -149,7 +150,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     def _check_shared_options(self) -> tuple[float, float | None, int | None]:
         """Return `l1_ratio`, `tol` and `max_iter`."""
-        for name in ("fit_intercept", "warm_start", "progress"):
+        for name in ("fit_intercept", "warm_start", "progress", "firth"):
             if not isinstance(value := getattr(self, name, False), bool | np.bool_):
                 raise TypeError(f"{name} is {value!r}. Pass True or False.")
         return (
@@ -193,16 +194,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         if not isinstance(source.whole, jax.Array):
             numbers = np.asarray(numbers)
         distributed.agreed(lambda: check_memory(source.width, len(classes), solver, kept_fits))
-        offset = inputs.offset_column(self.offset, encoding, source.width)
-        for name, is_set in (
-            ("offset", offset is not None),
-            ("firth", getattr(self, "firth", False)),
-        ):
-            if is_set and len(classes) > 2:
-                raise ValueError(
-                    f"{name} needs two classes, but y has {len(classes)}. Leave it out, or fit "
-                    "one class against the rest."
-                )
+        offset = self._offset if like is not None else self._find_offset(source, encoding, classes)
         problem = prepare(
             source.with_targets(numbers, weights),
             len(classes),
@@ -211,6 +203,18 @@ class Classifier(ClassifierMixin, BaseEstimator):
             offset=offset,
         )
         return Training(problem, classes, encoding, offset)
+
+    def _find_offset(
+        self, source: Source, encoding: Encoding | None, classes: np.ndarray
+    ) -> int | None:
+        """Return the offset's column, and refuse the options that need two classes."""
+        offset = inputs.offset_column(self.offset, encoding, source.width)
+        if len(classes) > 2 and (offset is not None or getattr(self, "firth", False)):
+            raise ValueError(
+                f"{'firth=True' if offset is None else 'offset'} needs two classes, but y has "
+                f"{len(classes)}. Leave it out, or fit one class against the rest."
+            )
+        return offset
 
     def _store(
         self, training: Training, outcome: Outcome, *, quiet: bool = False, **more: Any

@@ -1,54 +1,67 @@
 """`LogisticRegressionCV`: chooses the penalty by cross-validation."""
 
+import copy
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-import jax
 import numpy as np
-from jax import Array
 from numpy.typing import ArrayLike
+from sklearn.metrics import get_scorer, get_scorer_names
 from sklearn.model_selection import PredefinedSplit, StratifiedKFold, TimeSeriesSplit, check_cv
 from sklearn.utils import check_random_state
 from sklearn.utils.metadata_routing import get_routing_for_object
 
 from jaxgrad.data import distributed
 from jaxgrad.data.arrow import plain_series
-from jaxgrad.data.blocks import Matrix
+from jaxgrad.data.blocks import Matrix, pick
 from jaxgrad.data.distributed import Shares, in_float64, refuse_differences
-from jaxgrad.data.validation import check_count, check_number, counting_dropped, refuse_masked
-from jaxgrad.logistic import inputs
-from jaxgrad.logistic.classifier import Classifier
-from jaxgrad.logistic.likelihood import Terms, gradient_terms
+from jaxgrad.data.frames import is_frame, take_rows
+from jaxgrad.data.sources import Source
+from jaxgrad.data.validation import (
+    check_count,
+    check_number,
+    counting_dropped,
+    refuse_masked,
+    row_weights,
+)
+from jaxgrad.logistic import inputs, penalty_path
+from jaxgrad.logistic.classifier import Classifier, Training
 from jaxgrad.logistic.problem import LogisticProblem
-from jaxgrad.logistic.solvers.auto import MAX_STEPS, AutoSolver
+from jaxgrad.logistic.solvers.auto import MAX_STEPS
 from jaxgrad.logistic.solvers.outcome import Outcome
 from jaxgrad.optimize.status import Status
-from jaxgrad.reporting import progress_bar, warn_unconverged
+from jaxgrad.reporting import progress_bar, warn, warn_unconverged
 
 # How many times each of this process's rows is trained on, and tested on.
 Fold = tuple[np.ndarray, ...]
+Scorer = Callable[..., float]
 
 # Processes compare so many of their first groups, and of their last. Rows that were dealt out or
 # cut without regard to the groups show there, and comparing all would grow with the rows.
 _COMPARED_GROUPS = 256
+# Scores within this share of each other differ only as the fits' tolerance allows.
+_LEVEL = 1e-6
 
 
 class LogisticRegressionCV(Classifier):
-    """`LogisticRegression` at the `alpha` with the best held-out log-likelihood.
+    """`LogisticRegression` at the `alpha` with the best held-out score.
 
     Args:
-        alphas: The penalties to try, or how many to space evenly on a log scale from 1e4 to 1e-4.
+        alphas: The penalties to try, or how many to spread over a range taken from the data.
         cv: A number of stratified folds (5 by default), a splitter, or (train, test) pairs.
         l1_ratio, fit_intercept, class_weight, max_iter, tol, progress, offset: As for
             `LogisticRegression`.
+        scoring: The name of a scikit-learn scorer, or a function `(model, X, y)` for which more is
+            better. By default, the mean log-likelihood.
 
     Attributes:
         alpha_: The penalty chosen. The other attributes are those of a fit to all rows under it.
         alphas_: The penalties tried, largest first.
+        coef_path_: The `coef_` of all the rows under each, shaped (alphas, *coef_.shape).
         l1_ratio_: That of the fit, by which `SelectFromModel` knows a lasso.
-        scores_: The mean held-out log-likelihood, shaped (folds, alphas).
+        scores_: The held-out scores, shaped (folds, alphas).
     """
 
     def __init__(
@@ -62,6 +75,7 @@ class LogisticRegressionCV(Classifier):
         tol: float | None = None,
         progress: bool = False,
         offset: str | int | None = None,
+        scoring: str | Scorer | None = None,
     ) -> None:
         self.alphas = alphas
         self.cv = cv
@@ -72,11 +86,12 @@ class LogisticRegressionCV(Classifier):
         self.tol = tol
         self.progress = progress
         self.offset = offset
+        self.scoring = scoring
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Fit a path on each fold, then all the rows. `groups` are for the splitter."""
         with inputs.opening("fit", X, y, sample_weight):
-            alphas = _check_alphas(self.alphas)
+            grid, scorer = _check_alphas(self.alphas), _check_scoring(self.scoring)
             l1_ratio, tol, max_steps = self._check_shared_options()
             groups = plain_series(groups)
             refuse_masked("groups", groups)
@@ -87,31 +102,74 @@ class LogisticRegressionCV(Classifier):
         with in_float64(), counting_dropped(empty):
             matrix, encoding = inputs.learn_matrix(X, baseline=False)
             # A fold's path is held, and again to be scored, beside that of the fold before.
-            training = self._read(matrix, encoding, y, sample_weight, kept_fits=3 * len(alphas))
-            problem, scores, missed = training.problem, [], 0
+            kept_fits = 3 * (grid if isinstance(grid, int) else len(grid))
+            training = self._read(matrix, encoding, y, sample_weight, kept_fits=kept_fits)
+            problem, scores, statuses = training.problem, [], []
+            if scorer and problem.source.shares.is_joint:
+                raise ValueError(
+                    "scoring needs all of a fold's rows, but they lie on several processes. Leave "
+                    "it out, for the log-likelihood."
+                )
+            # A scorer of the user's own may read the frame's columns by name.
+            table = X if callable(self.scoring) and is_frame(X) else matrix
             count, folds = _folds(self.cv, problem, groups, matrix, empty)
-            with progress_bar(self.progress, count, "fold") as report:
+            with (
+                inputs.refusing_not_finite(problem.source, encoding),
+                progress_bar(self.progress, count, "fold") as report,
+            ):
+                alphas = grid
+                if isinstance(alphas, int):
+                    alphas = penalty_path.spread_alphas(problem, alphas, l1_ratio)
+                options = alphas, l1_ratio, tol, max_steps
                 for train, test in folds:
-                    path = _fit_path(problem, train, alphas, l1_ratio, tol, max_steps)
-                    if path[-1].status is Status.NOT_FINITE:
-                        inputs.refuse_not_finite(problem.source, training.encoding)
-                    scores.append(_score_path(problem, test, path))
-                    missed += sum(outcome.status is not Status.CONVERGED for outcome in path)
+                    path = penalty_path.fit_path(_restricted(problem, train, "training"), *options)
+                    held_out = _restricted(problem, test, "test")
+                    if scorer:
+                        rows = _held_out_rows(training, table, sample_weight, test)
+                        scores.append(self._scores(scorer, training, path, alphas, *rows))
+                    else:
+                        scores.append(penalty_path.log_likelihoods(held_out, path))
+                    statuses += [outcome.status for outcome in path]
                     report(len(scores))
-            if not scores:
-                raise ValueError("cv gave no folds. Pass a number, a splitter or a list of pairs.")
-            best = int(np.mean(scores, axis=0).argmax())
-            penalty = problem.penalty(alphas[best], l1_ratio)
-            solver = AutoSolver(problem, tol)
-            outcome = solver.solve(penalty, solver.unless_far(path[best].x), max_steps)
-        if missed:
+                best = _best(scores)
+                path = penalty_path.fit_path(problem, *options)
+        statuses += [outcome.status for outcome in path[:best] + path[best + 1 :]]
+        if missed := len(statuses) - statuses.count(Status.CONVERGED):
             warn_unconverged(
-                f"{missed} of the folds' fits did not reach their optimum, so alpha_ may not be "
-                "the best. Raise max_iter, or leave out the smallest alphas."
+                f"{missed} of the folds' fits and the path's did not reach their optimum, so alpha_ "
+                "may not be the best. Raise max_iter, or leave out the smallest alphas."
             )
-        chosen: dict[str, Any] = {"alpha_": float(alphas[best]), "l1_ratio_": l1_ratio}
-        self._store(training, outcome, alphas_=alphas, scores_=np.array(scores), **chosen)
+        if not isinstance(grid, int):
+            _warn_if_at_end(alphas, np.mean(scores, axis=0), best)
+        self._store(
+            training,
+            path[best],
+            alpha_=float(alphas[best]),
+            alphas_=alphas,
+            coef_path_=np.array([problem.uncentred(outcome.x)[0] for outcome in path]),
+            l1_ratio_=l1_ratio,
+            scores_=np.array(scores),
+        )
         return self
+
+    def _scores(
+        self,
+        scorer: Scorer,
+        training: Training,
+        path: list[Outcome],
+        alphas: np.ndarray,
+        X: Any,
+        y: np.ndarray,
+        weights: np.ndarray | None,
+    ) -> np.ndarray:
+        """Return the score of each fit on these rows."""
+        model, scores = copy.copy(self), []
+        keywords = {} if weights is None else {"sample_weight": weights}
+        coded = training if is_frame(X) else training._replace(encoding=None)
+        for outcome, alpha in zip(path, alphas, strict=True):
+            model._store(coded, outcome, quiet=True, alpha_=float(alpha))
+            scores.append(scorer(model, X, y, **keywords))
+        return np.array(scores, float)
 
     def get_metadata_routing(self) -> Any:
         """Ask for `groups` as the splitter does, unless `set_fit_request` has said otherwise."""
@@ -213,31 +271,42 @@ def _refuse_shared_groups(groups: ArrayLike, shares: Shares) -> None:
         )
 
 
-def _fit_path(
-    problem: LogisticProblem,
-    rows: np.ndarray,
-    alphas: Iterable[float],
-    l1_ratio: float,
-    tol: float | None,
-    max_steps: int,
-) -> list[Outcome]:
-    """Fit the regularisation path on `rows`: each penalty in turn, warm-started from the last."""
-    solver = AutoSolver(_restricted(problem, rows, "training"), tol)
-    outcomes: list[Outcome] = []
-    for alpha in alphas:
-        start = outcomes[-1].x if outcomes else None
-        outcomes.append(solver.solve(problem.penalty(alpha, l1_ratio), start, max_steps))
-        if outcomes[-1].status is Status.NOT_FINITE:
-            break
-    return outcomes
+def _held_out_rows(
+    training: Training, table: Any, sample_weight: Any, times: np.ndarray
+) -> tuple[Any, np.ndarray, np.ndarray | None]:
+    """Return the X, y and sample_weight of the rows that have weight, each so many `times`."""
+    labels, weights = training.problem.source.targets
+    rows = np.arange(len(times)).repeat(times * (True if weights is None else weights > 0))
+    if isinstance(table, Source):
+        X = table.at(rows)
+    else:
+        X = take_rows(table, rows) if is_frame(table) else pick(table, rows)
+    own = row_weights(sample_weight, len(times))
+    return X, training.classes[np.asarray(labels)[rows]], None if own is None else own[rows]
 
 
-def _score_path(problem: LogisticProblem, rows: np.ndarray, path: list[Outcome]) -> np.ndarray:
-    """Return the mean log-likelihood of `rows` under each fit, from one pass."""
-    held_out = _restricted(problem, rows, "test")
-    coefs = np.concatenate([outcome.x.reshape(problem.shape) for outcome in path])
-    losses = held_out.design.sweep(_path_terms, coefs, np.zeros(len(path))).total
-    return -np.asarray(losses) / held_out.total_weight
+def _best(scores: list[np.ndarray]) -> int:
+    """Return the place of the best mean score. Of equals, that is the largest penalty's."""
+    if not scores:
+        raise ValueError("cv gave no folds. Pass a number, a splitter or a list of pairs.")
+    if np.isnan(scores).any():
+        raise ValueError(
+            f"scoring gave NaN on fold {np.isnan(scores).any(axis=1).argmax()}, as some scores do "
+            "if a class is absent. Use fewer folds, stratified ones, or another score."
+        )
+    return int(np.mean(scores, axis=0).argmax())
+
+
+def _warn_if_at_end(alphas: np.ndarray, means: np.ndarray, best: int) -> None:
+    """Warn if the score is still rising where the grid ends. Two values are only a comparison."""
+    if len(alphas) > 2 and best in (0, len(alphas) - 1):
+        gain = means[best] - means[1 if best == 0 else -2]
+        if gain > _LEVEL * abs(means[best]):
+            end, beyond = ("largest", "larger") if best == 0 else ("smallest", "smaller")
+            warn(
+                f"The best of alphas is its {end}, {alphas[best]:g}, so a {beyond} one may be "
+                "better. Extend alphas, or pass a count to take the range from the data."
+            )
 
 
 def _restricted(problem: LogisticProblem, rows: np.ndarray, role: str) -> LogisticProblem:
@@ -254,16 +323,20 @@ def _restricted(problem: LogisticProblem, rows: np.ndarray, role: str) -> Logist
     return problem.reweighted(weights)
 
 
-def _path_terms(margins: Array, labels: Array, weights: Array, zeros: Array) -> Terms:
-    fits = margins.reshape(len(zeros), -1, margins.shape[1])
-    if isinstance(fits, np.ndarray):
-        return Terms(np.array([gradient_terms(fit, labels, weights).total for fit in fits]))
-    return Terms(jax.vmap(lambda fit: gradient_terms(fit, labels, weights).total)(fits))
+def _check_scoring(scoring: object) -> Scorer | None:
+    if scoring is None or callable(scoring):
+        return scoring
+    if not isinstance(scoring, str) or scoring not in get_scorer_names():
+        raise ValueError(
+            f"scoring is {scoring!r}. Pass one of sklearn.metrics.get_scorer_names(), such as "
+            "'roc_auc', or a function (model, X, y)."
+        )
+    return get_scorer(scoring)
 
 
-def _check_alphas(alphas: Any) -> np.ndarray:
+def _check_alphas(alphas: Any) -> np.ndarray | int:
     if np.ndim(alphas) == 0:
-        return np.logspace(4, -4, check_count("alphas", alphas, least=2))
+        return check_count("alphas", alphas, least=2)
     if len(alphas) == 0:
         raise ValueError("alphas is empty. Pass the penalties to try, or how many.")
     return np.unique([check_number("alphas", each, positive=True) for each in alphas])[::-1].copy()

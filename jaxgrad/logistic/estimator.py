@@ -20,12 +20,13 @@ from jaxgrad.data.validation import (
     counting_dropped,
     refuse_masked,
 )
-from jaxgrad.logistic import inputs, labels
+from jaxgrad.logistic import inputs, labels, sandwich
 from jaxgrad.logistic.classifier import Classifier, Training
-from jaxgrad.logistic.inference import Summary, summarise
-from jaxgrad.logistic.solvers import gd, sgd
-from jaxgrad.logistic.solvers.auto import MAX_STEPS, AutoSolver, refuse_too_many
+from jaxgrad.logistic.inference import Summary
+from jaxgrad.logistic.solvers import degenerate, firth, gd, sgd
+from jaxgrad.logistic.solvers.auto import MAX_STEPS, refuse_too_many
 from jaxgrad.logistic.solvers.outcome import OnProgress, Outcome, reporter
+from jaxgrad.logistic.wald import Request, summarise
 from jaxgrad.reporting import warn
 
 _DEFAULT_STEPS = {"auto": MAX_STEPS, "gd": 1000, "sgd": 10}
@@ -39,6 +40,7 @@ class FitOptions(NamedTuple):
     max_steps: int
     rate: float | None
     batch_size: int | None
+    firth: bool
     baseline: bool  # Whether the intercept stands for the first level of each text column.
 
 
@@ -64,6 +66,7 @@ class LogisticRegression(Classifier):
         random_state: Seeds the shuffle of "sgd".
         progress: Show a progress bar.
         offset: The name or index of a column of `X` whose coefficient is fixed at 1. Two classes.
+        firth: Firth's bias reduction, which stays finite under separation. Two classes, `alpha=0`.
 
     Attributes:
         coef_, intercept_: In float64, with one row for two classes, or one for each of more.
@@ -74,6 +77,7 @@ class LogisticRegression(Classifier):
     """
 
     _alpha: float
+    _firth: bool = False
     _history: sgd.SgdHistory
 
     def __init__(
@@ -91,6 +95,7 @@ class LogisticRegression(Classifier):
         random_state: Any = None,
         progress: bool = False,
         offset: str | int | None = None,
+        firth: bool = False,
     ) -> None:
         self.alpha = alpha
         self.l1_ratio = l1_ratio
@@ -105,6 +110,7 @@ class LogisticRegression(Classifier):
         self.random_state = random_state
         self.progress = progress
         self.offset = offset
+        self.firth = firth
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to `X`: a NumPy or JAX array, a memory map, a sparse matrix or a data frame."""
@@ -168,16 +174,30 @@ class LogisticRegression(Classifier):
             training = self._read(matrix, encoding, y, sample_weight, classes, solver="sgd")
             x = training.problem.centred(self.coef_, self.intercept_) if fitted else None
             outcome, history = self._sgd(training, options, x, self._history if fitted else {})
-        self._store(training, outcome, quiet=True, _history=history, _alpha=options.alpha)
+        self._keep(training, outcome, options, history)
         return self
 
-    def summary(self, X: Any, y: Any = None, sample_weight: Any = None) -> Summary:
+    def summary(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        cov_type: str = "nonrobust",
+        groups: Any = None,
+        level: float = 0.95,
+    ) -> Summary:
         """Return the coefficients with their standard errors, given the rows that were fitted.
 
-        Weights count as numbers of rows. In place of all three, pass a function that makes batches.
+        Args:
+            X, y, sample_weight: As in the fit, or in place of all three a function that makes
+                batches. Weights count as numbers of rows.
+            cov_type: "nonrobust", the sandwich "HC0" or "HC1", or "cluster".
+            groups: For "cluster", a label for each row. Rows of one group may be dependent.
+            level: That of the confidence intervals.
         """
         with inputs.opening("summary", X, y, sample_weight):
-            self._check_unpenalised()
+            level = self._check_summary(cov_type, groups, level)
             stream = BatchReader(X) if inputs.is_stream(X, y) else None
             if stream and not (y is None and sample_weight is None):
                 raise ValueError(
@@ -195,22 +215,30 @@ class LogisticRegression(Classifier):
             problem, classes, *_ = self._read(
                 matrix, self._coding, y, sample_weight, like=self.classes_
             )
+            source = problem.source
+            if source.shares.is_joint:
+                distributed.refuse_differences({"cov_type": cov_type})
             if not np.array_equal(classes, self.classes_):
                 raise ValueError(
                     f"y has the classes {classes.tolist()}, but the model has "
                     f"{self.classes_.tolist()}. Pass the rows and weights that were fitted."
                 )
             refuse_too_many(problem)
-            x = problem.centred(self.coef_, self.intercept_)
-            try:
-                table, notes = summarise(problem, x, list(self.coef_names_), self.classes_)
-            except FloatingPointError:
-                inputs.refuse_not_finite(problem.source, self._coding)
+            if groups is not None:
+                groups = source.shares.agreed(
+                    lambda: inputs.own_groups(groups, matrix, source, empty)
+                )
+                groups = sandwich.number_groups(groups, source.targets[1], source.shares)
+            request = Request(cov_type, groups, level, self._firth)
+            coefs = np.column_stack([self.coef_, self.intercept_])
+            with inputs.refusing_not_finite(source, self._coding):
+                table, notes = summarise(problem, coefs, self._coding, self.classes_, request)
         for note in notes:
             warn(note)
         return table
 
-    def _check_unpenalised(self) -> None:
+    def _check_summary(self, cov_type: str, groups: object, level: float) -> float:
+        """Refuse a fit or options that would give no honest table. Return `level`."""
         check_is_fitted(self)
         if self.class_weight is not None:
             raise ValueError(
@@ -222,6 +250,19 @@ class LogisticRegression(Classifier):
                 f"alpha was {self._alpha:g}, and a penalised fit has no honest p-values. "
                 "Fit with alpha=0 for a summary."
             )
+        check_choice("cov_type", cov_type, sandwich.COV_TYPES)
+        if cov_type == "cluster" and groups is None:
+            raise ValueError("cov_type='cluster' needs groups. Pass a label for each row.")
+        if cov_type != "cluster" and groups is not None:
+            raise ValueError(f"groups does nothing for cov_type={cov_type!r}. Use 'cluster'.")
+        if self._firth and cov_type != "nonrobust":
+            raise ValueError(
+                f"cov_type is {cov_type!r}, but the fit has firth=True, and a sandwich is far too "
+                "small where rows are nearly separated. Leave out one or the other."
+            )
+        if (share := check_number("level", level, positive=True)) >= 1:
+            raise ValueError(f"level is {level!r}. Pass a number between 0 and 1, such as 0.95.")
+        return share
 
     def _fit(
         self,
@@ -233,12 +274,25 @@ class LogisticRegression(Classifier):
     ) -> Self:
         training = self._read(matrix, encoding, y, sample_weight, solver=options.solver)
         unit = "epoch" if options.solver == "sgd" else "step"
-        with reporter(self.progress, unit, training.problem.total_weight) as report:
+        with (
+            reporter(self.progress, unit, training.problem.total_weight) as report,
+            inputs.refusing_not_finite(training.problem.source, encoding),
+        ):
             outcome, history = self._solve(training, options, report)
+        self._keep(training, outcome, options, history)
+        return self
+
+    def _keep(
+        self, training: Training, outcome: Outcome, options: FitOptions, history: sgd.SgdHistory
+    ) -> None:
         # Finishing its epochs is all that "sgd" was asked to do, unless it was given a tolerance.
         quiet = options.solver == "sgd" and not options.tol
-        self._store(training, outcome, quiet=quiet, _history=history, _alpha=options.alpha)
-        return self
+        more: dict[str, Any] = {
+            "_history": history,
+            "_alpha": options.alpha,
+            "_firth": options.firth,
+        }
+        self._store(training, outcome, quiet=quiet, **more)
 
     def _check_options(self, solver: str) -> FitOptions:
         check_choice("solver", self.solver, _DEFAULT_STEPS)
@@ -255,14 +309,25 @@ class LogisticRegression(Classifier):
                 "solver='sgd' and partial_fit take their steps one after another, on one process. "
                 "Use solver='auto' on several, or fit apart under `with jaxgrad.one_process():`."
             )
+        alpha = check_number("alpha", self.alpha)
+        if self.firth and alpha:
+            raise ValueError(
+                f"firth=True is a penalty of its own, but alpha is {alpha:g}. Pass alpha=0 with it."
+            )
+        if self.firth and solver != "auto":
+            raise ValueError(
+                "firth=True needs all the rows at every step. Use fit or fit_batches, with "
+                "solver='auto'."
+            )
         return FitOptions(
             solver,
-            check_number("alpha", self.alpha),
+            alpha,
             l1_ratio,
             tol,
             _DEFAULT_STEPS[solver] if max_steps is None else max_steps,
             None if rate is None else check_number("learning_rate", rate, positive=True),
             None if batch_size is None else check_count("batch_size", batch_size),
+            bool(self.firth),
             bool(self.alpha == 0 and self.fit_intercept),
         )
 
@@ -270,21 +335,23 @@ class LogisticRegression(Classifier):
         self, training: Training, options: FitOptions, report: OnProgress
     ) -> tuple[Outcome, sgd.SgdHistory]:
         problem, x = training.problem, self._warm_start(training)
+        alpha, l1_ratio, limits = options.alpha, options.l1_ratio, (options.tol, options.max_steps)
+        history = sgd.history_of_fit(problem)
+        if options.solver == "auto":
+            if alpha:
+                return degenerate.fit_penalised(
+                    problem, alpha, l1_ratio, x, *limits, report
+                ), history
+            refuse_too_many(problem)
+            if options.firth:
+                return firth.fit(problem, *limits, report), history
+            return degenerate.fit_unpenalised(problem, x, *limits, report), history
         if options.solver == "sgd":
-            return self._sgd(training, options, x, {}, report)
-        penalty = problem.penalty(options.alpha, options.l1_ratio)
-        if options.solver == "gd":
-            outcome = gd.descend(
-                problem, penalty, x, options.rate, options.tol, options.max_steps, report
-            )
+            outcome, history = self._sgd(training, options, x, {}, report)
         else:
-            if options.alpha == 0:
-                refuse_too_many(problem)
-                # A start far out along a separation would leave no trace of it.
-                x = x if getattr(self, "converged_", False) else None
-            solver = AutoSolver(problem, options.tol)
-            outcome = solver.solve(penalty, solver.unless_far(x), options.max_steps, report)
-        return outcome, sgd.history_of_fit(problem)
+            penalty = problem.penalty(alpha, l1_ratio)
+            outcome = gd.descend(problem, penalty, x, options.rate, *limits, report)
+        return outcome if alpha else degenerate.confirmed(problem, outcome, options.tol), history
 
     def _sgd(
         self,

@@ -213,6 +213,19 @@ def refuse_not_finite(rows: Matrix | Source, encoding: Encoding | None) -> NoRet
     raise ValueError(f"X has values too large to compute with in {rows.dtype}. Rescale them.")
 
 
+@contextlib.contextmanager
+def refusing_not_finite(rows: Source, encoding: Encoding | None) -> Iterator[None]:
+    """Name the bad entries, if the work within meets one and raises `FloatingPointError`."""
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    except FloatingPointError:
+        pass
+    else:
+        return
+    refuse_not_finite(rows, encoding)
+
+
 def read_batches(
     stream: BatchReader,
     *,
@@ -290,6 +303,14 @@ def own_entries(vector: Vector, X: jax.Array) -> np.ndarray:
     """Return the entries for this process's rows of `X`, which lies on several processes."""
     shards = map(np.asarray, distributed.own_shards(vector, X))
     return np.concatenate([np.zeros(0, vector.dtype), *shards])
+
+
+def own_groups(groups: Any, X: Matrix | Source, source: Source, empty: np.ndarray) -> np.ndarray:
+    """Return the groups of this process's rows of `X`, less the `empty` rows."""
+    if isinstance(X, jax.Array) and is_global(X):
+        return own_entries(np.asarray(as_vector("groups", on_host(groups), len(X))), X)
+    given = as_vector("groups", on_host(groups), source.shares.own + len(empty))
+    return np.delete(np.asarray(given), empty)
 
 
 def _own_targets(X: jax.Array, y: Any, weights: Any) -> tuple[Any, np.ndarray | None]:

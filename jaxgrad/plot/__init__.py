@@ -7,6 +7,7 @@ from jaxgrad.plot.clusters import clusters
 from jaxgrad.plot.convergence import convergence
 from jaxgrad.plot.decision_boundary import decision_boundary
 from jaxgrad.plot.descent import descent
+from jaxgrad.plot.path import path
 from jaxgrad.plot.shift import shift
 
-__all__ = ["clusters", "convergence", "decision_boundary", "descent", "shift"]
+__all__ = ["clusters", "convergence", "decision_boundary", "descent", "path", "shift"]
