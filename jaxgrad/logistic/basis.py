@@ -22,29 +22,36 @@ from jaxgrad.logistic.problem import LogisticProblem, prepare
 from jaxgrad.logistic.working_set import Rows
 from jaxgrad.runtime import backend
 
+# At a unit diagonal, the least eigenvalue of a Hessian that the solver resolves at any size.
+_RESOLVED = 1e-10
+# Rotating costs each row the square of this many columns, on every pass.
+_MOST_ROTATED = 512
+
 
 class Rotation(NamedTuple):
-    """A problem with some columns rotated. Its methods take coefficients shaped (..., width)."""
+    """A problem with some columns rotated. Its methods keep the shape of the coefficients."""
 
     problem: LogisticProblem
-    columns: np.ndarray
-    matrix: np.ndarray  # Π P.
+    columns: np.ndarray = np.zeros(0, int)
+    matrix: np.ndarray = np.zeros((0, 0))  # Π P.
 
-    def inward(self, coefs: np.ndarray) -> np.ndarray:
+    def inward(self, x: np.ndarray) -> np.ndarray:
         """Return the original problem's coefficients as those of this one."""
-        coefs = coefs.copy()
-        if len(self.columns):
-            coefs[..., self.columns] = coefs[..., self.columns] @ self.matrix
-            coefs[..., -1] += coefs[..., :-1] @ self.problem.design.center
-        return coefs
+        if not len(self.columns):
+            return x
+        coefs = x.reshape(-1, self.problem.shape[1]).copy()
+        coefs[:, self.columns] = coefs[:, self.columns] @ self.matrix
+        coefs[:, -1] += coefs[:, :-1] @ self.problem.design.center
+        return coefs.reshape(x.shape)
 
-    def outward(self, coefs: np.ndarray) -> np.ndarray:
+    def outward(self, x: np.ndarray) -> np.ndarray:
         """Return this problem's coefficients as those of the original."""
-        coefs = coefs.copy()
-        if len(self.columns):
-            coefs[..., -1] -= coefs[..., :-1] @ self.problem.design.center
-            coefs[..., self.columns] = coefs[..., self.columns] @ self.matrix.T
-        return coefs
+        if not len(self.columns):
+            return x
+        coefs = x.reshape(-1, self.problem.shape[1]).copy()
+        coefs[:, -1] -= coefs[:, :-1] @ self.problem.design.center
+        coefs[:, self.columns] = coefs[:, self.columns] @ self.matrix.T
+        return coefs.reshape(x.shape)
 
 
 class Basis(NamedTuple):
@@ -74,7 +81,7 @@ class Basis(NamedTuple):
 
     @property
     def slots(self) -> np.ndarray:
-        """The places in `x` of the free coefficients: those kept, of the classes after the first."""
+        """The places in `x` of the free coefficients: those kept, of all classes but the first."""
         outputs, width = self.problem.shape
         return (np.arange(int(outputs > 1), outputs)[:, None] * width + self.kept).ravel()
 
@@ -104,18 +111,40 @@ class Basis(NamedTuple):
         if len(null):
             null = null / abs(null * self.sizes).max(axis=1, keepdims=True)
             shared = np.linalg.lstsq((null * self.sizes)[:, :-1].T, (coefs * self.sizes)[:, :-1].T)
-            coefs -= shared[0].T @ null
+            coefs = coefs - shared[0].T @ null
         return coefs.ravel()
+
+
+def for_ridge(problem: LogisticProblem, alpha: float, l1_ratio: float) -> Rotation:
+    """Rotate the largest columns, if a ridge of `alpha` leaves their Hessian too few digits.
+
+    An L1 penalty belongs to the columns as they are, so under one nothing is rotated.
+    """
+    constant, ridge = problem.design.constant, alpha / problem.total_weight
+    probe = problem.probe - problem.design.center.astype(float)
+    # The ridge itself conditions the other columns.
+    large = np.flatnonzero(collinearity.FAINT * abs(probe).max(axis=0) > np.sqrt(ridge))
+
+    def is_resolved(cells: np.ndarray) -> bool:
+        Z = _without_outliers(np.column_stack([cells, np.full(len(cells), constant)]))
+        hessian = Z.T @ Z / len(Z) + ridge * np.eye(len(large))
+        scale = hessian.diagonal() ** -0.5
+        hessian = np.nan_to_num(hessian * scale * scale[:, None])
+        return bool(np.linalg.eigvalsh(hessian)[0] > _RESOLVED)
+
+    if l1_ratio or not 2 <= len(large) <= _MOST_ROTATED or is_resolved(probe[:, large]):
+        return Rotation(problem)
+    rows = working_set.sample(problem)
+    resolved = is_resolved(working_set.dense(rows.cells[:, large]))
+    return Rotation(problem) if resolved else rotate(problem, rows, large)
 
 
 def rotate(problem: LogisticProblem, rows: Rows, columns: np.ndarray) -> Rotation:
     """Make these columns nearly orthogonal on `rows`. A large table is rotated as it is read."""
     if len(columns) < 2:
-        return Rotation(problem, columns[:0], np.zeros((0, 0)))
+        return Rotation(problem)
     source, design = problem.source, problem.design
-    shrink = 1 / working_set.lengths(rows.cells, working_set.typical_sizes(rows.cells))
-    Z = working_set.dense(rows.cells[:, columns])
-    Z = (Z - design.constant * np.average(Z, axis=0, weights=shrink**2)) * shrink[:, None]
+    Z = _without_outliers(working_set.dense(rows.cells[:, [*columns, -1]]))
     R, order = linalg.qr(Z, mode="r", pivoting=True)
     matrix = linalg.qr(R[: len(columns)].T)[0][np.argsort(order)]
 
@@ -140,3 +169,10 @@ def rotate(problem: LogisticProblem, rows: Rows, columns: np.ndarray) -> Rotatio
     new = prepare(rotated, problem.classes, intercept=bool(design.constant), offset=offset)
     new = dataclasses.replace(new, design=new.design._replace(fixed=design.fixed))
     return Rotation(new, columns, matrix)
+
+
+def _without_outliers(cells: np.ndarray) -> np.ndarray:
+    """Return the columns before the constant, centred, with no row longer than the median."""
+    lengths = working_set.lengths(cells, working_set.typical_sizes(cells))
+    shrink, Z = np.minimum(np.median(lengths) / lengths, 1), cells[:, :-1]
+    return (Z - cells[0, -1] * (shrink**2 @ Z) / (shrink @ shrink)) * shrink[:, None]

@@ -18,6 +18,7 @@ from jaxgrad.data.sources import Source
 from jaxgrad.data.validation import check_count, check_number, on_host_if_cpu, refuse_masked, tidied
 from jaxgrad.logistic import inputs, labels, prediction
 from jaxgrad.logistic.problem import LogisticProblem, check_memory, prepare
+from jaxgrad.logistic.solvers.degenerate import nearly_collinear
 from jaxgrad.logistic.solvers.outcome import Outcome
 from jaxgrad.optimize.status import Status
 from jaxgrad.reporting import warn_unconverged
@@ -221,19 +222,25 @@ class Classifier(ClassifierMixin, BaseEstimator):
     ) -> None:
         """Replace the fit in one step, once nothing more can go wrong."""
         (problem, classes, encoding, offset), status = training, outcome.status
+        names = inputs.coefficient_names(encoding, problem.source.width)
         if status is Status.NOT_FINITE:
             inputs.refuse_not_finite(problem.source, encoding)
         if status is Status.DIVERGED and not outcome.separated:
             raise ValueError("learning_rate is so large that the fit overflowed. Lower it.")
         if status is not Status.CONVERGED and not quiet:
             advice = _SEPARATION_ADVICE if outcome.separated else _ADVICE[status]
+            if status is Status.STALLED and len(columns := nearly_collinear(problem)):
+                advice = (
+                    f"The columns {[names[j] for j in columns]} are nearly collinear, and rounding "
+                    "hides their difference. Replace one of them by that difference."
+                )
             warn_unconverged(f"The fit did not reach the optimum. {advice}")
         coef, intercept = problem.uncentred(outcome.x)
         fitted = {
             "coef_": coef,
             "intercept_": intercept,
             "classes_": classes,
-            "coef_names_": np.array(inputs.coefficient_names(encoding, coef.shape[1]), object),
+            "coef_names_": np.array(names, object),
             "n_features_in_": coef.shape[1] if encoding is None else len(encoding["labels"]),
             "n_iter_": len(outcome.losses) - 1,
             "converged_": status is Status.CONVERGED,

@@ -136,8 +136,8 @@ class LogisticRegressionCV(Classifier):
         statuses += [outcome.status for outcome in path[:best] + path[best + 1 :]]
         if missed := len(statuses) - statuses.count(Status.CONVERGED):
             warn_unconverged(
-                f"{missed} of the folds' fits and the path's did not reach their optimum, so alpha_ "
-                "may not be the best. Raise max_iter, or leave out the smallest alphas."
+                f"{missed} of the folds' fits and the path's did not reach their optimum, so "
+                "alpha_ may not be the best. Raise max_iter, or leave out the smallest alphas."
             )
         if not isinstance(grid, int):
             _warn_if_at_end(alphas, np.mean(scores, axis=0), best)

@@ -7,12 +7,11 @@ coefficient leaves zero, down to 10⁻⁴ of that, or to well under the least no
 Either range follows the units of the columns.
 """
 
-from collections.abc import Iterable
-
 import jax
 import numpy as np
 from jax import Array
 
+from jaxgrad.logistic.basis import for_ridge
 from jaxgrad.logistic.likelihood import Terms, diagonal_terms, gradient_terms
 from jaxgrad.logistic.objective import PenalisedLoss, evaluate
 from jaxgrad.logistic.problem import LogisticProblem
@@ -60,20 +59,21 @@ def spread_alphas(problem: LogisticProblem, count: int, l1_ratio: float) -> np.n
 
 def fit_path(
     problem: LogisticProblem,
-    alphas: Iterable[float],
+    alphas: np.ndarray,
     l1_ratio: float,
     tol: float | None,
     max_steps: int,
 ) -> list[Outcome]:
     """Fit each penalty in turn, from the fit of the last."""
-    solver = AutoSolver(problem, tol)
+    rotation = for_ridge(problem, alphas[-1], l1_ratio)
+    solver = AutoSolver(rotation.problem, tol)
     outcomes: list[Outcome] = []
     for alpha in alphas:
         start = outcomes[-1].x if outcomes else None
         outcomes.append(solver.solve(problem.penalty(alpha, l1_ratio), start, max_steps))
         if outcomes[-1].status is Status.NOT_FINITE:
             raise FloatingPointError
-    return outcomes
+    return [each._replace(x=rotation.outward(each.x)) for each in outcomes]
 
 
 def log_likelihoods(held_out: LogisticProblem, path: list[Outcome]) -> np.ndarray:

@@ -93,7 +93,7 @@ def find_separation(basis: Basis, x: np.ndarray) -> Separation | None:
 
 
 def constraints(cells: Matrix, labels: np.ndarray, classes: int, sizes: np.ndarray) -> Matrix:
-    """Return A, for columns in units of `sizes` and rows of length 1, less the first class's part."""
+    """Return A without the first class's part, in units of `sizes`, from rows of length 1."""
     if sparse.issparse(cells) or (
         classes >= _SPARSE_CLASSES and cells.size * (classes - 1) ** 2 > _DENSE_CELLS
     ):

@@ -128,7 +128,7 @@ def summarise(
 
 
 def _inverse_root(hessian: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return R, where RᵀR inverts `hessian` over the `chosen`, and the directions too flat for it."""
+    """Return R, where RᵀR inverts `hessian` over the `chosen`, and the flat directions."""
     block = hessian[np.ix_(chosen, chosen)]
     scale = np.where(block.diagonal() > 0, block.diagonal(), 1) ** -0.5
     values, vectors = np.linalg.eigh(block * scale * scale[:, None])

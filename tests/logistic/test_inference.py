@@ -26,7 +26,7 @@ def test_the_table_equals_statsmodels(intercept):
     theirs = truth.params, truth.bse, truth.tvalues, truth.pvalues, truth.conf_int(), truth.llf
     for mine, other in zip(ours, theirs, strict=True):
         np.testing.assert_allclose(mine, other, rtol=1e-6)
-    assert len(str(table).splitlines()) == len(table.names) + 2
+    assert len(str(table).splitlines()) == len(table.names) + 4
 
 
 def test_many_classes_are_set_against_the_first_as_in_statsmodels():

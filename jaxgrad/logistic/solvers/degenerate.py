@@ -2,17 +2,18 @@
 
 import numpy as np
 
-from jaxgrad.logistic import working_set
-from jaxgrad.logistic.basis import Basis, rotate
-from jaxgrad.logistic.collinearity import FAINT
+from jaxgrad.logistic import collinearity
+from jaxgrad.logistic.basis import Basis, for_ridge
 from jaxgrad.logistic.problem import LogisticProblem
 from jaxgrad.logistic.separation import find_separation
 from jaxgrad.logistic.solvers.auto import AutoSolver, refuse_too_many
 from jaxgrad.logistic.solvers.outcome import OnProgress, Outcome
 from jaxgrad.optimize.status import Status
 
-# Rotating costs each row the square of this many columns, on every pass.
-_MOST_ROTATED = 512
+# A margin whose terms cancel from this size has a rounding error of 0.01 in float64.
+_LARGEST_TERMS = 0.01 / np.finfo(float).eps
+# The rank of more columns could cost more than their penalised fit.
+_MOST_EXAMINED = 1024
 
 
 def fit_unpenalised(
@@ -33,19 +34,19 @@ def fit_unpenalised(
     separated = find_separation(basis, found.x) is not None
     unbounded = found.status is Status.DIVERGED
     status = Status.DIVERGED if separated else Status.STALLED if unbounded else found.status
-    return Outcome(basis.outward(found.x), found.losses, status, separated)
+    return _as_stored(problem, Outcome(basis.outward(found.x), found.losses, status, separated))
 
 
 def confirmed(problem: LogisticProblem, outcome: Outcome, tol: float | None) -> Outcome:
     """Hold another solver's unpenalised fit to the same tests, if it claims to have converged."""
-    if outcome.status is not Status.CONVERGED or not is_testable(problem):
+    if outcome.status is not Status.CONVERGED or not _is_testable(problem):
         return outcome
     _, _, status, separated = fit_unpenalised(problem, outcome.x, None, 0)
     # A small gradient is all that `tol` asks for.
     return outcome._replace(status=status, separated=separated) if separated or not tol else outcome
 
 
-def is_testable(problem: LogisticProblem) -> bool:
+def _is_testable(problem: LogisticProblem) -> bool:
     """Whether the default solver would take this model without a penalty."""
     try:
         refuse_too_many(problem)
@@ -63,18 +64,25 @@ def fit_penalised(
     max_steps: int,
     report: OnProgress = None,
 ) -> Outcome:
-    """Fit the columns as given. If a ridge stalls, go on with the largest of them rotated."""
-    solver, penalty = AutoSolver(problem, tol), problem.penalty(alpha, l1_ratio)
-    found = solver.solve(penalty, solver.unless_far(x), max_steps, report)
-    if found.status is not Status.STALLED or l1_ratio:
-        return found
-    # The ridge itself keeps the Hessian of the other columns well conditioned.
-    spreads = np.ptp(np.percentile(problem.probe, [10, 90], axis=0), axis=0)
-    large = np.flatnonzero(FAINT * spreads * np.sqrt(problem.total_weight) > np.sqrt(alpha))
-    if not 2 <= len(large) <= _MOST_ROTATED:
-        return found
-    rotation = rotate(problem, working_set.sample(problem), large)
-    start, earlier = rotation.inward(found.x.reshape(problem.shape)).ravel(), found.losses[:-1]
-    more = AutoSolver(rotation.problem, tol).solve(penalty, start, max_steps - len(earlier), report)
-    x = rotation.outward(more.x.reshape(problem.shape)).ravel()
-    return Outcome(x, np.append(earlier, more.losses), more.status)
+    """Fit under a penalty, with columns rotated if a ridge needs and allows that."""
+    rotation = for_ridge(problem, alpha, l1_ratio)
+    solver = AutoSolver(rotation.problem, tol)
+    start = None if x is None else rotation.inward(x)
+    penalty = problem.penalty(alpha, l1_ratio)
+    found = solver.solve(penalty, solver.unless_far(start), max_steps, report)
+    return _as_stored(problem, found._replace(x=rotation.outward(found.x)))
+
+
+def nearly_collinear(problem: LogisticProblem) -> np.ndarray:
+    """Return the columns to blame for a stall, if there are few enough to examine."""
+    if problem.shape[1] > _MOST_EXAMINED:
+        return np.zeros(0, int)
+    with np.errstate(all="ignore"):
+        return np.flatnonzero(collinearity.examine(problem)[0].faint[:-1])
+
+
+def _as_stored(problem: LogisticProblem, outcome: Outcome) -> Outcome:
+    """Withdraw the claim of convergence if the uncentred coefficients cannot hold the fit."""
+    terms = abs(outcome.x.reshape(problem.shape)[:, :-1]) @ abs(problem.design.center)
+    is_lost = outcome.status is Status.CONVERGED and terms.max() > _LARGEST_TERMS
+    return outcome._replace(status=Status.STALLED) if is_lost else outcome

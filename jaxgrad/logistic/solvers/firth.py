@@ -83,7 +83,7 @@ class ScoringLbfgs(NamedTuple):
 
 
 def fit(problem: LogisticProblem, tol: float | None, max_steps: int, report: OnProgress) -> Outcome:
-    """Descend until the Newton decrement vanishes. F need not be convex, so no gap can prove more."""
+    """Descend until the Newton decrement vanishes. F need not be convex, so there is no gap."""
     basis = Basis.of(problem)
     x, objective = (
         np.zeros(problem.shape[1]),
