@@ -449,3 +449,20 @@ def test_clusters_in_other_widths_lie_apart_across(columns):
     np.testing.assert_allclose(centres[:, 0], [first[:, 0].mean(), second[:, 0].mean()], atol=1.5)
     with pytest.raises(TypeError, match="Pass a fitted"):
         jg.plot.clusters(model.labels_, X)
+
+
+def test_path_draws_every_coefficient_and_names_the_largest():
+    X, y = load_iris(return_X_y=True)
+    cv = jg.LogisticRegressionCV(4, 2).fit(pd.DataFrame(X, columns=AWKWARD), y)
+    ax = jg.plot.path(cv)
+    ax.figure.canvas.draw()
+    *curves, chosen = ax.lines
+    drawn = sorted(tuple(line.get_ydata()) for line in curves)
+    assert drawn == sorted(map(tuple, cv.coef_path_.reshape(4, -1).T))
+    assert (chosen.get_xdata()[0], ax.get_xscale()) == (cv.alpha_, "log")
+    label, column = divmod(np.abs(cv.coef_).argmax(), 4)
+    names = [text.get_text() for text in ax.get_legend().get_texts()]
+    assert len(names) == 11
+    assert f"{label}: {AWKWARD[column]}" in names
+    with pytest.raises(TypeError, match="Pass a LogisticRegressionCV"):
+        jg.plot.path(jg.LogisticRegression().fit(X, y))

@@ -12,10 +12,12 @@ So its pivoted Cholesky factor just proposes each v, and X v is computed from th
 from typing import NamedTuple
 
 import numpy as np
+from jax import Array
 from scipy import linalg, sparse
 
 from jaxgrad.data.blocks import Matrix
 from jaxgrad.logistic import working_set
+from jaxgrad.logistic.likelihood import Terms
 from jaxgrad.logistic.problem import LogisticProblem
 from jaxgrad.logistic.working_set import Rows, column_means, dense, scaled
 
@@ -50,8 +52,9 @@ def examine(problem: LogisticProblem) -> tuple[Dependence, Rows]:
     rounding moves a typical row's margin by about 1.
     """
     rows, random = working_set.sample(problem), np.random.default_rng(0)
-    free = np.ones(problem.source.width) if problem.design.free is None else problem.design.free
-    modelled = np.append(free, problem.design.constant)
+    design = problem.design.in_float64()
+    free = np.ones(problem.source.width) if design.free is None else design.free
+    modelled = np.append(free, design.constant)
     nullity = len(modelled) + 1
     while True:
         sizes = working_set.typical_sizes(rows.cells)
@@ -63,7 +66,8 @@ def examine(problem: LogisticProblem) -> tuple[Dependence, Rows]:
         # Other rows can only lower the nullity, and a random mix of the v shows those that would.
         mix = random.normal(size=len(found.null)) @ found.null * modelled
         is_settled, nullity = len(found.null) >= nullity, len(found.null)
-        if mix.any() and not is_settled:
+        # The pass on the rows' own device costs far less than the search.
+        if mix.any() and not is_settled and design.sweep(_breaks, mix[None], None, 1).total:
 
             def urgency(slab: Rows, mix: np.ndarray = mix, sizes: np.ndarray = sizes) -> np.ndarray:
                 breaks = abs(slab.cells @ mix) > working_set.lengths(slab.cells, sizes)
@@ -123,6 +127,10 @@ class PivotedCholesky(NamedTuple):
         if len(self.firm):
             solution[self.firm] = linalg.lapack.dpotrs(self.factor, vectors[self.firm])[0]
         return solution
+
+
+def _breaks(margins: Array, labels: Array, weights: Array, _: None) -> Terms:
+    return Terms((weights * (abs(margins[0]) > 1)).sum())
 
 
 def _errors(problem: LogisticProblem, rows: Rows, cells: Matrix, ones: np.ndarray) -> np.ndarray:

@@ -24,7 +24,7 @@ from jaxgrad.logistic import inputs, labels, sandwich
 from jaxgrad.logistic.classifier import Classifier, Training
 from jaxgrad.logistic.inference import Summary
 from jaxgrad.logistic.solvers import degenerate, firth, gd, sgd
-from jaxgrad.logistic.solvers.auto import MAX_STEPS, refuse_too_many
+from jaxgrad.logistic.solvers.auto import MAX_STEPS, blas_for, refuse_too_many
 from jaxgrad.logistic.solvers.outcome import OnProgress, Outcome, reporter
 from jaxgrad.logistic.wald import Request, summarise
 from jaxgrad.reporting import warn
@@ -231,7 +231,7 @@ class LogisticRegression(Classifier):
                 groups = sandwich.number_groups(groups, source.targets[1], source.shares)
             request = Request(cov_type, groups, level, self._firth)
             coefs = np.column_stack([self.coef_, self.intercept_])
-            with inputs.refusing_not_finite(source, self._coding):
+            with inputs.refusing_not_finite(source, self._coding), blas_for(problem):
                 table, notes = summarise(problem, coefs, self._coding, self.classes_, request)
         for note in notes:
             warn(note)
@@ -343,9 +343,10 @@ class LogisticRegression(Classifier):
                     problem, alpha, l1_ratio, x, *limits, report
                 ), history
             refuse_too_many(problem)
-            if options.firth:
-                return firth.fit(problem, *limits, report), history
-            return degenerate.fit_unpenalised(problem, x, *limits, report), history
+            with blas_for(problem):
+                if options.firth:
+                    return firth.fit(problem, *limits, report), history
+                return degenerate.fit_unpenalised(problem, x, *limits, report), history
         if options.solver == "sgd":
             outcome, history = self._sgd(training, options, x, {}, report)
         else:

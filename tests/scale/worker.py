@@ -214,6 +214,20 @@ def with_lopsided_shares(rank):
     table = model.summary(gapped, labels)
     assert table.rows == 9000
     np.testing.assert_allclose(table.std_err, alone(lambda: expected.summary(X, y)).std_err, 1e-4)
+    groups = np.arange(len(y)) % 50
+    clustered = expected.summary(X[own], y[own], cov_type="cluster", groups=groups[own]).cov
+    whole = alone(lambda: expected.summary(X, y, cov_type="cluster", groups=groups))
+    np.testing.assert_allclose(clustered, whole.cov, 1e-6)
+    # An offset, a redundant column, and one that separates two rows of one process.
+    leak = np.isin(np.arange(len(y)), np.flatnonzero(y)[-2:])
+    more, options = np.c_[X, 2 * X[:, 1], leak], {"alpha": 0, "offset": 0}
+    with pytest.warns(jg.ConvergenceWarning, match="separation"):
+        jg.LogisticRegression(**options).fit(more[own], y[own])
+    firth = jg.LogisticRegression(firth=True, **options)
+    whole = alone(lambda: firth.fit(more, y).decision_function(more))
+    np.testing.assert_allclose(
+        firth.fit(more[own], y[own]).decision_function(more), whole, atol=1e-5
+    )
     with pytest.raises(ValueError, match="NaN"):
         jg.LogisticRegression().fit(*(each * (1 if rank else np.nan) for each in (gapped, labels)))
     with pytest.raises(ValueError, match="has 2 features"):

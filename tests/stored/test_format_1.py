@@ -91,6 +91,15 @@ def test_a_summary_prints_as_it_did_and_its_model_gives_it_again(name):
     assert_attributes(again, answers, columns, 1e-8)
 
 
+def test_only_what_was_not_stored_needs_a_new_summary_or_fit():
+    summary, _ = stored("summary_frame_with_baseline")
+    np.testing.assert_array_equal(summary.to_frame()["odds_ratio"], np.exp(summary.coef))
+    with pytest.raises(AttributeError, match="summary again"):
+        _ = summary.cov
+    with pytest.raises(TypeError, match=r"stored by 0\.1\.0 again"):
+        jg.plot.path(stored("logistic_cv")[0])
+
+
 def test_a_penalised_model_still_refuses_a_summary():
     model, _ = stored("logistic_frame")
     with pytest.raises(ValueError, match="alpha"):
