@@ -12,6 +12,7 @@ too long closes a bracket, which shrinks by safeguarded cubic interpolation, or 
 
 from typing import NamedTuple
 
+import numpy as np
 from jax import Array
 
 from jaxgrad.optimize.branches import namespace, select
@@ -69,6 +70,8 @@ def advance(
     # A return to the short end is the search's last resort.
     last_trial = (search.trials >= _MOST_TRIALS) | (length == search.short)
     accepted = lower & ((slope >= _CURVATURE * slope0) | at_limit | last_trial)
+    if xp is np and accepted:  # An accepted trial needs no next one.
+        return search, accepted, ~accepted
 
     short = select(lower, length, search.short)
     short_value = select(lower, value, search.short_value).astype(length.dtype)
