@@ -208,7 +208,7 @@ class Source:
                 size = self.slab_rows
                 yield from (rows.window(at, size).copy() for at in range(0, count, size))
             else:
-                spans = _split(count, int(count * row_cost)) if count else []
+                spans = _split(count, count * self.nbytes // self.count, count * row_cost)
                 yield from (rows.window(low, high - low) for low, high in spans)
 
     @functools.cached_property
@@ -305,7 +305,7 @@ def _in_place(piece: Matrix, targets: Targets) -> Iterable[Loader]:
     if (chunk := _as_one_chunk(piece, targets)) is not None:
         return [_ready(chunk)]
     if backend.on_cpu() and blocks.shared_order(piece):
-        spans = _split(len(piece), piece.nbytes)
+        spans = _split(len(piece), piece.nbytes, piece.nbytes)
         capacity = min(power_of_two(spans[0][1]), len(piece))
         return [_ready(blocks.shared(piece, targets, *span, capacity)) for span in spans]
     return _copiers(piece, targets)
@@ -319,12 +319,12 @@ def _copiers(piece: np.ndarray, targets: Targets) -> Iterator[Loader]:
         yield functools.partial(blocks.copied, slab, own, power_of_two(size))
 
 
-def _split(count: int, nbytes: int) -> list[tuple[int, int]]:
+def _split(count: int, nbytes: int, cost: float) -> list[tuple[int, int]]:
     """Return the start and stop of equal chunks that keep every core busy."""
     # Two at least, even for one core: only a part of a table can have a shape that others share.
-    threads = min(max(backend.cores(), 2), max(nbytes // _LEAST_CHUNK_BYTES, 1))
+    threads = min(max(backend.cores(), 2), max(int(cost / _LEAST_CHUNK_BYTES), 1))
     size = -(-count // (threads * -(-max(nbytes, 1) // (threads * _MOST_CHUNK_BYTES))))
-    return [(start, min(start + size, count)) for start in range(0, count, size)]
+    return [(start, min(start + size, count)) for start in range(0, count, size or 1)]
 
 
 class _Reader:

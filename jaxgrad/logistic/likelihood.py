@@ -64,44 +64,63 @@ def log_likelihood(coef: ArrayLike, intercept: ArrayLike, X: ArrayLike, y: Array
 class _Rows(NamedTuple):
     """What the terms share, so that one exponential serves them all."""
 
-    loss: Array  # ℓ.
-    slopes: Array  # ∂ℓ/∂z.
-    p: Array  # With one output, that of the less likely class, which has all its digits.
+    loss: Floats  # ℓ.
+    slopes: Floats  # ∂ℓ/∂z, times the weight.
+    odds: Floats
+    total: Floats
+
+    @property
+    def p(self) -> Floats:
+        return self.odds / self.total
 
 
-def gradient_terms(margins: Array, labels: Array, weights: Array, _: None = None) -> Terms:
+def gradient_terms(margins: Floats, labels: Floats, weights: Floats, _: None = None) -> Terms:
     """Return the terms of the summed log-loss and its gradient."""
-    return _gradient_terms(_rows(margins, labels), weights)
+    return _gradient_terms(_rows(margins, labels, weights), weights)
 
 
-def hessian_terms(margins: Array, labels: Array, weights: Array, _: None = None) -> Terms:
+def hessian_terms(margins: Floats, labels: Floats, weights: Floats, _: None = None) -> Terms:
     """Return those and the Hessian's: a block for each pair of outputs in the upper triangle."""
-    rows = _rows(margins, labels)
+    rows = _rows(margins, labels, weights)
     loss, slopes, *_unused = _gradient_terms(rows, weights)
     return Terms(loss, slopes, outer=weights * _curvature(rows.p, *upper_pairs(len(margins))))
 
 
-def diagonal_terms(margins: Array, labels: Array, weights: Array, _: None = None) -> Terms:
+def diagonal_terms(margins: Floats, labels: Floats, weights: Floats, _: None = None) -> Terms:
     """Return those of the gradient, and the moments of the columns under each output's curvature.
 
     The totals are the loss and the Hessian by the intercepts.
     """
-    xp, rows = namespace(margins), _rows(margins, labels)
+    xp, rows = namespace(margins), _rows(margins, labels, weights)
     loss, slopes, *_unused = _gradient_terms(rows, weights)
-    weighted = weights * rows.p
-    own = weighted * (1 - rows.p)
-    corner = xp.where(np.eye(len(own), dtype=bool), own.sum(axis=1), -times(weighted, rows.p.T))
+    weighted = weights * (p := rows.p)
+    own = weighted * (1 - p)
+    corner = xp.where(np.eye(len(own), dtype=bool), own.sum(axis=1), -times(weighted, p.T))
     return Terms((loss, corner), xp.concatenate([slopes, own]), own)
 
 
-def variance_terms(margins: Array, labels: Array, weights: Array, _: None = None) -> Terms:
+def pooled_terms(margins: Floats, labels: Floats, weights: Floats, _: None = None) -> Terms:
+    """Return those, and every pair of columns under the curvature of all the outputs together."""
+    terms = diagonal_terms(margins, labels, weights)
+    return terms._replace(outer=terms.square.sum(axis=0, keepdims=True))
+
+
+def hessian_product_terms(
+    margins: Floats, labels: Floats, weights: Floats, _: None = None
+) -> Terms:
+    """Return the terms of the Hessian times a direction, whose margins follow the point's."""
+    here, along = margins.reshape(2, len(margins) // 2, len(labels))
+    return Terms(first=weights * curvature_times(probabilities(here, labels), along))
+
+
+def variance_terms(margins: Floats, labels: Floats, weights: Floats, _: None = None) -> Terms:
     """Return the terms of the columns' moments, with each row counted by its chance of error."""
     # At zero coefficients with two classes this is the weight itself.
     errors = -2 * weights * namespace(margins).expm1(rows_log_likelihood(margins, labels))
     return Terms(errors.sum(), errors[None], errors[None])
 
 
-def covariance_terms(margins: Array, labels: Array, weights: Array, _: None = None) -> Terms:
+def covariance_terms(margins: Floats, labels: Floats, weights: Floats, _: None = None) -> Terms:
     """Return the same, for every pair of columns."""
     total, errors, *_rest = variance_terms(margins, labels, weights)
     return Terms(total, errors, outer=errors)
@@ -112,28 +131,38 @@ def product(subscripts: str, first: ArrayLike, second: ArrayLike) -> Array:
     return jnp.einsum(subscripts, first, second, precision=backend.tuning().precision)
 
 
-def rows_log_likelihood(margins: Array, labels: Array) -> Array:
+def probabilities(margins: Floats, labels: Floats) -> Floats:
+    """Return p. With one output it is that of the less likely class, which has all its digits."""
+    return _rows(margins, labels).p
+
+
+def curvature_times(p: Floats, along: Floats) -> Floats:
+    """Return each row's Hessian by its margins, at `probabilities` p, times its column of `along`."""
+    return p * (along * (1 - p) if len(p) == 1 else along - _over_classes(p * along))
+
+
+def rows_log_likelihood(margins: Floats, labels: Floats) -> Floats:
     """Return -ℓ for each row."""
     return -_rows(margins, labels).loss
 
 
-def log_probabilities(margins: Array) -> Array:
+def log_probabilities(margins: Floats) -> Floats:
     """Return the logarithm of each class's probability, shaped (classes, rows)."""
     xp, shifted = namespace(margins), _shifted(logits(margins))
     return shifted - xp.log(_over_classes(xp.exp(shifted)))
 
 
-def logits(margins: Array) -> Array:
+def logits(margins: Floats) -> Floats:
     """Return a margin for every class: with one output, the first class has 0."""
     xp = namespace(margins)
     return xp.concatenate([xp.zeros_like(margins), margins]) if len(margins) == 1 else margins
 
 
-def row_hessians(margins: Array, labels: Array) -> Array:
+def row_hessians(margins: Floats, labels: Floats) -> Floats:
     """Return the Hessian of each row's loss by its margins, shaped (outputs, outputs, rows)."""
     outputs = len(margins)
     pairs = np.indices((outputs, outputs)).reshape(2, -1)
-    return _curvature(_rows(margins, labels).p, *pairs).reshape(outputs, outputs, len(labels))
+    return _curvature(probabilities(margins, labels), *pairs).reshape(outputs, outputs, len(labels))
 
 
 @functools.lru_cache(16)
@@ -142,38 +171,39 @@ def upper_pairs(outputs: int) -> tuple[np.ndarray, np.ndarray]:
     return np.triu_indices(outputs)
 
 
-def _rows(margins: Array, labels: Array) -> _Rows:
+def _rows(margins: Floats, labels: Floats, weights: Floats | float = 1.0) -> _Rows:
     xp = namespace(margins)
     if len(margins) == 1:
         signs = (1 - 2 * labels).astype(margins.dtype)
         against, tail = signs * margins, xp.exp(-abs(margins))
-        total = 1 + tail
-        loss = xp.maximum(against, 0) + xp.log1p(tail)
-        return _Rows(loss[0], signs * xp.maximum(tail, against > 0) / total, tail / total)
+        loss, total = xp.maximum(against, 0) + xp.log1p(tail), 1 + tail
+        return _Rows(loss[0], signs * weights * xp.maximum(tail, against > 0) / total, tail, total)
     shifted = _shifted(margins)
-    odds, is_own = xp.exp(shifted), np.arange(len(margins), dtype=labels.dtype)[:, None] == labels
-    total = _over_classes(odds)
+    total = _over_classes(odds := xp.exp(shifted))
+    slopes = odds * (weights / total)
     if xp is np:
-        own = shifted[labels, np.arange(len(labels))]
+        places = labels, np.arange(len(labels))
+        own = shifted[places]
+        slopes[places] -= weights
     else:
-        own = _over_classes(jnp.where(is_own, shifted, 0))
-    odds /= total
-    return _Rows(xp.log(total) - own, odds - is_own, odds)
+        own = jnp.take_along_axis(shifted, labels[None].astype(jnp.int32), 0, mode="clip")[0]
+        slopes -= jnp.where(jnp.arange(len(odds), dtype=jnp.int32)[:, None] == labels, weights, 0)
+    return _Rows(xp.log(total) - own, slopes, odds, total)
 
 
-def _gradient_terms(rows: _Rows, weights: Array) -> Terms:
-    return Terms(times(rows.loss[None], weights)[0], weights * rows.slopes)
+def _gradient_terms(rows: _Rows, weights: Floats) -> Terms:
+    return Terms(times(rows.loss[None], weights)[0], rows.slopes)
 
 
-def _curvature(p: Array, first: np.ndarray, second: np.ndarray) -> Array:
+def _curvature(p: Floats, first: np.ndarray, second: np.ndarray) -> Floats:
     """Return the second derivative of each row's loss by these pairs of outputs."""
     if len(p) == 1:
         return p * (1 - p)
     return p[first] * ((first == second)[:, None] - p[second])
 
 
-# On a CPU, XLA's reductions over the classes cost as much as the rest of a pass. These use none.
-def _shifted(margins: Array) -> Array:
+def _shifted(margins: Floats) -> Floats:
+    # No reduction: on a CPU, XLA's cost as much as the rest of a pass.
     top = margins
     while len(top) > 1:
         half = -(-len(top) // 2)
@@ -181,5 +211,7 @@ def _shifted(margins: Array) -> Array:
     return margins - top
 
 
-def _over_classes(terms: Array) -> Array:
-    return times(np.ones(len(terms), terms.dtype), terms)
+def _over_classes(terms: Floats) -> Floats:
+    if namespace(terms) is np:
+        return terms.sum(axis=0)
+    return product("a,an->n", jnp.ones(len(terms), terms.dtype), terms)

@@ -25,7 +25,7 @@ from jaxgrad.logistic.likelihood import (
     upper_pairs,
 )
 from jaxgrad.logistic.passes import Design
-from jaxgrad.optimize.linalg import Vector
+from jaxgrad.optimize.linalg import Vector, dot
 from jaxgrad.optimize.methods.descent import NOISE_ULPS
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Evaluation, MethodState
@@ -69,11 +69,16 @@ class Moments(NamedTuple):
     def means(self) -> Floats:
         """Return the columns' means under each output's curvature, or 0 if no intercept is free."""
         weight = self.edge[:, -1:]
-        return self.edge / (weight + (weight == 0)) * (weight > 0) * self.is_slope()
+        return self.edge / np.where(weight > 0, weight, np.inf) * self.is_slope()
 
     def is_slope(self) -> np.ndarray:
         """Return true for each column, and false for the intercept."""
         return np.arange(self.edge.shape[1]) < self.edge.shape[1] - 1
+
+
+def moments_of(sums: Terms) -> Moments:
+    """Return the moments among the sums of `diagonal_terms`."""
+    return Moments(sums.first[len(sums.square) :], sums.square, sums.total[1])
 
 
 @jax.tree_util.register_dataclass
@@ -100,15 +105,13 @@ class PenalisedLoss:
         loss, grad = sums.total, sums.first[: len(coefs)]
         curvature: Moments | Floats | None = None
         if self.terms is diagonal_terms:
-            loss, corner = sums.total
-            curvature = Moments(sums.first[len(coefs) :], sums.square, corner)
+            loss, curvature = sums.total[0], moments_of(sums)
         elif self.terms is hessian_terms:
             curvature = _assemble(sums.outer, len(coefs))
         if len(coefs) > 1:
             grad = grad - grad.mean(axis=0)  # Zero but for rounding, which no step could remove.
-        return Evaluation(
-            loss + (self.l2 * x * x).sum() / 2, grad.ravel() + self.l2 * x, loss, curvature
-        )
+        pull = self.l2 * x
+        return Evaluation(loss + dot(pull, x) / 2, grad.ravel() + pull, loss, curvature)
 
 
 def evaluate(objective: PenalisedLoss, x: Floats) -> Evaluation:

@@ -25,6 +25,7 @@ from jaxgrad.logistic.likelihood import (
     covariance_terms,
     gradient_terms,
     hessian_terms,
+    pooled_terms,
     product,
 )
 from jaxgrad.runtime import backend
@@ -35,17 +36,19 @@ from jaxgrad.runtime.programs import outermost
 RowTerms = Callable[[Array, Array, Array, Tree], Terms]
 
 # An outer product is bound by arithmetic, which is fast only on blocks of this many rows.
-_OUTER_TERMS, _OUTER_ROWS = (hessian_terms, covariance_terms), 1024
+_OUTER_TERMS, _OUTER_ROWS = (hessian_terms, covariance_terms, pooled_terms), 1024
 # A pass in NumPy holds about this many arrays the size of its margins.
 _MARGIN_COPIES = 4
 # A sparse value takes as long to read as this many dense ones. In an outer product, the same holds
 # of each factor.
 _SPARSE_COST = 4
+# An outer product of this many columns takes as long as reading them.
+_OUTER_SPEED = 16
 # Up to this many vectors are multiplied one by one: a matrix product first copies the block.
 _FEW_VECTORS = 4
 # XLA's matrix products are the quicker ones: a pass over 200,000 × 100 with 10 classes takes 9 ms
 # for 14. Its 0.4 s of compiling are spent from this many bytes times the outputs after the first.
-_COMPILED_BYTES = 512 << 20
+_COMPILED_BYTES = 256 << 20
 
 
 class Design(NamedTuple):
@@ -98,7 +101,7 @@ class Design(NamedTuple):
             return rows.sum(lambda chunk: _sweep_compiled(chunk, *rest))
         stored = _SPARSE_COST * rows.nnz / rows.count if rows.nnz else rows.width
         # Each product with a vector reads a row once, and an outer product does so many times.
-        reads = len(coefs) * (1 + len(coefs) * stored / 16 if row_terms in _OUTER_TERMS else 1)
+        reads = len(coefs) * (1 + stored / _OUTER_SPEED if row_terms in _OUTER_TERMS else 1)
         cost = self.center.itemsize * (stored + _MARGIN_COPIES) * reads
         return rows.sum_in_numpy(lambda chunk: _sweep_in_numpy(chunk, *rest), cost)
 
@@ -184,9 +187,9 @@ def _sweep_in_numpy(
             edge, corner = times(outer, X)
             outer = _outer_products(outer, X), edge[:, None], corner[:, None]
         return Terms(
-            jax.tree.map(np.float64, total),
+            np.float64(total) if isinstance(total, np.generic) else jax.tree.map(np.float64, total),
             None if first is None else times(first, X),
-            None if square is None else times(square, _squares(X)),
+            None if square is None else times(square, squares(X)),
             outer,
         )
 
@@ -223,7 +226,8 @@ def _times(vectors: np.ndarray, X: Matrix) -> np.ndarray:
     return np.dot(vectors, X)
 
 
-def _squares(X: Matrix) -> Matrix:
+def squares(X: Matrix) -> Matrix:
+    """Return the squares of the entries of a dense or compressed matrix."""
     if isinstance(X, np.ndarray):
         return X * X
     return type(X)((X.data**2, X.indices, X.indptr), shape=X.shape)

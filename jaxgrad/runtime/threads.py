@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import importlib
 import itertools
 import os
 import threading
@@ -44,20 +45,23 @@ def serial_blas_map(work: Callable[[Any], Any], items: Iterable[Any]) -> list[An
         return list(ahead(work, items, 2 * backend.cores()))
 
 
+@functools.cache
+def find_blas() -> ThreadpoolController:
+    """Return the BLAS libraries of NumPy and SciPy. The search takes longer than a small fit."""
+    importlib.import_module("scipy.linalg")
+    return ThreadpoolController().select(user_api="blas")
+
+
 class _BlasLimit:
     """The limit is the whole process's, so the first caller sets it and the last one lifts it."""
 
     def __init__(self) -> None:
         self._lock, self._callers, self._lift = threading.Lock(), 0, contextlib.ExitStack()
 
-    @functools.cached_property
-    def _libraries(self) -> ThreadpoolController:
-        return ThreadpoolController().select(user_api="blas")
-
     def __enter__(self) -> None:
         with self._lock:
             if not self._callers:
-                self._lift.enter_context(self._libraries.limit(limits=1))
+                self._lift.enter_context(find_blas().limit(limits=1))
             self._callers += 1
 
     def __exit__(self, *_: object) -> None:

@@ -4,6 +4,7 @@ Every stage takes the steps w' = w - t B⁻¹g, with g the gradient over all the
 Wolfe line search. They differ in B:
 
     preconditioned L-BFGS    the columns' moments, and the last few steps    preconditioners.py
+    proximal Newton          the Hessian by a working set, under L1          lasso.py
     dense BFGS               the Hessian of a sample, and every step since   newton.py
     Newton's method          the Hessian of all the rows                     newton.py
 
@@ -12,14 +13,14 @@ whether it has converged, should go on, or has stalled. A stage may spend about 
 takes to set up, so a wrong guess costs a small multiple of the right one.
 """
 
+import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxgrad.logistic.likelihood import Floats, diagonal_terms, gradient_terms, hessian_terms
+from jaxgrad.logistic.likelihood import diagonal_terms, gradient_terms, hessian_terms
 from jaxgrad.logistic.objective import (
-    Moments,
     PenalisedLoss,
     Penalty,
     centre_over_classes,
@@ -34,38 +35,40 @@ from jaxgrad.logistic.solvers.duality_gap import (
     GapTest,
     gap_from_step,
     matrix_free_gap,
+    working_set_gap,
 )
+from jaxgrad.logistic.solvers.lasso import Columns, ProximalNewton
 from jaxgrad.logistic.solvers.newton import NewtonOrBfgs, fit_roughly, newton_step
 from jaxgrad.logistic.solvers.outcome import OnProgress, Outcome, drive
 from jaxgrad.logistic.solvers.preconditioners import (
     CORRECTED_OUTPUTS,
+    FIRST_RENEWAL,
     MOST_DECORRELATED,
-    LossWithSubspace,
     PreconditionedLbfgs,
-    Preconditioner,
-    measure_spread,
 )
 from jaxgrad.logistic.solvers.sample import Sample, draw, is_whole, usual_size
 from jaxgrad.optimize.loops import run_in_numpy
-from jaxgrad.optimize.methods.descent import Descent
+from jaxgrad.optimize.methods.descent import Descent, DescentState
 from jaxgrad.optimize.status import RUNNING, Status
 from jaxgrad.optimize.stepper import Point, Run, Stepper
 from jaxgrad.runtime import backend
+from jaxgrad.runtime.threads import find_blas, serial_blas
+
+find_blas()
 
 MAX_STEPS = 10_000
 # The float64 Hessian of this many coefficients takes 512 MB, and a factorisation several seconds.
 _MOST_DENSE = 8192
+# A larger matrix is factored by the threads of BLAS. For less, they only get in the passes' way.
+_THREADED_SIZE = 1000
 
 # The cost model of `_stages_by_cost`. It chooses the stages, and has no say in the stop test.
 # Each constant was halved and doubled on two AVX-512 cores, on tables of `bench/tables.py` whose
 # stages that changes. In brackets is such a table, and how much longer its warm fit then took.
-# A Hessian of all the rows that takes so few operations is worth having at every step
-# (3,000 × 50 of 4 classes, doubled: 6 times).
-_SMALL_FLOPS = 1e8
-# But a start from a sample is quicker once the rows would fill this many (10,000 × 50, doubled: 2.6
-# times), though it compiles more. Without a penalty the time is spent all the same, as every digit
-# of such a fit is printed and compared.
-_SMALL_SAMPLES = 3
+# A Hessian of all the rows that takes so few operations costs about as much as the rest of a step
+# (3,000 × 50, doubled: 2.5 times). Without a penalty more are spent, as every digit of such a fit is
+# printed and compared.
+_TINY_FLOPS, _SMALL_FLOPS = 8e6, 1e8
 # Any pass costs as much as reading this many bytes more (10,000 × 100, doubled: 0.7 times).
 _PASS_OVERHEAD = 4e6
 # Each output after the first adds this share to the cost of a pass (500,000 × 100 of 4 classes,
@@ -88,9 +91,9 @@ _GROWTH = 8
 # steps for 20).
 _LEAST_STEPS = 14
 
-# Limits on work that seldom succeeds late: the steps after Newton's method has stalled, and the
-# products of the matrix-free gap.
-_LAST_STEPS, _MOST_PRODUCTS = 200, 500
+# Limits on work that seldom succeeds late: the steps of proximal Newton, those after Newton's
+# method has stalled, and the products of the matrix-free gap.
+_WORKING_SET_STEPS, _LAST_STEPS, _MOST_PRODUCTS = 100, 200, 500
 # The curvature credited to a row that a sample may have missed. Measured on one-hot columns with
 # rare levels, where none costs a step more.
 _MISSED_CURVATURE = 0.05
@@ -106,6 +109,7 @@ class Stage(NamedTuple):
     renewed: bool = False  # Whether every pass measures the Hessian, or the moments, anew.
     polish: bool = False  # Whether it goes past the tolerance while it converges quadratically.
     from_zero: bool = False  # Or from where the last stage ended.
+    working_set: bool = False  # Whether it is proximal Newton, and not L-BFGS.
 
 
 def stages(problem: LogisticProblem, penalty: Penalty) -> Iterator[Stage]:
@@ -133,17 +137,20 @@ def _stages_by_cost(problem: LogisticProblem, penalty: Penalty) -> Iterator[Stag
 
     newton = Stage(dense=True, rows=count, steps=np.inf, in_float64=True, renewed=True)
     rows = usual_size(problem, size)
-    is_small = count <= _SMALL_SAMPLES * rows or not penalty.bounds_the_fit
-    if is_small and hessian_flops(count) <= _SMALL_FLOPS:
+    if hessian_flops(count) <= (_TINY_FLOPS if penalty.bounds_the_fit else _SMALL_FLOPS):
         yield newton._replace(polish=True)
         return
     setup = hessian_flops(rows) * _HESSIANS / (1 if is_whole(problem, rows) else 2) / pass_flops
     worth = _RIDGE_PASSES if penalty.l2[0] else _LASSO_PASSES
-    if size > _MOST_DENSE or (penalty.bounds_the_fit and setup > worth):
+    is_held = X.whole is not None and X.suits_numpy and not X.is_mapped
+    is_costly = size > _MOST_DENSE or (penalty.bounds_the_fit and setup > worth)
+    if penalty.l1 is not None and is_held and (X.is_sparse or is_costly or is_whole(problem, rows)):
+        yield Stage(False, count, _WORKING_SET_STEPS, in_float64=False, working_set=True)
+    elif is_costly:
         # Most columns of a sparse matrix are missing from any small sample.
         few = count if X.is_sparse else usual_size(problem, width if outputs > 1 else 0)
         steps = max(setup / 2, _LEAST_STEPS)
-        yield Stage(dense=False, rows=few, steps=steps, in_float64=False, renewed=X.is_sparse)
+        yield Stage(dense=False, rows=few, steps=steps, in_float64=False)
     if size > _MOST_DENSE:
         yield newton._replace(dense=False)
         return
@@ -161,8 +168,8 @@ class Attempt(NamedTuple):
     stage: Stage
     sample: Sample
     start: np.ndarray
-    objective: PenalisedLoss | LossWithSubspace
-    model: NewtonOrBfgs | PreconditionedLbfgs
+    objective: PenalisedLoss
+    model: NewtonOrBfgs | PreconditionedLbfgs | ProximalNewton
     sample_hessian: np.ndarray | None  # At `start`, for dense BFGS.
 
 
@@ -175,6 +182,7 @@ class AutoSolver:
         self.size = self.outputs * width
         self.test = GapTest(problem, tol)
         self.samples: dict[int, Sample] = {}
+        self.columns = Columns(problem)
 
     @np.errstate(all="ignore")
     def solve(
@@ -186,7 +194,9 @@ class AutoSolver:
             # A stage records its start in the place of the last one's end.
             earlier, start = best.losses[:-1], np.zeros(self.size) if stage.from_zero else x
             steps = int(min(stage.steps, max_steps - len(earlier)))
-            found = self._descend(self._set_up(stage, penalty, start), steps, report)
+            is_threaded = stage.dense and self.size > _THREADED_SIZE
+            with contextlib.nullcontext() if is_threaded else serial_blas():
+                found = self._descend(self._set_up(stage, penalty, start), steps, report)
             unfinished = found.status in (Status.MAX_STEPS, Status.STALLED)
             if not (stage.from_zero and unfinished and found.losses[-1] > best.losses[-1]):
                 x, best = found.x, found._replace(losses=np.append(earlier, found.losses))
@@ -209,7 +219,7 @@ class AutoSolver:
         """Step until the decrement is small, then test the gap, and go on if it is too wide."""
         stage, penalty, test = attempt.stage, attempt.model.penalty, self.test
         method = Descent(attempt.model, penalty.region, noise(self._design(stage)))
-        rule = test.first_rule(attempt.sample.inverse_weights.max(), stage.polish)
+        rule = test.first_rule(penalty, attempt.sample.inverse_weights.max(), stage.polish)
         origin: np.ndarray | Run = attempt.start
         losses: list[float] = []
         while True:
@@ -220,7 +230,7 @@ class AutoSolver:
             point, status, decrement_sq = run.point, int(run.status), run.rule
             if status == Status.NOT_FINITE:
                 return Outcome(point.x, np.array(losses), Status.NOT_FINITE)
-            gap = self._gap(attempt, point, run.method.direction)
+            gap = self._gap(attempt, point, run.method)
             spare = max_steps - int(run.steps)
             # Typical entries could not leave so large a residual, even if every row were wrong.
             if stage.renewed and spare and (abs(gap.residual) > test.weight * test.typical).any():
@@ -238,20 +248,20 @@ class AutoSolver:
             rule = test.next_rule(penalty, candidate, stage.polish)
             origin = run._replace(status=np.int32(RUNNING))  # type: ignore[arg-type]
 
-    def _gap(self, attempt: Attempt, point: Point, direction: Floats) -> Gap:
+    def _gap(self, attempt: Attempt, point: Point, state: DescentState) -> Gap:
         """Bound the gap at `point`, by whatever curvature the stage has at hand."""
         stage, sample, start, _, model, hessian = attempt
         curvature, penalty = point.evaluation.curvature, model.penalty
+        if isinstance(model, ProximalNewton):
+            return working_set_gap(sample, point, model, state.memory, self.test)
         if isinstance(model, PreconditionedLbfgs):
-            moments = curvature if stage.renewed else _moments(sample, point.x)
-            decorrelation = model.preconditioner.decorrelation if model.preconditioner else None
-            preconditioner = self._preconditioner(moments, penalty, decorrelation)
+            measured = model.measure(point, state.memory.preconditioner.decorrelation)
             # The products, which read only the sample, may cost as much as the stage's passes.
             most = int(min(stage.steps * sample.inverse_weights.max(), _MOST_PRODUCTS))
-            return matrix_free_gap(sample, point, preconditioner, penalty, self.test, most)
+            return matrix_free_gap(model.sample, point, *measured, penalty, self.test, most)
         if hessian is None:
             least = self.test.least_curvature(np.diagonal(curvature), penalty)
-            return gap_from_step(sample, point.x, point, direction, penalty, least)
+            return gap_from_step(sample, point.x, point, state.direction, penalty, least)
         step, _ = newton_step(model, hessian, point.x, point.evaluation.grad)
         least = self.test.least_curvature(np.diagonal(hessian), penalty)
         return gap_from_step(sample, start, point, step, penalty, least)
@@ -265,6 +275,9 @@ class AutoSolver:
         x = centre_over_classes(x.ravel() if start is None else start, self.outputs, penalty.l1)
         renewing = hessian_terms if stage.dense else diagonal_terms
         loss = PenalisedLoss(design, penalty.l2, renewing if stage.renewed else gradient_terms)
+        if stage.working_set:
+            newton = ProximalNewton(self.columns, design, penalty, self.outputs)
+            return Attempt(stage, sample, x, loss, newton, None)
         if stage.dense:
             hessian = guess = None
             if not stage.renewed:
@@ -275,16 +288,26 @@ class AutoSolver:
             damping = self.test.resolution if is_sharp else self.test.floor
             model = NewtonOrBfgs(guess, penalty, damping, self.outputs)
             return Attempt(stage, sample, x, loss, model, hessian)
-        fixed = None
-        if not stage.renewed:
-            moments = _moments(sample, x)
-            fixed = self._preconditioner(moments, penalty, self._decorrelation(sample, penalty))
-        # The subspace correction reads the sample at every step, so that must be small.
-        is_small = not is_whole(self.problem, stage.rows)
-        corrects = is_small and penalty.l1 is None and self.outputs in CORRECTED_OUTPUTS
-        objective = LossWithSubspace(loss, sample.design) if corrects else loss
-        lbfgs = PreconditionedLbfgs(fixed, penalty, self.outputs)
-        return Attempt(stage, sample, x, objective, lbfgs, None)
+        problem, is_lasso = self.problem, penalty.l1 is not None
+        count, width = problem.count, problem.shape[1]
+        is_plain = problem.source.is_sparse or stage.renewed
+        lbfgs = PreconditionedLbfgs(
+            sample._replace(design=design._replace(rows=sample.design.rows)),
+            penalty,
+            self.outputs,
+            # The correlation is all of a two-class Hessian's cost, but little of more's.
+            decorrelates=not is_plain
+            and self.outputs > 1
+            and width <= min(MOST_DECORRELATED, count),
+            corrects=self.outputs in CORRECTED_OUTPUTS
+            and not (is_lasso or is_whole(problem, stage.rows)),
+            few_rows=count
+            if count < width and not (is_lasso or problem.source.is_sparse)
+            else None,
+            first_renewal=FIRST_RENEWAL if start is None else _LEAST_STEPS,
+            dtype=np.float64 if stage.in_float64 else np.float32,
+        )
+        return Attempt(stage, sample, x, loss, lbfgs, None)
 
     def _design(self, stage: Stage) -> Design:
         return self.problem.design.in_float64() if stage.in_float64 else self.problem.design
@@ -306,20 +329,6 @@ class AutoSolver:
         # The sample's own optimum misses by about half a sampled nat for each coefficient.
         x, hessian = fit_roughly(objective, model, x, steps, sampled_nat * self.size / 4)
         return x, hessian, hessian + np.diag(ridge)
-
-    def _preconditioner(
-        self, moments: Moments, penalty: Penalty, decorrelation: Floats | None
-    ) -> Preconditioner:
-        problem, plain = self.problem, Preconditioner(moments, decorrelation)
-        wide = problem.count < problem.shape[1] and not problem.source.is_sparse
-        return plain.for_few_rows(problem.count) if wide and penalty.l1 is None else plain
-
-    def _decorrelation(self, sample: Sample, penalty: Penalty) -> np.ndarray | None:
-        # The correlation of the columns is all of a two-class Hessian's cost, but little of more's.
-        if self.outputs == 1 or self.problem.shape[1] > min(MOST_DECORRELATED, self.problem.count):
-            return None
-        spread = measure_spread(sample)
-        return spread.decorrelation(sample.design, penalty.l2 * self.outputs / spread.weight)
 
     def _is_finite(self) -> bool:
         """Whether every entry is: at zero coefficients nothing else can spoil the loss."""
@@ -351,10 +360,6 @@ class AutoSolver:
                 fading = extreme & (here.curvature.diagonal.ravel() < diagonal / 2)
                 passed = x if passed is not None or fading.any() else None
         return passed
-
-
-def _moments(sample: Sample, x: Floats) -> Moments:
-    return evaluate(PenalisedLoss(sample.design, np.zeros_like(x), diagonal_terms), x).curvature
 
 
 def refuse_too_many(problem: LogisticProblem) -> None:

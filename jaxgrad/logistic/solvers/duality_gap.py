@@ -27,9 +27,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxgrad.logistic.likelihood import Floats, Terms, log_probabilities, logits
-from jaxgrad.logistic.objective import Penalty, centre_over_classes
+from jaxgrad.logistic.likelihood import (
+    Floats,
+    Terms,
+    hessian_product_terms,
+    log_probabilities,
+    logits,
+)
+from jaxgrad.logistic.objective import Moments, Penalty, centre_over_classes
 from jaxgrad.logistic.problem import LogisticProblem
+from jaxgrad.logistic.solvers.lasso import ProximalNewton, WorkingSet
 from jaxgrad.logistic.solvers.preconditioners import Preconditioner
 from jaxgrad.logistic.solvers.sample import Sample
 from jaxgrad.optimize.branches import namespace
@@ -60,8 +67,6 @@ _SEPARATED_RESIDUAL = 1e-3
 _LARGEST_CHANGE = 0.5
 # A change below rounding says nothing about separation.
 _LEAST_CHANGE = 1e-16
-# A step so short that no row refuses it. As a power of two it scales without rounding.
-_INFINITESIMAL = 2.0**-100
 
 # Conjugate gradients stop once the residual's term of the gap is this share of the tolerance.
 _RESIDUAL_SHARE = 0.5
@@ -144,10 +149,15 @@ class GapTest:
         least = self.floor * np.minimum(diagonal, self.weight * self.typical**2)
         return least * np.where(penalty.l2 > 0, _RIDGED_SHARE, 1)
 
-    def first_rule(self, inverse_weight: float, polish: bool) -> SmallDecrement:
+    def first_rule(self, penalty: Penalty, inverse_weight: float, polish: bool) -> SmallDecrement:
         """Return where to pause first. The gap from a sample is looser by its `inverse_weight`."""
-        limits = self.absolute / inverse_weight, self.relative / inverse_weight
-        return SmallDecrement(np.array([*limits, polish]))
+        absolute, relative = self.absolute, self.relative
+        if penalty.l1 is not None and relative > _RELATIVE_TOL:
+            # No bound holds until the zeros are known, so earlier tests would only cost time.
+            absolute, relative = _ABSOLUTE_TOL * self.unit, _RELATIVE_TOL
+        return SmallDecrement(
+            np.array([absolute / inverse_weight, relative / inverse_weight, polish])
+        )
 
     def next_rule(self, penalty: Penalty, last: Candidate, polish: bool) -> SmallDecrement:
         """Return where to pause again: about where the gap should meet the tolerance."""
@@ -204,20 +214,21 @@ def gap_from_step(
 def matrix_free_gap(
     sample: Sample,
     point: Point,
+    moments: Moments,
     preconditioner: Preconditioner,
     penalty: Penalty,
     test: GapTest,
     most_products: int,
 ) -> Gap:
-    """Bound the gap at `point` with no Hessian. `preconditioner` is the sample's there.
+    """Bound the gap at `point` with no Hessian. The `moments` are the sample's there.
 
     Preconditioned conjugate gradients solve (Ĥ + l2) d = -g, over the coefficients that no L1
     penalty holds at zero. Then the intercepts take an exact Newton step on what is left.
     """
     x, grad, (l2, l1) = np.asarray(point.x), np.asarray(point.evaluation.grad), penalty
-    value, moments = float(point.evaluation.value), preconditioner.moments
+    value = float(point.evaluation.value)
     (outputs, width), tolerance = moments.edge.shape, test.tolerance(value)
-    least, means = test.least_curvature(moments.diagonal.ravel(), penalty), moments.means()
+    least, means = test.least_curvature(moments.diagonal.ravel(), penalty), preconditioner.means
     free = True if l1 is None else (x != 0) | (l1 == 0)
 
     def ridge_term(residual: np.ndarray) -> float:
@@ -227,12 +238,15 @@ def matrix_free_gap(
         return np.nansum(free * slopes.ravel() ** 2 / (2 * np.maximum(l2, least)))
 
     def precondition(vector: np.ndarray) -> np.ndarray:
-        solved = preconditioner.solve(l2, centre_over_classes(vector, outputs, l1), free)
+        solved = preconditioner.solve(
+            centre_over_classes(vector, outputs, l1), None if l1 is None else free
+        )
         return centre_over_classes(solved, outputs, l1)
 
     def hessian_product(vector: np.ndarray) -> np.ndarray:
-        image = _perturb(sample, x, x, _INFINITESIMAL * vector)[2] / _INFINITESIMAL
-        return (image + l2 * vector) * free
+        coefs = np.concatenate([x, vector]).reshape(-1, width)
+        image = sample.design.sweep(hessian_product_terms, coefs, directions=outputs).first.ravel()
+        return (centre_over_classes(image, outputs, None) + l2 * vector) * free
 
     if (value := value + penalty.lasso(x)) <= tolerance:
         return Gap(value, False, np.zeros_like(x))  # No objective is under zero.
@@ -255,25 +269,44 @@ def matrix_free_gap(
     return gap_from_step(sample, x, point, step, penalty, least)._replace(hopeless=hopeless)
 
 
+def working_set_gap(
+    sample: Sample, point: Point, model: ProximalNewton, held: WorkingSet, test: GapTest
+) -> Gap:
+    """Bound the gap at `point` by the step of `model`, solved until its residual does not count."""
+    diagonal = np.zeros(len(point.x))
+    diagonal[held.places] = held.diagonal
+    least = test.least_curvature(diagonal, model.penalty)
+    # The residual's term weighs r² by this many times 1 / diag H, at most.
+    weight = np.nanmax(diagonal / np.maximum(model.penalty.l2, least), initial=1) / 2
+    value = float(point.evaluation.value) + model.penalty.lasso(np.asarray(point.x))
+    step = model.step(held, point, least=_RESIDUAL_SHARE * test.tolerance(value) / weight)
+    return gap_from_step(sample, point.x, point, step, model.penalty, least)
+
+
 def _perturb(
     sample: Sample, x: np.ndarray, anchor: Floats, step: Floats
 ) -> tuple[float, int, np.ndarray]:
     """Return the χ² term, how many rows refused their change, and Σ s (q - p) ⊗ x."""
-    coefs = np.stack([x, anchor, step]).reshape(-1, sample.design.width)
-    sums = sample.design.sweep(_dual_terms, coefs, sample.inverse_weights, len(coefs) // 3)
+    width = sample.design.width
+    coefs = np.concatenate([x, step] if anchor is x else [x, anchor, step]).reshape(-1, width)
+    sums = sample.design.sweep(_dual_terms, coefs, sample.inverse_weights, len(x) // width)
     return *sums.total, centre_over_classes(sums.first.ravel(), len(sums.first), None)
 
 
 def _dual_terms(margins: Array, labels: Array, weights: Array, inverse_weights: Array) -> Terms:
-    xp, outputs = namespace(margins), len(margins) // 3
-    here, anchor, step = margins.reshape(3, outputs, len(labels))
-    log_p, log_a, u = log_probabilities(here), log_probabilities(anchor), logits(step)
+    """The margins are those of x, of the anchor unless that is x, and of the step."""
+    xp, outputs = namespace(margins), 1 if len(inverse_weights) == 2 else len(inverse_weights)
+    here, *anchor, step = margins.reshape(len(margins) // outputs, outputs, len(labels))
+    log_p, u = log_probabilities(here), logits(step)
+    log_a = log_probabilities(anchor[0]) if anchor else log_p
+    a = xp.exp(log_a)
     # Measured from the likeliest class, whose own slight change would otherwise round to nothing.
-    u = u - xp.where(log_a > np.log(0.5), u, 0).sum(axis=0)
+    u = u - xp.where(a > 0.5, u, 0).sum(axis=0)
     # A sampled row stands for b rows, but has only its own probabilities to give.
-    b = inverse_weights[labels]
-    tilt = b * (u - (xp.exp(log_a) * u).sum(axis=0))
-    change, relative = xp.exp(log_a) * tilt, xp.exp(log_a - log_p) * tilt  # q - p, and over p.
+    b = inverse_weights.astype(margins.dtype)[labels]
+    tilt = b * (u - (a * u).sum(axis=0))
+    change = a * tilt  # q - p.
+    relative = xp.exp(log_a - log_p) * tilt if anchor else tilt  # The same over p.
     fits = (xp.abs(relative) < _LARGEST_CHANGE).all(axis=0)
     refused = ~fits & (weights > 0) & ~(xp.abs(change).max(axis=0) < _LEAST_CHANGE)
     change = xp.where(fits, weights / b * change, 0)

@@ -9,10 +9,11 @@ it starts as the Hessian of a sample, and a step s that changes the gradient by 
 
     B' = B + y yᵀ / yᵀs - Bs (Bs)ᵀ / sᵀBs.
 
-Under an L1 penalty g is the pseudo-gradient of OWL-QN, and an active-set method minimises
+Under an L1 penalty g is the pseudo-gradient of OWL-QN, and `lasso.orthant_step` minimises
 gᵀd + dᵀBd / 2 within the orthant of the current point.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,15 +21,11 @@ from scipy.linalg import lapack
 
 from jaxgrad.logistic.objective import PenalisedLoss, Penalty, centre_over_classes
 from jaxgrad.logistic.solvers.duality_gap import SmallDecrement
+from jaxgrad.logistic.solvers.lasso import orthant_step
 from jaxgrad.optimize.loops import run_in_numpy
 from jaxgrad.optimize.methods.descent import Descent, Move
-from jaxgrad.optimize.region import orthant
 from jaxgrad.optimize.stepper import Stepper
 
-# Each round of the active-set method costs one factorisation and no pass.
-_MOST_ROUNDS = 64
-# The step lengths that a round compares. Longer ones pin more coordinates at once.
-_ROUND_LENGTHS = 0.5 ** np.arange(7)
 # BFGS skips a step whose yᵀs is under this share of sᵀBs: it has measured only rounding.
 _LEAST_CURVATURE = 1e-8
 # The factor by which the damping rises until a factorisation succeeds.
@@ -67,7 +64,8 @@ class NewtonOrBfgs(NamedTuple):
         if l1 is None:
             step = -_solve(matrix, pseudo_grad, self.damping)
         else:
-            step = _orthant_step(matrix, x, pseudo_grad, l1 > 0, self.damping)
+            solve = functools.partial(_solve_face, matrix, self.damping)
+            step = orthant_step(matrix.dot, solve, x, pseudo_grad, l1 > 0)
         return centre_over_classes(step, self.outputs, l1)
 
 
@@ -114,27 +112,9 @@ def _solve(matrix: np.ndarray, vector: np.ndarray, damping: float) -> np.ndarray
     return np.full_like(vector, np.nan)
 
 
-def _orthant_step(
-    matrix: np.ndarray, x: Any, grad: Any, bounded: np.ndarray, damping: float
-) -> np.ndarray:
-    """The active-set method: solve for the free coordinates, and pin those that reach zero.
-
-    A round that pins none releases those whose multiplier has the wrong sign.
-    """
-    side = orthant(x, grad)
-    step, free = np.zeros_like(x), ~bounded | (side != 0)
-    for _ in range(_MOST_ROUNDS):
-        newton = np.zeros_like(x)
-        newton[free] = -_solve(matrix[np.ix_(free, free)], (grad + matrix @ step)[free], damping)
-        room = np.where(bounded & (newton * side < 0), -(x + step) / newton, np.inf)
-        # The length that pins one coordinate always gains. A longer one may pin many at once.
-        lengths = np.maximum(np.append(_ROUND_LENGTHS, 0), np.minimum(room.min(), 1))[:, None]
-        pinned = room <= lengths
-        steps = np.where(pinned, -x, step + lengths * newton)
-        best = np.argmin(((grad + steps @ matrix / 2) * steps).sum(axis=1))
-        step, pinned = steps[best], pinned[best]
-        released = ~pinned.any() & ~free & ((grad + matrix @ step) * side < 0)
-        free = (free & ~pinned) | released
-        if not (pinned | released).any():
-            break
-    return step
+def _solve_face(
+    matrix: np.ndarray, damping: float, residual: np.ndarray, free: np.ndarray, _: object
+) -> tuple[np.ndarray, bool]:
+    step = np.zeros_like(residual)
+    step[free] = _solve(matrix[free][:, free], residual[free], damping)
+    return step, True

@@ -11,7 +11,7 @@ C is the correlation of the columns. `SubspaceCorrection` adds a term of low ran
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -20,17 +20,19 @@ from jaxgrad.logistic.likelihood import (
     Floats,
     Terms,
     covariance_terms,
+    diagonal_terms,
+    pooled_terms,
     row_hessians,
     variance_terms,
 )
-from jaxgrad.logistic.objective import Moments, PenalisedLoss, Penalty, centre_over_classes
+from jaxgrad.logistic.objective import Moments, Penalty, centre_over_classes, moments_of
 from jaxgrad.logistic.passes import Design
 from jaxgrad.logistic.solvers.sample import Sample
 from jaxgrad.optimize.branches import namespace
 from jaxgrad.optimize.linalg import Vector, times
 from jaxgrad.optimize.methods.descent import Move
 from jaxgrad.optimize.methods.lbfgs import Pairs, corrected, no_pairs, remember
-from jaxgrad.optimize.stepper import Evaluation, MethodState
+from jaxgrad.optimize.stepper import Point
 
 # Multiplies a vector by P⁻¹.
 Precondition = Callable[[Array], Array]
@@ -46,6 +48,10 @@ _LEAST_WEIGHT = 1e-100
 # Later rows were measured nearer the optimum, so they count this many times in a merge.
 _RECENCY = 3
 
+# L-BFGS measures P anew after this many steps, and then whenever they have tripled. As the rows
+# grow certain their curvature falls: 77 classes of sentence embeddings take 312 steps without.
+FIRST_RENEWAL, _RENEWAL_GROWTH = 4, 3
+
 # The numbers of outputs that get the subspace correction. With one, L-BFGS learns the subspace as
 # soon, and measuring it costs the fourth power of their number.
 CORRECTED_OUTPUTS = range(2, 17)
@@ -56,38 +62,70 @@ _NEGLIGIBLE = 1e-9
 
 
 class Preconditioner(NamedTuple):
-    """P, from `moments` for each output or one set for all."""
+    """P, for each output or the same for all. The last column is the intercept's."""
 
-    moments: Moments
-    decorrelation: Floats | None = None  # C⁻¹.
-    least_variance: Floats | float = 0.0  # A floor under D, before the ridge is added.
+    means: Floats  # m.
+    scales: Floats  # The diagonal of D^(-1/2).
+    decorrelation: Floats | None  # C⁻¹.
 
-    def for_few_rows(self, count: int) -> "Preconditioner":
-        """Return one that shrinks only the largest columns, for fewer rows than columns.
+    @classmethod
+    def of(
+        cls,
+        moments: Moments,
+        l2: np.ndarray,
+        decorrelation: np.ndarray | None = None,
+        few_rows: int | None = None,
+    ) -> "Preconditioner":
+        """Return P under the ridge `l2`. Given the count of `few_rows`, it scales few columns.
 
         Under a ridge the optimum lies in the span of the rows, and so does a step that treats
         columns alike. Scaling them all would leave it, for directions that only the ridge curves.
         """
-        edge, diagonal, _ = self.moments
-        rank = -max(int(_SCALED_SHARE * count), 1)
-        variance = np.partition(diagonal - edge * self.moments.means(), rank, axis=1)
-        return self._replace(least_variance=variance[:, [rank]] * self.moments.is_slope())
+        means, (edge, diagonal, _) = moments.means(), moments
+        variance = np.maximum(diagonal - edge * means, _LEAST_VARIANCE * diagonal)
+        if few_rows:
+            rank = -max(int(_SCALED_SHARE * few_rows), 1)
+            slopes = variance[:, :-1]
+            np.maximum(slopes, np.partition(slopes, rank, axis=1)[:, [rank]], out=slopes)
+        variance = variance + l2.reshape(-1, edge.shape[1])
+        return cls(means, 1 / np.sqrt(np.where(variance > 0, variance, np.inf)), decorrelation)
 
-    def solve(self, l2: Floats, vector: Vector, free: Floats | bool = True) -> Vector:
+    def solve(self, vector: Vector, free: Floats | None = None) -> Vector:
         """Return P⁻¹ `vector` over the `free` coordinates, in NumPy or JAX."""
-        xp, (edge, diagonal, _) = vector.__array_namespace__(), self.moments
-        mean, shape = self.moments.means(), (-1, edge.shape[1])
-        variance = xp.maximum(diagonal - edge * mean, _LEAST_VARIANCE * diagonal)
-        variance = xp.maximum(variance, self.least_variance) + l2.reshape(shape)
-        usable = ((variance.ravel() > 0) & free).reshape(shape)
-        inverse = 1 / xp.where(usable, variance, xp.inf)
-        table = vector.reshape(shape) - mean * vector.reshape(shape)[:, -1:]
-        if self.decorrelation is None:
-            table *= inverse
-        else:
-            table = (table * xp.sqrt(inverse)) @ self.decorrelation * xp.sqrt(inverse)
-        intercepts = table[:, -1:] - (mean * table).sum(axis=1, keepdims=True)
-        return xp.concatenate([table[:, :-1], intercepts], axis=1).ravel()
+        table = vector.reshape(self.scales.shape)
+        scales = self.scales if free is None else self.scales * free.reshape(table.shape)
+        table = table - self.means * table[:, -1:]
+        table *= scales
+        if self.decorrelation is not None:
+            table = table @ self.decorrelation
+        table *= scales
+        intercepts = table[:, -1] - namespace(vector).vecdot(self.means, table)
+        return namespace(vector).column_stack([table[:, :-1], intercepts]).ravel()
+
+
+def measure_moments(design: Design, x: Floats) -> Moments:
+    """Return the moments of the columns at the coefficients `x`."""
+    return moments_of(design.sweep(diagonal_terms, x.reshape(-1, design.width)))
+
+
+def measure_correlation(sample: Sample, x: Floats, l2: np.ndarray) -> tuple[Moments, np.ndarray]:
+    """Return those moments and C⁻¹, for the correlation within each output, pooled over them."""
+    sums = sample.design.sweep(pooled_terms, x.reshape(-1, sample.design.width))
+    moments = moments_of(sums)
+    means, weights = moments.means()[:, :-1], moments.edge[:, -1:]
+    within = sums.outer[0, :-1, :-1] - means.T @ (weights * means)
+    ridge = l2[: len(within)] * len(means) + sample.missed[:-1] / 2
+    return moments, _inverse_correlation(within + np.diag(ridge), sample.stands_for)
+
+
+def _inverse_correlation(covariance: np.ndarray, rows: int) -> np.ndarray:
+    """Return C⁻¹ from the covariance of so many rows, with a last row for the intercept."""
+    matrix = np.pad(covariance, (0, 1))
+    scale = np.where(np.diagonal(matrix) > 0, np.diagonal(matrix), np.inf) ** -0.5
+    # Shrinkage towards I: few rows show correlations that are not there.
+    matrix *= np.outer(scale, scale) * (1 - (len(matrix) / (len(matrix) + rows)) ** 2)
+    np.fill_diagonal(matrix, 1 + _CORRELATION_RIDGE)
+    return np.linalg.inv(matrix)
 
 
 class Spread(NamedTuple):
@@ -126,12 +164,7 @@ class Spread(NamedTuple):
             return None
         # With no intercept to absorb them, the means count as correlation.
         matrix = self.covariance + (1 - design.constant) * np.outer(self.mean, self.mean)
-        matrix = np.pad(matrix, (0, 1)) + np.diag(ridge[: len(matrix) + 1])
-        scale = np.where(np.diagonal(matrix) > 0, np.diagonal(matrix), np.inf) ** -0.5
-        # Shrinkage towards I: few rows show correlations that are not there.
-        matrix *= np.outer(scale, scale) * (1 - (len(matrix) / (len(matrix) + self.rows)) ** 2)
-        np.fill_diagonal(matrix, 1 + _CORRELATION_RIDGE)
-        return np.linalg.inv(matrix)
+        return _inverse_correlation(matrix + np.diag(ridge[: len(matrix)]), self.rows)
 
 
 def measure_spread(sample: Sample, x: np.ndarray | None = None, *, pairs: bool = True) -> Spread:
@@ -179,8 +212,8 @@ class SubspaceCorrection(NamedTuple):
     by_margin: Array  # Σ tr(M) bbᵀ.
     hessian: Array  # Σ M ⊗ bbᵀ, shaped (outputs², (outputs + 1)²).
 
-    def added_to(self, solve: Precondition, corner: Array, x: Array, l2: Floats) -> Precondition:
-        """Return `solve` corrected at `x`. Its moments were measured where Σ M was `corner`."""
+    def added_to(self, solve: Precondition, trace: float, x: Array, l2: Floats) -> Precondition:
+        """Return `solve` corrected at `x`. It was measured where Σ M had this `trace`."""
         outputs, total = len(self.by_output), np.trace(self.by_output)
         if not (total > 0 and np.isfinite(self.hessian).all()):
             return solve
@@ -194,7 +227,7 @@ class SubspaceCorrection(NamedTuple):
         root = whitening @ axes * np.sqrt(extra)
         basis = np.vstack([table, np.arange(table.shape[1]) == table.shape[1] - 1])
         # P takes the outputs one by one, and may be from a place with more curvature.
-        root *= np.sqrt(total / np.trace(corner) * outputs / (outputs - 1))
+        root *= np.sqrt(total / trace * outputs / (outputs - 1))
         root = np.where(np.isfinite(root).all(), root, 0)
 
         def lengthened(vector: Array) -> Array:
@@ -202,18 +235,6 @@ class SubspaceCorrection(NamedTuple):
             return solve(vector) + (mixes.reshape(outputs, -1) @ basis).ravel()
 
         return lengthened
-
-
-class LossWithSubspace(NamedTuple):
-    """An evaluator: `objective`, with the `SubspaceCorrection` of a sample as its curvature."""
-
-    objective: PenalisedLoss
-    sample: Design
-
-    def __call__(self, state: MethodState, count: Array) -> Evaluation:
-        coefs = state.trial.reshape(-1, self.sample.width)
-        found = self.sample.sweep(_subspace_terms, coefs, self.sample.constant).total
-        return self.objective(state, count)._replace(curvature=found)
 
 
 def _subspace_terms(margins: Array, labels: Array, weights: Array, constant: Array) -> Terms:
@@ -231,36 +252,74 @@ def _whitening(matrix: Array) -> Array:
     return vectors * np.where(values > _NEGLIGIBLE * values[-1], values**-0.5, 0)
 
 
+class LbfgsMemory(NamedTuple):
+    pairs: Pairs
+    gamma: float
+    preconditioner: Any
+    trace: float  # Of the Hessian by the intercepts, where P was measured.
+    steps: int
+    renewal: int  # The step at which P is next measured.
+
+
 class PreconditionedLbfgs(NamedTuple):
     """A `Model` for `Descent`: L-BFGS whose initial inverse Hessian is
 
         γ P⁻¹,    γ = sᵀy / yᵀP⁻¹y,
 
-    for the last step s and the change y of the gradient over it. Under an L1 penalty `Descent`
-    gives it the pseudo-gradient and keeps each step in one orthant, which makes it OWL-QN.
+    for the last step s and the change y of the gradient over it. P is measured on `sample`, unless
+    each evaluation brings its moments. Under an L1 penalty `Descent` gives it the pseudo-gradient
+    and keeps each step in one orthant, which makes it OWL-QN.
     """
 
-    preconditioner: Preconditioner | None  # None to make one from each evaluation's moments.
+    sample: Sample
     penalty: Penalty
     outputs: int
+    decorrelates: bool
+    corrects: bool  # Whether to add the `SubspaceCorrection`, which reads the sample at every step.
+    few_rows: int | None
+    first_renewal: int
+    dtype: type  # Of the pairs, which are most of a wide fit's memory.
 
-    def init(self, x0: Array) -> tuple[Pairs, Array]:
-        return no_pairs(x0), np.float64(1)
+    def init(self, x0: Array) -> LbfgsMemory:
+        return LbfgsMemory(no_pairs(x0.astype(self.dtype)), 1.0, None, 0.0, 0, 0)
 
-    def propose(self, memory: tuple[Pairs, Array], move: Move) -> tuple[tuple[Pairs, Array], Array]:
+    def propose(self, memory: LbfgsMemory, move: Move) -> tuple[LbfgsMemory, Array]:
         if not move.accepted:
             return memory, move.step
-        x, curvature, (l2, l1) = move.point.x, move.point.evaluation.curvature, self.penalty
-        preconditioner = self.preconditioner or Preconditioner(curvature)
-        solve: Precondition = functools.partial(preconditioner.solve, l2, free=move.free)
-        if isinstance(curvature, SubspaceCorrection):
-            solve = curvature.added_to(solve, preconditioner.moments.corner, x, l2)
+        pairs, gamma, preconditioner, trace, steps, renewal = memory
+        x, (l2, l1), design = move.point.x, self.penalty, self.sample.design
+        if steps == renewal or move.point.evaluation.curvature is not None:
+            moments, preconditioner = self.measure(move.point)
+            trace = np.trace(moments.corner)
+            renewal = max(_RENEWAL_GROWTH * steps, self.first_renewal)
+            del moments
+        free = None if l1 is None else move.free
+        solve: Precondition = functools.partial(preconditioner.solve, free=free)
+        if self.corrects:
+            sums = design.sweep(_subspace_terms, x.reshape(self.outputs, -1), design.constant)
+            solve = sums.total.added_to(solve, trace, x, l2)
 
         def precondition(vector: Array) -> Array:
-            vector = centre_over_classes(vector, self.outputs, l1) * move.free
-            return centre_over_classes(solve(vector), self.outputs, l1)
+            vector = centre_over_classes(vector, self.outputs, l1)
+            solved = solve(vector if free is None else vector * free)
+            return centre_over_classes(solved, self.outputs, l1)
 
-        pairs = remember(memory[0], move.step, move.change)
-        gamma = (move.step * move.change).sum() / (precondition(move.change) * move.change).sum()
-        gamma = np.where((gamma > 0) & np.isfinite(gamma), gamma, memory[1])
-        return (pairs, gamma), -corrected(pairs, move.grad, lambda v: gamma * precondition(v))
+        pairs = remember(pairs, *(v.astype(self.dtype) for v in (move.step, move.change)))
+        ratio = (move.step @ move.change) / (precondition(move.change) @ move.change)
+        gamma = float(ratio) if 0 < ratio < np.inf else gamma
+        uphill = corrected(
+            pairs, move.grad.astype(self.dtype), lambda v: (gamma * precondition(v)).astype(v.dtype)
+        )
+        memory = LbfgsMemory(pairs, gamma, preconditioner, trace, steps + 1, renewal)
+        return memory, -uphill.astype(float)
+
+    def measure(
+        self, point: Point, known: np.ndarray | None = None
+    ) -> tuple[Moments, Preconditioner]:
+        """Return the moments at `point` and P there, which keeps a `known` C⁻¹."""
+        moments, l2 = point.evaluation.curvature, self.penalty.l2
+        if self.decorrelates and known is None:
+            moments, known = measure_correlation(self.sample, point.x, l2)
+        elif moments is None:
+            moments = measure_moments(self.sample.design, point.x)
+        return moments, Preconditioner.of(moments, l2, known, self.few_rows)

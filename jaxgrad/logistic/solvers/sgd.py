@@ -226,7 +226,7 @@ def _epoch(setup: EpochSetup, state: SgdState, snapshot: Snapshot, trust: float)
                 spread = spread_at(np.asarray(state.average))
                 ridge = penalty.l2 / spread.weight
                 decorrelation = None if rate else spread.decorrelation(design, ridge)
-                scaling = keep((Preconditioner(spread.moments(design), decorrelation), ridge))
+                scaling = keep(Preconditioner.of(spread.moments(design), ridge, decorrelation))
                 until_renewal = int(state.steps) + _FIRST_RENEWAL
             steps = min(left, until_renewal)
             taken, left, until_renewal = taken + steps, left - steps, until_renewal - steps
@@ -281,7 +281,7 @@ class MinibatchGradient:
 
     design: Design
     penalty: Penalty  # Over the total weight.
-    scaling: tuple[Preconditioner, Array]  # P, and the ridge in it.
+    scaling: Preconditioner
     snapshot: Snapshot
     weight: float  # Of a batch, on average.
     size: int = dataclasses.field(metadata={"static": True})
@@ -307,11 +307,10 @@ class MinibatchGradient:
 
 @outermost
 def _precondition(
-    penalty: Penalty, scaling: tuple[Preconditioner, Array], x: Array, loss_grad: Array
+    penalty: Penalty, scaling: Preconditioner, x: Array, loss_grad: Array
 ) -> tuple[Array, Array]:
-    preconditioner, ridge = scaling
     grad = penalty.region.projected_gradient(x, loss_grad + penalty.l2 * x)
-    return grad, preconditioner.solve(ridge, grad)
+    return grad, scaling.solve(grad)
 
 
 @outermost
