@@ -194,8 +194,7 @@ class AutoSolver:
             # A stage records its start in the place of the last one's end.
             earlier, start = best.losses[:-1], np.zeros(self.size) if stage.from_zero else x
             steps = int(min(stage.steps, max_steps - len(earlier)))
-            is_threaded = stage.dense and self.size > _THREADED_SIZE
-            with contextlib.nullcontext() if is_threaded else serial_blas():
+            with blas_for(self.problem) if stage.dense else serial_blas():
                 found = self._descend(self._set_up(stage, penalty, start), steps, report)
             unfinished = found.status in (Status.MAX_STEPS, Status.STALLED)
             if not (stage.from_zero and unfinished and found.losses[-1] > best.losses[-1]):
@@ -244,7 +243,7 @@ class AutoSolver:
                 penalty, candidate, in_float64=stage.in_float64, is_newton=is_newton
             )
             if final is not None:
-                return Outcome(point.x, np.array(losses), final, separated=final is Status.DIVERGED)
+                return Outcome(point.x, np.array(losses), final)
             rule = test.next_rule(penalty, candidate, stage.polish)
             origin = run._replace(status=np.int32(RUNNING))  # type: ignore[arg-type]
 
@@ -360,6 +359,12 @@ class AutoSolver:
                 fading = extreme & (here.curvature.diagonal.ravel() < diagonal / 2)
                 passed = x if passed is not None or fading.any() else None
         return passed
+
+
+def blas_for(problem: LogisticProblem) -> contextlib.AbstractContextManager[None]:
+    """Return the context in which to work on matrices the size of the Hessian."""
+    is_threaded = problem.shape[0] * problem.shape[1] > _THREADED_SIZE
+    return contextlib.nullcontext() if is_threaded else serial_blas()
 
 
 def refuse_too_many(problem: LogisticProblem) -> None:
