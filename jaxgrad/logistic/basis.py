@@ -71,7 +71,8 @@ class Basis(NamedTuple):
         sizes = working_set.typical_sizes(rows.cells)
         is_kept = np.ones(len(sizes), bool)
         is_kept[found.redundant] = False
-        rotation = rotate(problem, rows, np.flatnonzero((found.faint & is_kept)[:-1]))
+        is_faint = is_kept & (found.closeness < collinearity.FAINT)
+        rotation = rotate(problem, np.flatnonzero(is_faint[:-1]), rows)
         if rotation.problem is not problem:
             problem, rows = rotation.problem, working_set.take(rotation.problem, rows.numbers)
         if not is_kept[:-1].all():
@@ -115,35 +116,31 @@ class Basis(NamedTuple):
         return coefs.ravel()
 
 
-def for_ridge(problem: LogisticProblem, alpha: float, l1_ratio: float) -> Rotation:
-    """Rotate the largest columns, if a ridge of `alpha` leaves their Hessian too few digits.
+def unresolved(problem: LogisticProblem, least_size: float, ridge: float) -> np.ndarray:
+    """Return the columns over `least_size`, if their Hessian with a `ridge` has too few digits.
 
-    An L1 penalty belongs to the columns as they are, so under one nothing is rotated.
+    It costs next to nothing otherwise, as a few rows then show that they are far from collinear.
     """
-    constant, ridge = problem.design.constant, alpha / problem.total_weight
     probe = problem.probe - problem.design.center.astype(float)
-    # The ridge itself conditions the other columns.
-    large = np.flatnonzero(collinearity.FAINT * abs(probe).max(axis=0) > np.sqrt(ridge))
+    large = np.flatnonzero(abs(probe).max(axis=0) > least_size)
 
     def is_resolved(cells: np.ndarray) -> bool:
-        Z = _without_outliers(np.column_stack([cells, np.full(len(cells), constant)]))
-        hessian = Z.T @ Z / len(Z) + ridge * np.eye(len(large))
+        Z = _without_outliers(np.c_[cells, np.full(len(cells), problem.design.constant)])
+        hessian = Z.T @ Z / len(Z) + ridge / problem.total_weight * np.eye(len(large))
         scale = hessian.diagonal() ** -0.5
-        hessian = np.nan_to_num(hessian * scale * scale[:, None])
-        return bool(np.linalg.eigvalsh(hessian)[0] > _RESOLVED)
+        return np.linalg.eigvalsh(np.nan_to_num(hessian * scale * scale[:, None]))[0] > _RESOLVED
 
-    if l1_ratio or not 2 <= len(large) <= _MOST_ROTATED or is_resolved(probe[:, large]):
-        return Rotation(problem)
-    rows = working_set.sample(problem)
-    resolved = is_resolved(working_set.dense(rows.cells[:, large]))
-    return Rotation(problem) if resolved else rotate(problem, rows, large)
+    if not 2 <= len(large) <= _MOST_ROTATED or is_resolved(probe[:, large]):
+        return large[:0]
+    cells = working_set.dense(working_set.sample(problem).cells[:, large])
+    return large[:0] if is_resolved(cells) else large
 
 
-def rotate(problem: LogisticProblem, rows: Rows, columns: np.ndarray) -> Rotation:
+def rotate(problem: LogisticProblem, columns: np.ndarray, rows: Rows | None = None) -> Rotation:
     """Make these columns nearly orthogonal on `rows`. A large table is rotated as it is read."""
     if len(columns) < 2:
         return Rotation(problem)
-    source, design = problem.source, problem.design
+    source, design, rows = problem.source, problem.design, rows or working_set.sample(problem)
     Z = _without_outliers(working_set.dense(rows.cells[:, [*columns, -1]]))
     R, order = linalg.qr(Z, mode="r", pivoting=True)
     matrix = linalg.qr(R[: len(columns)].T)[0][np.argsort(order)]

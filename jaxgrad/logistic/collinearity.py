@@ -42,7 +42,9 @@ class Dependence(NamedTuple):
         np.ndarray
     )  # A row for each v that passes the test, scaled so that Σ v_j² e_j² is about 1.
     redundant: np.ndarray  # For each, a column that no other v has. The rest are independent.
-    faint: np.ndarray  # Whether each column is part of a difference under `FAINT` that is real.
+    # For each column, the least real difference that it is part of, beside the largest part. Those
+    # over `FAINT` may be given as 1.
+    closeness: np.ndarray
 
 
 def examine(problem: LogisticProblem) -> tuple[Dependence, Rows]:
@@ -96,15 +98,15 @@ def dependence(A: Matrix, errors: np.ndarray, *, intercept: bool = False) -> Dep
     U = A @ V[:, filled]
     is_large = np.linalg.norm(U, axis=0) > 1
     if not is_large.any():
-        return Dependence(V.T, doubtful, np.zeros(len(gram), bool))
+        return Dependence(V.T, doubtful, np.ones(len(gram)))
     # The large residuals may still depend on each other.
     R, order = linalg.qr(U[:, is_large], mode="r", pivoting=True)
     rank, order = np.count_nonzero(abs(R.diagonal()) > 1), np.flatnonzero(filled)[is_large][order]
     real = linalg.solve_triangular(R[:rank, :rank], V[:, order[:rank]].T, trans="T").T
     V[:, order[rank:]] -= real @ R[:rank, rank:]
     parts = abs(real) * norms[:, None]  # Of each column, in a difference of length 1.
-    faint = (parts[:, parts.max(axis=0) > 1 / FAINT] > 1).any(axis=1)
-    return Dependence(np.delete(V, order[:rank], 1).T, np.delete(doubtful, order[:rank]), faint)
+    closeness = 1 / np.where(parts > 1, parts.max(axis=0), 1).max(axis=1)
+    return Dependence(np.delete(V, order[:rank], 1).T, np.delete(doubtful, order[:rank]), closeness)
 
 
 class PivotedCholesky(NamedTuple):

@@ -30,6 +30,7 @@ from jaxgrad.logistic import inputs, penalty_path
 from jaxgrad.logistic.classifier import Classifier, Training
 from jaxgrad.logistic.problem import LogisticProblem
 from jaxgrad.logistic.solvers.auto import MAX_STEPS
+from jaxgrad.logistic.solvers.degenerate import fit_penalised
 from jaxgrad.logistic.solvers.outcome import Outcome
 from jaxgrad.optimize.status import Status
 from jaxgrad.reporting import progress_bar, warn, warn_unconverged
@@ -120,9 +121,9 @@ class LogisticRegressionCV(Classifier):
                 alphas = grid
                 if isinstance(alphas, int):
                     alphas = penalty_path.spread_alphas(problem, alphas, l1_ratio)
-                options = alphas, l1_ratio, tol, max_steps
+                options = alphas.tolist(), l1_ratio, None, tol, max_steps
                 for train, test in folds:
-                    path = penalty_path.fit_path(_restricted(problem, train, "training"), *options)
+                    path = fit_penalised(_restricted(problem, train, "training"), *options)
                     held_out = _restricted(problem, test, "test")
                     if scorer:
                         rows = _held_out_rows(training, table, sample_weight, test)
@@ -132,7 +133,7 @@ class LogisticRegressionCV(Classifier):
                     statuses += [outcome.status for outcome in path]
                     report(len(scores))
                 best = _best(scores)
-                path = penalty_path.fit_path(problem, *options)
+                path = fit_penalised(problem, *options)
         statuses += [outcome.status for outcome in path[:best] + path[best + 1 :]]
         if missed := len(statuses) - statuses.count(Status.CONVERGED):
             warn_unconverged(

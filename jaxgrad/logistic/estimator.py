@@ -339,9 +339,10 @@ class LogisticRegression(Classifier):
         history = sgd.history_of_fit(problem)
         if options.solver == "auto":
             if alpha:
-                return degenerate.fit_penalised(
-                    problem, alpha, l1_ratio, x, *limits, report
-                ), history
+                (outcome,) = degenerate.fit_penalised(
+                    problem, [alpha], l1_ratio, x, *limits, report
+                )
+                return outcome, history
             refuse_too_many(problem)
             with blas_for(problem):
                 if options.firth:

@@ -1,4 +1,4 @@
-"""The regularisation path: a range of penalties from the data, and a fit and a score for each.
+"""The regularisation path: a range of penalties from the data, and the score of each fit.
 
 With S_j = Σ s (x_j - mean)² for each column, a ridge α shrinks coefficient j by about α / (α + S_j)
 or more. So its range runs from Σ S_j, which shrinks them all, down to 10⁻⁸ of that, or further if
@@ -11,15 +11,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxgrad.logistic.basis import for_ridge
 from jaxgrad.logistic.likelihood import Terms, diagonal_terms, gradient_terms
 from jaxgrad.logistic.objective import PenalisedLoss, evaluate
 from jaxgrad.logistic.problem import LogisticProblem
-from jaxgrad.logistic.solvers.auto import AutoSolver
 from jaxgrad.logistic.solvers.outcome import Outcome
 from jaxgrad.logistic.solvers.preconditioners import measure_spread
 from jaxgrad.logistic.solvers.sample import draw
-from jaxgrad.optimize.status import Status
 
 # The bottom of a range, beside its top and beside the smallest column's S_j or √S_j.
 _RIDGE_RANGE, _RIDGE_UNDER_LEAST = 1e-8, 1e-3
@@ -55,25 +52,6 @@ def spread_alphas(problem: LogisticProblem, count: int, l1_ratio: float) -> np.n
         # The ridge's part must not shrink the smallest column either.
         bottom = 1 / max(1 / lasso, (1 - l1_ratio) / (_RIDGE_UNDER_LEAST * sums.min()))
     return np.geomspace(top, bottom, count)
-
-
-def fit_path(
-    problem: LogisticProblem,
-    alphas: np.ndarray,
-    l1_ratio: float,
-    tol: float | None,
-    max_steps: int,
-) -> list[Outcome]:
-    """Fit each penalty in turn, from the fit of the last."""
-    rotation = for_ridge(problem, alphas[-1], l1_ratio)
-    solver = AutoSolver(rotation.problem, tol)
-    outcomes: list[Outcome] = []
-    for alpha in alphas:
-        start = outcomes[-1].x if outcomes else None
-        outcomes.append(solver.solve(problem.penalty(alpha, l1_ratio), start, max_steps))
-        if outcomes[-1].status is Status.NOT_FINITE:
-            raise FloatingPointError
-    return [each._replace(x=rotation.outward(each.x)) for each in outcomes]
 
 
 def log_likelihoods(held_out: LogisticProblem, path: list[Outcome]) -> np.ndarray:
