@@ -68,8 +68,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
     class_weight: Any
     max_iter: int | None
     tol: float | None
-    offset: str | int | None
     _coding: Encoding | None
+    # A model stored by 0.1.0 lacks the attributes that have a default here, or in a subclass.
+    offset: str | int | None = None
     _offset: int | None = None  # Its column in `coef_`.
 
     @property
@@ -122,10 +123,6 @@ class Classifier(ClassifierMixin, BaseEstimator):
         refuse_masked("y", y)
         refuse_masked("sample_weight", sample_weight)
         return super().score(X, labels.spelled_as(y, self.classes_), sample_weight)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # Options that are newer than a stored model take their defaults.
-        super().__setstate__(type(self)().get_params(deep=False) | state)
 
     def __sklearn_is_fitted__(self) -> bool:
         return "coef_" in self.__dict__

@@ -65,6 +65,8 @@ class LogisticRegressionCV(Classifier):
         scores_: The held-out scores, shaped (folds, alphas).
     """
 
+    scoring: str | Scorer | None = None
+
     def __init__(
         self,
         alphas: Any = 10,

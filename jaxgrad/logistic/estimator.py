@@ -76,6 +76,7 @@ class LogisticRegression(Classifier):
         log_likelihoods_: The mean, without the penalty, at the start and after each of those.
     """
 
+    firth: bool = False
     _alpha: float
     _firth: bool = False
     _history: sgd.SgdHistory
@@ -228,7 +229,7 @@ class LogisticRegression(Classifier):
                 groups = source.shares.agreed(
                     lambda: inputs.own_groups(groups, matrix, source, empty)
                 )
-                groups = sandwich.number_groups(groups, source.targets[1], source.shares)
+                groups = sandwich.number_groups(groups, source)
             request = Request(cov_type, groups, level, self._firth)
             coefs = np.column_stack([self.coef_, self.intercept_])
             with inputs.refusing_not_finite(source, self._coding), blas_for(problem):

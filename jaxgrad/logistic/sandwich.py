@@ -13,8 +13,8 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import sparse
 
-from jaxgrad.data.blocks import Matrix
-from jaxgrad.data.distributed import Shares
+from jaxgrad.data.blocks import Matrix, add_up
+from jaxgrad.data.sources import Source
 from jaxgrad.data.validation import refuse_missing
 from jaxgrad.logistic import working_set
 from jaxgrad.logistic.basis import Basis
@@ -49,7 +49,7 @@ def middle(basis: Basis, x: np.ndarray, cov_type: str, groups: np.ndarray | None
 
     count, is_sparse = max(shares.gather(int(groups.max(initial=0)))) + 1, problem.source.is_sparse
 
-    def add_up() -> Matrix:
+    def by_group() -> Matrix:
         if not is_sparse:
             memory.check_fits(
                 8 * count * size,
@@ -59,7 +59,7 @@ def middle(basis: Basis, x: np.ndarray, cov_type: str, groups: np.ndarray | None
         totals = (sparse.csr_array if is_sparse else np.zeros)((count, size))
         for rows, u in scores(1):
             own, columns = groups[rows.numbers - shares.before], np.arange(u.shape[0])
-            present, places = (np.arange(count), own) if is_sparse else np.unique(own, False, True)
+            present, places = (np.arange(count), own) if is_sparse else np.unique_inverse(own)
             members = sparse.csr_array(
                 (np.ones(len(own)), (places, columns)), (len(present), len(own))
             )
@@ -69,13 +69,14 @@ def middle(basis: Basis, x: np.ndarray, cov_type: str, groups: np.ndarray | None
                 totals[present] += members @ u
         return totals
 
-    totals = shares.agreed(add_up)
-    totals = sum(shares.gather(totals)) if is_sparse else shares.sum(totals)
+    totals = shares.agreed(by_group)
+    totals = add_up(shares.gather(totals)) if is_sparse else shares.sum(totals)
     return dense(totals.T @ totals) * (count / (count - 1) * (weight - 1) / (weight - size))
 
 
-def number_groups(groups: np.ndarray, weights: np.ndarray | None, shares: Shares) -> np.ndarray:
+def number_groups(groups: np.ndarray, source: Source) -> np.ndarray:
     """Return each row's group as a number from 0, alike on every process. Weightless rows get 0."""
+    shares, weights = source.shares, source.targets[1]
     used = np.ones(len(groups), bool) if weights is None else weights > 0
 
     def distinct() -> tuple[np.ndarray, np.ndarray]:

@@ -58,7 +58,7 @@ def find_separation(basis: Basis, x: np.ndarray) -> Separation | None:
     sizes[kept] = working_set.typical_sizes(rows.cells)[kept]
     units, tie = np.tile(sizes[kept], classes - 1), _tie(basis, sizes)
     objective = PenalisedLoss(problem.design.in_float64(), np.zeros_like(x))
-    score = -evaluate(objective, x).grad[basis.slots] / units
+    score = -np.asarray(evaluate(objective, x).grad)[basis.slots] / units
     least = _LEAST_MULTIPLIER * problem.total_weight / problem.count
     random = np.random.default_rng(0)
     while True:

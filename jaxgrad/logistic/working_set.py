@@ -153,7 +153,7 @@ def _rows(problem: LogisticProblem, X: Matrix, own: np.ndarray) -> Rows:
     return Rows(
         centred(problem, X),
         np.asarray(labels)[own].astype(int),
-        np.ones(len(own)) if weights is None else weights[own],
+        np.ones(len(own)) if weights is None else np.asarray(weights)[own],
         own + problem.source.shares.before,
     )
 

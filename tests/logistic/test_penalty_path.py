@@ -90,5 +90,5 @@ def test_a_bad_score_is_refused_and_leaves_the_earlier_fit(scoring, message):
 def test_constant_columns_fit_and_nan_is_named():
     tuned = jg.LogisticRegressionCV(3, 2, l1_ratio=1).fit(np.ones((300, 2)), y)
     assert not tuned.coef_path_.any()
-    with pytest.raises(ValueError, match="NaN.* in column 2"):
+    with pytest.raises(ValueError, match=r"NaN.* in column 2"):
         tuned.fit(X * [1, 1, np.nan, 1], y)

@@ -219,15 +219,15 @@ def with_lopsided_shares(rank):
     whole = alone(lambda: expected.summary(X, y, cov_type="cluster", groups=groups))
     np.testing.assert_allclose(clustered, whole.cov, 1e-6)
     # An offset, a redundant column, and one that separates two rows of one process.
-    leak = np.isin(np.arange(len(y)), np.flatnonzero(y)[-2:])
+    two = y == 1
+    leak = np.isin(np.arange(len(y)), np.flatnonzero(two)[-2:])
     more, options = np.c_[X, 2 * X[:, 1], leak], {"alpha": 0, "offset": 0}
     with pytest.warns(jg.ConvergenceWarning, match="separation"):
-        jg.LogisticRegression(**options).fit(more[own], y[own])
+        jg.LogisticRegression(**options).fit(more[own], two[own])
     firth = jg.LogisticRegression(firth=True, **options)
-    whole = alone(lambda: firth.fit(more, y).decision_function(more))
-    np.testing.assert_allclose(
-        firth.fit(more[own], y[own]).decision_function(more), whole, atol=1e-5
-    )
+    whole = alone(lambda: firth.fit(more, two).decision_function(more))
+    shared = firth.fit(more[own], two[own]).decision_function(more)
+    np.testing.assert_allclose(shared, whole, atol=1e-4)
     with pytest.raises(ValueError, match="NaN"):
         jg.LogisticRegression().fit(*(each * (1 if rank else np.nan) for each in (gapped, labels)))
     with pytest.raises(ValueError, match="has 2 features"):

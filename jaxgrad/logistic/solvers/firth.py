@@ -9,6 +9,7 @@ is finite even under separation. That table's information, B = Σ (s + h) p (1 -
 standard errors. It is not quite the Hessian of F, so the steps are those of L-BFGS from B⁻¹.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +37,8 @@ _DECREMENT_SQ, _STALLED_DECREMENT_SQ = 1e-16, 1e-8
 _NOISE = 1e-9
 
 
-class FirthLoss(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class FirthLoss:
     """F, less `base`, over the `kept` coefficients. `aux` is the loss, and the curvature is B."""
 
     design: Design
@@ -51,7 +53,7 @@ class FirthLoss(NamedTuple):
         _, grad, loss, information = evaluate(PenalisedLoss(self.design, 0 * x, hessian_terms), x)
         factor, fault = linalg.lapack.dpotrf(information[np.ix_(self.kept, self.kept)])
         if fault or not np.isfinite(factor).all():
-            return Evaluation(np.float64(np.inf), grad * np.nan, loss, information * np.nan)
+            return Evaluation(loss + np.inf, grad * np.nan, loss, information * np.nan)
         whitening = np.zeros((len(self.kept), len(x)))
         whitening[:, self.kept] = linalg.lapack.dtrtri(factor)[0].T
         more = self.design.sweep(_leverage_terms, np.vstack([x, whitening]), None, len(whitening))
@@ -91,7 +93,7 @@ def fit(problem: LogisticProblem, tol: float | None, max_steps: int, report: OnP
     )
     start = objective.at(x)
     # The determinant has units. Measured from the start, F is about the loss.
-    objective = objective._replace(base=start.value - start.aux)
+    objective = dataclasses.replace(objective, base=start.value - start.aux)
     rule = SmallDecrement(np.array([_DECREMENT_SQ, tol or 0, 0]))
     stepper = Stepper(objective, Descent(ScoringLbfgs(basis.kept), noise=_NOISE), rule)
     run, losses = drive(run_in_numpy, stepper, x, max_steps, report)
