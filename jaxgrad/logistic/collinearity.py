@@ -152,4 +152,5 @@ def _errors(problem: LogisticProblem, rows: Rows, cells: Matrix, ones: np.ndarra
     is_exact = is_whole & (dense(abs(raw).max(axis=0)).ravel() * precision <= 2)
     norms = np.sqrt((cells * cells).sum(axis=0))
     stored = np.where(is_exact, 0, _STORED_ULPS * precision) * (norms + abs(center) * ones)
-    return stored + _COMPUTED_ULPS * _EPS64 * norms
+    # A column that hardly varies in these rows has shown no more rounding than that.
+    return np.minimum(stored, 2 * norms) + _COMPUTED_ULPS * _EPS64 * norms
