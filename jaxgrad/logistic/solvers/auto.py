@@ -91,6 +91,9 @@ _GROWTH = 8
 # steps for 20).
 _LEAST_STEPS = 14
 
+# The decrement of L-BFGS understates the gap about this many times, and a test costs several steps.
+_LBFGS_SLACK = 8
+
 # Limits on work that seldom succeeds late: the steps of proximal Newton, those after Newton's
 # method has stalled, and the products of the matrix-free gap.
 _WORKING_SET_STEPS, _LAST_STEPS, _MOST_PRODUCTS = 100, 200, 500
@@ -144,7 +147,9 @@ def _stages_by_cost(problem: LogisticProblem, penalty: Penalty) -> Iterator[Stag
     worth = _RIDGE_PASSES if penalty.l2[0] else _LASSO_PASSES
     is_held = X.whole is not None and X.suits_numpy and not X.is_mapped
     is_costly = size > _MOST_DENSE or (penalty.bounds_the_fit and setup > worth)
-    if penalty.l1 is not None and is_held and (X.is_sparse or is_costly or is_whole(problem, rows)):
+    # The rounds of an active-set method are cheap as they are if each factors a tiny matrix.
+    has_rounds = penalty.l1 is not None and size**3 > _TINY_FLOPS
+    if has_rounds and is_held and (X.is_sparse or is_costly or is_whole(problem, rows)):
         yield Stage(False, count, _WORKING_SET_STEPS, in_float64=False, working_set=True)
     elif is_costly:
         # Most columns of a sparse matrix are missing from any small sample.
@@ -219,7 +224,9 @@ class AutoSolver:
         """Step until the decrement is small, then test the gap, and go on if it is too wide."""
         stage, penalty, test = attempt.stage, attempt.model.penalty, self.test
         method = Descent(attempt.model, penalty.region, noise(self._design(stage)))
-        rule = test.first_rule(penalty, attempt.sample.inverse_weights.max(), stage.polish)
+        is_lbfgs = isinstance(attempt.model, PreconditionedLbfgs)
+        slack = max(attempt.sample.inverse_weights.max(), _LBFGS_SLACK if is_lbfgs else 1)
+        rule = test.first_rule(penalty, slack, stage.polish)
         origin: np.ndarray | Run = attempt.start
         losses: list[float] = []
         while True:

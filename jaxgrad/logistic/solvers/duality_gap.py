@@ -37,7 +37,7 @@ from jaxgrad.logistic.likelihood import (
 from jaxgrad.logistic.objective import Moments, Penalty, centre_over_classes
 from jaxgrad.logistic.problem import LogisticProblem
 from jaxgrad.logistic.solvers.lasso import ProximalNewton, WorkingSet
-from jaxgrad.logistic.solvers.preconditioners import Preconditioner
+from jaxgrad.logistic.solvers.preconditioners import Preconditioner, measure_moments
 from jaxgrad.logistic.solvers.sample import Sample
 from jaxgrad.optimize.branches import namespace
 from jaxgrad.optimize.linalg import cg_start, cg_step
@@ -149,15 +149,13 @@ class GapTest:
         least = self.floor * np.minimum(diagonal, self.weight * self.typical**2)
         return least * np.where(penalty.l2 > 0, _RIDGED_SHARE, 1)
 
-    def first_rule(self, penalty: Penalty, inverse_weight: float, polish: bool) -> SmallDecrement:
-        """Return where to pause first. The gap from a sample is looser by its `inverse_weight`."""
+    def first_rule(self, penalty: Penalty, slack: float, polish: bool) -> SmallDecrement:
+        """Return where to pause first. The gap may be `slack` times the decrement, as a sample's is."""
         absolute, relative = self.absolute, self.relative
         if penalty.l1 is not None and relative > _RELATIVE_TOL:
             # No bound holds until the zeros are known, so earlier tests would only cost time.
             absolute, relative = _ABSOLUTE_TOL * self.unit, _RELATIVE_TOL
-        return SmallDecrement(
-            np.array([absolute / inverse_weight, relative / inverse_weight, polish])
-        )
+        return SmallDecrement(np.array([absolute / slack, relative / slack, polish]))
 
     def next_rule(self, penalty: Penalty, last: Candidate, polish: bool) -> SmallDecrement:
         """Return where to pause again: about where the gap should meet the tolerance."""
@@ -273,11 +271,11 @@ def working_set_gap(
     sample: Sample, point: Point, model: ProximalNewton, held: WorkingSet, test: GapTest
 ) -> Gap:
     """Bound the gap at `point` by the step of `model`, solved until its residual does not count."""
-    diagonal = np.zeros(len(point.x))
-    diagonal[held.places] = held.diagonal
-    least = test.least_curvature(diagonal, model.penalty)
+    least = test.least_curvature(
+        measure_moments(sample.design, point.x).diagonal.ravel(), model.penalty
+    )
     # The residual's term weighs r² by this many times 1 / diag H, at most.
-    weight = np.nanmax(diagonal / np.maximum(model.penalty.l2, least), initial=1) / 2
+    weight = np.nanmax(held.diagonal / np.maximum(held.l2, least[held.places]), initial=1) / 2
     value = float(point.evaluation.value) + model.penalty.lasso(np.asarray(point.x))
     step = model.step(held, point, least=_RESIDUAL_SHARE * test.tolerance(value) / weight)
     return gap_from_step(sample, point.x, point, step, model.penalty, least)

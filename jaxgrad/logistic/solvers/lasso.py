@@ -15,6 +15,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from jaxgrad.data.blocks import Matrix
 from jaxgrad.logistic.likelihood import curvature_times, probabilities
@@ -38,7 +39,7 @@ _MOST_ROUNDS = 64
 # A round halves its step up to this many times. A longer step pins more coordinates at once.
 _HALVINGS = 6
 # The working set takes at least this many new coefficients, if so many fail their condition.
-_LEAST_NEW = 256
+_LEAST_NEW = 512
 # The forcing term: a step reduces its squared residual to this share.
 _FORCING = 0.01
 # Conjugate gradients look for an edge after each so many products. Beyond one they would go on to
@@ -49,15 +50,26 @@ _BURST, _MOST_PRODUCTS = 5, 500
 _SPARSE_GRAM, _DENSE_GRAM = 10, 1000
 
 
+def sides(x: Any, pseudo_grad: Any, l1: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the sign that each coordinate must keep, or 0, and whether it may move."""
+    side = np.where(l1 > 0, orthant(x, pseudo_grad), 0)
+    return side, (l1 == 0) | (side != 0)
+
+
 def orthant_step(
-    times: Product, solve: SolveFace, x: np.ndarray, grad: np.ndarray, bounded: np.ndarray
+    times: Product,
+    solve: SolveFace,
+    x: np.ndarray,
+    grad: np.ndarray,
+    side: np.ndarray,
+    free: np.ndarray,
 ) -> np.ndarray:
     """The active-set method: solve for the free coordinates, and pin those that reach zero.
 
     At the minimum over the free ones, it releases those whose multiplier has the wrong sign.
+    `side` and `free` are those of `sides`.
     """
-    side = orthant(x, grad) * bounded  # type: ignore[arg-type]
-    step, slope, free = np.zeros_like(x), grad, ~bounded | (side != 0)
+    step, slope = np.zeros_like(x), grad
 
     def leaves(move: np.ndarray) -> bool:
         return bool(((x + step + move) * side).min() < 0)
@@ -98,7 +110,7 @@ class Columns:
         """Return the `chosen` columns as a pass sees them: centred, in the type of `center`."""
         if self.source.is_sparse:
             return self._table[:, chosen]
-        cells = np.array(self._table[:, chosen], center.dtype, copy=None)
+        cells = np.asarray(self._table.take(chosen, axis=1), center.dtype)
         cells -= center[chosen]
         return cells
 
@@ -128,8 +140,12 @@ class WorkingSet:
         self.means = edge / np.where(total > 0, total, np.inf)
         self.means[:, -1] = 0
         self.l2, self.edge = l2[self.places], edge * (self.means != 0)
-        self.diagonal = np.column_stack([own @ squares(cells), total])[self.mask]
         self.gram = self._gram(own[0], total[0]) if len(own) == 1 and self.mask.all() else None
+        if self.gram is None:
+            diagonal = np.column_stack([own @ squares(cells), total])[self.mask] + self.l2
+        else:
+            diagonal, self.cells, self.transposed = self.gram.diagonal(), None, None
+        self.diagonal = diagonal - (self.edge * self.means)[self.mask]
 
     def times(self, vector: np.ndarray) -> np.ndarray:
         """Return H `vector`."""
@@ -161,16 +177,15 @@ class WorkingSet:
         return np.column_stack(sums)
 
     def _gram(self, curvature: np.ndarray, total: np.ndarray) -> Matrix | None:
-        """Return H before its centring, unless products with the columns are quicker."""
-        from scipy import sparse
-
+        """Return H before its centring, which uses up the cells, unless they multiply quicker."""
         cells, (count, width) = self.cells, self.cells.shape
         diagonal = self.l2 + np.append(np.zeros(width), total)
         if isinstance(cells, np.ndarray):
             if width > _DENSE_GRAM:
                 return None
-            scaled, gram = cells * np.sqrt(curvature)[:, None], np.diag(diagonal)
-            gram[:-1, :-1] += scaled.T @ scaled
+            cells *= np.sqrt(curvature)[:, None]
+            gram = np.diag(diagonal)
+            gram[:-1, :-1] += cells.T @ cells
             return gram
         if np.square(np.bincount(cells.indices)).sum() > _SPARSE_GRAM * cells.nnz:
             return None
@@ -211,8 +226,7 @@ class ProximalNewton(NamedTuple):
         """Return d, with Σ r² / diag H of its residual r down by this `share`, or to `least`."""
         x, l1 = np.asarray(point.x), self.penalty.l1
         whole = np.asarray(self.penalty.region.projected_gradient(point.x, point.evaluation.grad))
-        variance = held.diagonal - (held.edge * held.means)[held.mask] + held.l2
-        inverse, grad = np.where(variance > 0, 1 / variance, 0), held.centred(whole)
+        inverse, grad = np.where(held.diagonal > 0, 1 / held.diagonal, 0), held.centred(whole)
         goal = max(share * (inverse * grad) @ grad, least)
 
         def solve(
@@ -230,7 +244,10 @@ class ProximalNewton(NamedTuple):
             return cg.x, bool(cg.x.any() and cg.square <= goal)
 
         assert l1 is not None
-        found = orthant_step(held.times, solve, x[held.places], grad, l1[held.places] > 0)
+        own = x[held.places]
+        found = orthant_step(
+            held.times, solve, own, grad, *sides(own, whole[held.places], l1[held.places])
+        )
         step = np.zeros_like(x)
         step[held.places] = held.uncentred(found)[held.mask]
         return centre_over_classes(step, self.outputs, l1)

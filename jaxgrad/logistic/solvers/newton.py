@@ -21,7 +21,7 @@ from scipy.linalg import lapack
 
 from jaxgrad.logistic.objective import PenalisedLoss, Penalty, centre_over_classes
 from jaxgrad.logistic.solvers.duality_gap import SmallDecrement
-from jaxgrad.logistic.solvers.lasso import orthant_step
+from jaxgrad.logistic.solvers.lasso import orthant_step, sides
 from jaxgrad.optimize.loops import run_in_numpy
 from jaxgrad.optimize.methods.descent import Descent, Move
 from jaxgrad.optimize.stepper import Stepper
@@ -65,7 +65,7 @@ class NewtonOrBfgs(NamedTuple):
             step = -_solve(matrix, pseudo_grad, self.damping)
         else:
             solve = functools.partial(_solve_face, matrix, self.damping)
-            step = orthant_step(matrix.dot, solve, x, pseudo_grad, l1 > 0)
+            step = orthant_step(matrix.dot, solve, x, pseudo_grad, *sides(x, pseudo_grad, l1))
         return centre_over_classes(step, self.outputs, l1)
 
 
