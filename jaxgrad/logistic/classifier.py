@@ -18,6 +18,7 @@ from jaxgrad.data.sources import Source
 from jaxgrad.data.validation import check_count, check_number, on_host_if_cpu, refuse_masked, tidied
 from jaxgrad.logistic import inputs, labels, prediction
 from jaxgrad.logistic.problem import LogisticProblem, check_memory, prepare
+from jaxgrad.logistic.solvers.degenerate import nearly_collinear
 from jaxgrad.logistic.solvers.outcome import Outcome
 from jaxgrad.optimize.status import Status
 from jaxgrad.reporting import warn_unconverged
@@ -31,7 +32,8 @@ _ADVICE = {
 }
 _SEPARATION_ADVICE = (
     "There is separation: the columns predict some rows perfectly, so at alpha=0 there are no "
-    "finite coefficients. Use alpha > 0, or drop the columns that summary(X, y) names."
+    "finite coefficients. Use alpha > 0, or for two classes firth=True, or drop the columns that "
+    "summary(X, y) names."
 )
 # Processes that fit one model together must agree on these.
 _SHARED_OPTIONS = (
@@ -149,7 +151,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     def _check_shared_options(self) -> tuple[float, float | None, int | None]:
         """Return `l1_ratio`, `tol` and `max_iter`."""
-        for name in ("fit_intercept", "warm_start", "progress"):
+        for name in ("fit_intercept", "warm_start", "progress", "firth"):
             if not isinstance(value := getattr(self, name, False), bool | np.bool_):
                 raise TypeError(f"{name} is {value!r}. Pass True or False.")
         return (
@@ -193,16 +195,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         if not isinstance(source.whole, jax.Array):
             numbers = np.asarray(numbers)
         distributed.agreed(lambda: check_memory(source.width, len(classes), solver, kept_fits))
-        offset = inputs.offset_column(self.offset, encoding, source.width)
-        for name, is_set in (
-            ("offset", offset is not None),
-            ("firth", getattr(self, "firth", False)),
-        ):
-            if is_set and len(classes) > 2:
-                raise ValueError(
-                    f"{name} needs two classes, but y has {len(classes)}. Leave it out, or fit "
-                    "one class against the rest."
-                )
+        offset = self._offset if like is not None else self._find_offset(source, encoding, classes)
         problem = prepare(
             source.with_targets(numbers, weights),
             len(classes),
@@ -212,24 +205,42 @@ class Classifier(ClassifierMixin, BaseEstimator):
         )
         return Training(problem, classes, encoding, offset)
 
+    def _find_offset(
+        self, source: Source, encoding: Encoding | None, classes: np.ndarray
+    ) -> int | None:
+        """Return the offset's column, and refuse the options that need two classes."""
+        offset = inputs.offset_column(self.offset, encoding, source.width)
+        if len(classes) > 2 and (offset is not None or getattr(self, "firth", False)):
+            raise ValueError(
+                f"{'firth=True' if offset is None else 'offset'} needs two classes, but y has "
+                f"{len(classes)}. Leave it out, or fit one class against the rest."
+            )
+        return offset
+
     def _store(
         self, training: Training, outcome: Outcome, *, quiet: bool = False, **more: Any
     ) -> None:
         """Replace the fit in one step, once nothing more can go wrong."""
         (problem, classes, encoding, offset), status = training, outcome.status
+        names = inputs.coefficient_names(encoding, problem.source.width)
         if status is Status.NOT_FINITE:
             inputs.refuse_not_finite(problem.source, encoding)
         if status is Status.DIVERGED and not outcome.separated:
             raise ValueError("learning_rate is so large that the fit overflowed. Lower it.")
         if status is not Status.CONVERGED and not quiet:
             advice = _SEPARATION_ADVICE if outcome.separated else _ADVICE[status]
+            if status is Status.STALLED and len(columns := nearly_collinear(problem)):
+                advice = (
+                    f"The columns {[names[j] for j in columns]} are nearly collinear, and rounding "
+                    "hides their difference. Replace one of them by that difference."
+                )
             warn_unconverged(f"The fit did not reach the optimum. {advice}")
         coef, intercept = problem.uncentred(outcome.x)
         fitted = {
             "coef_": coef,
             "intercept_": intercept,
             "classes_": classes,
-            "coef_names_": np.array(inputs.coefficient_names(encoding, coef.shape[1]), object),
+            "coef_names_": np.array(names, object),
             "n_features_in_": coef.shape[1] if encoding is None else len(encoding["labels"]),
             "n_iter_": len(outcome.losses) - 1,
             "converged_": status is Status.CONVERGED,
