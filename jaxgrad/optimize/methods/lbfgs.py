@@ -22,7 +22,7 @@ from jaxgrad.optimize.linalg import dot, largest, largest_each, times, tolerance
 from jaxgrad.optimize.methods.descent import Model, Move, Restart
 
 # More pairs save steps, and cost time and memory in proportion.
-_PAIRS = 10
+PAIRS = 10
 # Up to this size the whole matrix takes about the work of the pairs, in a third of the kernels.
 _WHOLE_SIZE = 32
 
@@ -83,10 +83,10 @@ class Pairs(NamedTuple):
     head: Array
 
 
-def no_pairs(x0: Array) -> Pairs:
+def no_pairs(x0: Array, count: int = PAIRS) -> Pairs:
     """Return an empty ring for vectors like `x0`."""
     xp = namespace(x0)
-    steps, changes, small = (xp.zeros((_PAIRS, n), x0.dtype) for n in (len(x0), len(x0), _PAIRS))
+    steps, changes, small = (xp.zeros((count, n), x0.dtype) for n in (len(x0), len(x0), count))
     return Pairs(steps, changes, small[0], small, xp.int32(0))
 
 
@@ -100,7 +100,7 @@ def remember(pairs: Pairs, step: Array, change: Array) -> Pairs:
     curvature = dot(step, change)
     useful = (curvature > 0) & xp.isfinite(curvature)
     steps = _with_row(pairs.steps, pairs.head, step)
-    slot = xp.arange(_PAIRS) == pairs.head
+    slot = xp.arange(len(steps)) == pairs.head
     weights = xp.where(slot[:, None] | slot, 0, pairs.weights)
     column = (slot - dot(weights, dot(steps, change))) / curvature
     return Pairs(
@@ -108,7 +108,7 @@ def remember(pairs: Pairs, step: Array, change: Array) -> Pairs:
         changes=_with_row(pairs.changes, pairs.head, change),
         curvatures=xp.where(slot, curvature, pairs.curvatures),
         weights=xp.where(slot & useful, column[:, None], weights),
-        head=(pairs.head + useful) % _PAIRS,
+        head=(pairs.head + useful) % len(steps),
     )
 
 
