@@ -14,7 +14,6 @@ import dataclasses
 import functools
 import math
 import mmap
-import operator
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeAlias
 
@@ -69,8 +68,13 @@ def sum_blocks(score: Callable[[Tree], Tree], rows: Tree, size: int) -> Tree:
 
 
 def add_up(terms: Iterable[Tree]) -> Tree:
-    """Return the sum of some pytrees, in order, holding one at a time."""
-    return functools.reduce(lambda total, term: jax.tree.map(operator.add, total, term), terms)
+    """Return the sum of some pytrees, in order, holding one at a time. It may reuse the first."""
+
+    def add(total: Tree, term: Tree) -> Tree:
+        is_own = isinstance(total, np.ndarray) and total.flags.writeable
+        return np.add(total, term, out=total) if is_own else total + term
+
+    return functools.reduce(lambda total, term: jax.tree.map(add, total, term), terms)
 
 
 def accumulate(term: Callable[[jax.Array], Tree], count: int | jax.Array) -> Tree:
@@ -263,11 +267,20 @@ class HostChunk:
     cells: Matrix
     targets: Targets
 
+    @property
+    def count(self) -> int:
+        return self.cells.shape[0]
+
+    @property
+    def nnz(self) -> int | None:
+        """The entries stored, if the matrix is sparse."""
+        return getattr(self.cells, "nnz", None)
+
     def window(self, start: int, size: int) -> "HostChunk":
         """Return up to `size` rows from `start` on, which share the memory of these."""
         cells, (labels, weights) = self.cells, self.targets
-        rows = slice(start, min(start + size, cells.shape[0]))
-        if rows == slice(0, cells.shape[0]):
+        rows = slice(start, min(start + size, self.count))
+        if rows == slice(0, self.count):
             return self
         cells = cells[rows] if isinstance(cells, np.ndarray) else _sparse_rows(cells, rows)
         return HostChunk(cells, (labels[rows], None if weights is None else weights[rows]))
@@ -278,7 +291,7 @@ class HostChunk:
 
     def sum(self, score: Callable[["HostChunk"], Tree], most_rows: int) -> Tree:
         """Add up the pytrees `score(block)` over equal blocks of rows."""
-        count = self.cells.shape[0]
+        count = self.count
         if count <= most_rows:
             return score(self)
         size = -(-count // -(-count // most_rows))

@@ -86,22 +86,23 @@ def hessian_terms(margins: Floats, labels: Floats, weights: Floats, _: None = No
     return Terms(loss, slopes, outer=weights * _curvature(rows.p, *upper_pairs(len(margins))))
 
 
-def diagonal_terms(margins: Floats, labels: Floats, weights: Floats, _: None = None) -> Terms:
-    """Return those of the gradient, and the moments of the columns under each output's curvature.
+def moment_terms(margins: Floats, labels: Floats, weights: Floats, _: None = None) -> Terms:
+    """Return those of the columns' moments under each output's curvature.
 
     The totals are the loss and the Hessian by the intercepts.
     """
-    xp, rows = namespace(margins), _rows(margins, labels, weights)
-    loss, slopes, *_unused = _gradient_terms(rows, weights)
-    weighted = weights * (p := rows.p)
-    own = weighted * (1 - p)
-    corner = xp.where(np.eye(len(own), dtype=bool), own.sum(axis=1), -times(weighted, p.T))
-    return Terms((loss, corner), xp.concatenate([slopes, own]), own)
+    return _moment_terms(_rows(margins, labels, weights), weights)
+
+
+def diagonal_terms(margins: Floats, labels: Floats, weights: Floats, _: None = None) -> Terms:
+    """Return the same, after those of the gradient."""
+    terms = _moment_terms(rows := _rows(margins, labels, weights), weights)
+    return terms._replace(first=namespace(margins).concatenate([rows.slopes, terms.first]))
 
 
 def pooled_terms(margins: Floats, labels: Floats, weights: Floats, _: None = None) -> Terms:
-    """Return those, and every pair of columns under the curvature of all the outputs together."""
-    terms = diagonal_terms(margins, labels, weights)
+    """Return `moment_terms`, and every pair of columns under all the outputs' curvature."""
+    terms = moment_terms(margins, labels, weights)
     return terms._replace(outer=terms.square.sum(axis=0, keepdims=True))
 
 
@@ -137,7 +138,7 @@ def probabilities(margins: Floats, labels: Floats) -> Floats:
 
 
 def curvature_times(p: Floats, along: Floats) -> Floats:
-    """Return each row's Hessian by its margins, at `probabilities` p, times its column of `along`."""
+    """Return each row's Hessian by its margins, at `probabilities`, times its part of `along`."""
     return p * (along * (1 - p) if len(p) == 1 else along - _over_classes(p * along))
 
 
@@ -193,6 +194,13 @@ def _rows(margins: Floats, labels: Floats, weights: Floats | float = 1.0) -> _Ro
 
 def _gradient_terms(rows: _Rows, weights: Floats) -> Terms:
     return Terms(times(rows.loss[None], weights)[0], rows.slopes)
+
+
+def _moment_terms(rows: _Rows, weights: Floats) -> Terms:
+    weighted = weights * (p := rows.p)
+    own, is_diagonal = weighted * (1 - p), np.eye(len(p), dtype=bool)
+    corner = namespace(p).where(is_diagonal, own.sum(axis=1), -times(weighted, p.T))
+    return Terms((_gradient_terms(rows, weights).total, corner), own, own)
 
 
 def _curvature(p: Floats, first: np.ndarray, second: np.ndarray) -> Floats:

@@ -77,8 +77,8 @@ class Moments(NamedTuple):
 
 
 def moments_of(sums: Terms) -> Moments:
-    """Return the moments among the sums of `diagonal_terms`."""
-    return Moments(sums.first[len(sums.square) :], sums.square, sums.total[1])
+    """Return the moments among the sums of `moment_terms`, or of terms that include them."""
+    return Moments(sums.first[-len(sums.square) :], sums.square, sums.total[1])
 
 
 @jax.tree_util.register_dataclass

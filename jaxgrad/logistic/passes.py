@@ -92,19 +92,14 @@ class Design(NamedTuple):
 
         rows = self.rows
         rest = self.center, self.constant, self.free, row_terms, coefs, parameters
-        if isinstance(rows, HostChunk):
-            return _sweep_in_numpy(rows, *rest)
         if isinstance(rows, Chunk):
             sums = _sweep_compiled(rows, *rest)
             return sums if isinstance(coefs, jax.core.Tracer) else jax.device_get(sums)
-        is_heavy = not rows.is_sparse and (len(coefs) - 1) * rows.nbytes > _COMPILED_BYTES
-        if not rows.suits_numpy or (is_heavy and row_terms is gradient_terms):
-            return rows.sum(lambda chunk: _sweep_compiled(chunk, *rest))
-        stored = _SPARSE_COST * rows.nnz / rows.count if rows.nnz else rows.width
-        # Each product with a vector reads a row once, and an outer product does so many times.
-        reads = len(coefs) * (1 + stored / _OUTER_SPEED if row_terms in _OUTER_TERMS else 1)
-        cost = self.center.itemsize * (stored + _MARGIN_COPIES) * reads
-        return rows.sum_in_numpy(lambda chunk: _sweep_in_numpy(chunk, *rest), cost)
+        if isinstance(rows, Source):
+            is_heavy = not rows.is_sparse and (len(coefs) - 1) * rows.nbytes > _COMPILED_BYTES
+            if not rows.suits_numpy or (is_heavy and row_terms is gradient_terms):
+                return rows.sum(lambda chunk: _sweep_compiled(chunk, *rest))
+        return _sweep_in_numpy(rows, *rest)
 
     def in_float64(self) -> "Design":
         """Return the same design, computed in float64."""
@@ -163,8 +158,9 @@ def _sweep_compiled(
     return _bordered(jnp, chunk.sum(score, size), constant, free)
 
 
+@np.errstate(all="ignore")
 def _sweep_in_numpy(
-    chunk: HostChunk,
+    rows: HostChunk | Source,
     center: np.ndarray,
     constant: float,
     free: np.ndarray | None,
@@ -172,9 +168,12 @@ def _sweep_in_numpy(
     coefs: Floats,
     parameters: Tree,
 ) -> Terms:
-    dtype, (count, width) = center.dtype, chunk.cells.shape
-    is_dense = isinstance(chunk.cells, np.ndarray)
+    dtype, width, is_outer = center.dtype, len(center), row_terms in _OUTER_TERMS
+    # SciPy multiplies by the transpose, and would copy it for each block.
+    slopes = np.asarray(coefs[:, :-1], dtype, order="C" if rows.nnz is None else "F")
+    intercepts = (coefs[:, -1:] * constant).astype(dtype)
 
+    @np.errstate(all="ignore")  # Each thread has its own setting.
     def score(block: HostChunk) -> Terms:
         X, (labels, weights) = _centred(block.cells, center), block.targets
         weights = np.ones(len(labels), dtype) if weights is None else weights.astype(dtype)
@@ -195,14 +194,17 @@ def _sweep_in_numpy(
         )
 
     # A block is about half a slab with its temporaries, or as large as its sums if that is more.
-    sums = coefs.size * (width if row_terms in _OUTER_TERMS else 1)
-    each = (width if is_dense else chunk.cells.nnz / max(count, 1)) + _MARGIN_COPIES * len(coefs)
-    size = int(max(backend.host_tuning().slab_bytes / 2 / dtype.itemsize, sums) / each) + 1
-    with np.errstate(all="ignore"):
-        # SciPy multiplies by the transpose, and would copy it for each block.
-        slopes = np.asarray(coefs[:, :-1], dtype, order="C" if is_dense else "F")
-        intercepts = (coefs[:, -1:] * constant).astype(dtype)
-        return _bordered(np, chunk.sum(score, size), constant, free)
+    stored = width if rows.nnz is None else rows.nnz / rows.count
+    cells = backend.host_tuning().slab_bytes / 2 / dtype.itemsize
+    cells = max(cells, coefs.size * (width if is_outer else 1))
+    size = int(cells / (stored + _MARGIN_COPIES * len(coefs))) + 1
+    if isinstance(rows, HostChunk):
+        return _bordered(np, rows.sum(score, size), constant, free)
+    stored *= 1 if rows.nnz is None else _SPARSE_COST
+    reads = len(coefs) * (1 + is_outer * stored / _OUTER_SPEED)
+    cost = dtype.itemsize * (stored + _MARGIN_COPIES) * reads
+    sums = rows.sum_in_numpy(lambda chunk: chunk.sum(score, size), cost)
+    return _bordered(np, sums, constant, free)
 
 
 def _centred(cells: Matrix, center: np.ndarray) -> Matrix:

@@ -19,8 +19,8 @@ _PROBE_ROWS, _LEAST_PROBE_ROWS, _PROBE_CELLS = 31, 5, 1 << 18
 _FAR_SPREADS = 100
 # A sparse table of so few cells is made dense, as SciPy's overhead would outweigh the zeros.
 _DENSE_CELLS = 1 << 20
-# Measured on wide, sparse data. Most are the pairs of L-BFGS, which "gd" sets up for its gap.
-_COEFFICIENT_COPIES = {"auto": 100, "gd": 100, "sgd": 60}
+# Measured on wide, sparse data. "gd" ends with the default solver's gap.
+_COEFFICIENT_COPIES = {"auto": 40, "gd": 40, "sgd": 60}
 
 
 @dataclasses.dataclass(frozen=True)

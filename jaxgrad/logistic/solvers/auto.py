@@ -66,8 +66,8 @@ _THREADED_SIZE = 1000
 # Each constant was halved and doubled on two AVX-512 cores, on tables of `bench/tables.py` whose
 # stages that changes. In brackets is such a table, and how much longer its warm fit then took.
 # A Hessian of all the rows that takes so few operations costs about as much as the rest of a step
-# (3,000 × 50, doubled: 2.5 times). Without a penalty more are spent, as every digit of such a fit is
-# printed and compared.
+# (3,000 × 50, doubled: 2.5 times). Without a penalty more are spent, as every digit of such a fit
+# is printed and compared.
 _TINY_FLOPS, _SMALL_FLOPS = 8e6, 1e8
 # Any pass costs as much as reading this many bytes more (10,000 × 100, doubled: 0.7 times).
 _PASS_OVERHEAD = 4e6
@@ -261,10 +261,10 @@ class AutoSolver:
         if isinstance(model, ProximalNewton):
             return working_set_gap(sample, point, model, state.memory, self.test)
         if isinstance(model, PreconditionedLbfgs):
-            measured = model.measure(point, state.memory.preconditioner.decorrelation)
+            decorrelation = state.memory.preconditioner.decorrelation
             # The products, which read only the sample, may cost as much as the stage's passes.
             most = int(min(stage.steps * sample.inverse_weights.max(), _MOST_PRODUCTS))
-            return matrix_free_gap(model.sample, point, *measured, penalty, self.test, most)
+            return matrix_free_gap(model, point, decorrelation, self.test, most)
         if hessian is None:
             least = self.test.least_curvature(np.diagonal(curvature), penalty)
             return gap_from_step(sample, point.x, point, state.direction, penalty, least)

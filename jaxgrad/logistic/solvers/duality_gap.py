@@ -34,10 +34,10 @@ from jaxgrad.logistic.likelihood import (
     log_probabilities,
     logits,
 )
-from jaxgrad.logistic.objective import Moments, Penalty, centre_over_classes
+from jaxgrad.logistic.objective import Penalty, centre_over_classes
 from jaxgrad.logistic.problem import LogisticProblem
 from jaxgrad.logistic.solvers.lasso import ProximalNewton, WorkingSet
-from jaxgrad.logistic.solvers.preconditioners import Preconditioner, measure_moments
+from jaxgrad.logistic.solvers.preconditioners import PreconditionedLbfgs, measure_moments
 from jaxgrad.logistic.solvers.sample import Sample
 from jaxgrad.optimize.branches import namespace
 from jaxgrad.optimize.linalg import cg_start, cg_step
@@ -150,7 +150,7 @@ class GapTest:
         return least * np.where(penalty.l2 > 0, _RIDGED_SHARE, 1)
 
     def first_rule(self, penalty: Penalty, slack: float, polish: bool) -> SmallDecrement:
-        """Return where to pause first. The gap may be `slack` times the decrement, as a sample's is."""
+        """Return where to pause first. The gap may be `slack` times the decrement."""
         absolute, relative = self.absolute, self.relative
         if penalty.l1 is not None and relative > _RELATIVE_TOL:
             # No bound holds until the zeros are known, so earlier tests would only cost time.
@@ -210,29 +210,30 @@ def gap_from_step(
 
 
 def matrix_free_gap(
-    sample: Sample,
+    model: PreconditionedLbfgs,
     point: Point,
-    moments: Moments,
-    preconditioner: Preconditioner,
-    penalty: Penalty,
+    decorrelation: np.ndarray | None,
     test: GapTest,
     most_products: int,
 ) -> Gap:
-    """Bound the gap at `point` with no Hessian. The `moments` are the sample's there.
+    """Bound the gap at `point` with no Hessian, on the sample of `model`.
 
     Preconditioned conjugate gradients solve (Ĥ + l2) d = -g, over the coefficients that no L1
     penalty holds at zero. Then the intercepts take an exact Newton step on what is left.
     """
+    sample, penalty, value = model.sample, model.penalty, float(point.evaluation.value)
     x, grad, (l2, l1) = np.asarray(point.x), np.asarray(point.evaluation.grad), penalty
-    value = float(point.evaluation.value)
+    moments, preconditioner = model.measure(point, decorrelation)
     (outputs, width), tolerance = moments.edge.shape, test.tolerance(value)
-    least, means = test.least_curvature(moments.diagonal.ravel(), penalty), preconditioner.means
+    least, corner = test.least_curvature(moments.diagonal.ravel(), penalty), moments.corner
+    del moments  # With millions of coefficients, this is where a fit's memory peaks.
     free = True if l1 is None else (x != 0) | (l1 == 0)
 
     def ridge_term(residual: np.ndarray) -> float:
         """Σ r² / (2 l2), once the intercepts have taken their step."""
         table = residual.reshape(outputs, width)
-        slopes = (table - means * table[:, -1:]) * moments.is_slope()
+        slopes = table - preconditioner.means * table[:, -1:]
+        slopes[:, -1] = 0
         return np.nansum(free * slopes.ravel() ** 2 / (2 * np.maximum(l2, least)))
 
     def precondition(vector: np.ndarray) -> np.ndarray:
@@ -262,8 +263,9 @@ def matrix_free_gap(
                 return Gap(estimate, False, cg.residual)
         hopeless = ridge_term(cg.residual) > _HOPELESS * tolerance
     step, intercepts = cg.x, slice(width - 1, None, width)
-    if moments.edge[:, -1].any():
-        step[intercepts] += np.linalg.lstsq(moments.corner, cg.residual[intercepts], _SINGULAR)[0]
+    if sample.design.constant and corner.any():
+        step[intercepts] += np.linalg.lstsq(corner, cg.residual[intercepts], _SINGULAR)[0]
+    del cg
     return gap_from_step(sample, x, point, step, penalty, least)._replace(hopeless=hopeless)
 
 

@@ -20,7 +20,7 @@ from jaxgrad.logistic.likelihood import (
     Floats,
     Terms,
     covariance_terms,
-    diagonal_terms,
+    moment_terms,
     pooled_terms,
     row_hessians,
     variance_terms,
@@ -31,7 +31,7 @@ from jaxgrad.logistic.solvers.sample import Sample
 from jaxgrad.optimize.branches import namespace
 from jaxgrad.optimize.linalg import Vector, times
 from jaxgrad.optimize.methods.descent import Move
-from jaxgrad.optimize.methods.lbfgs import Pairs, corrected, no_pairs, remember
+from jaxgrad.optimize.methods.lbfgs import PAIRS, Pairs, corrected, no_pairs, remember
 from jaxgrad.optimize.stepper import Point
 
 # Multiplies a vector by P⁻¹.
@@ -51,6 +51,9 @@ _RECENCY = 3
 # L-BFGS measures P anew after this many steps, and then whenever they have tripled. As the rows
 # grow certain their curvature falls: 77 classes of sentence embeddings take 312 steps without.
 FIRST_RENEWAL, _RENEWAL_GROWTH = 4, 3
+
+# A model of millions of coefficients keeps fewer pairs, which would be a third of its memory.
+_PAIR_CELLS, _LEAST_PAIRS = 1 << 23, 4
 
 # The numbers of outputs that get the subspace correction. With one, L-BFGS learns the subspace as
 # soon, and measuring it costs the fourth power of their number.
@@ -88,7 +91,10 @@ class Preconditioner(NamedTuple):
             slopes = variance[:, :-1]
             np.maximum(slopes, np.partition(slopes, rank, axis=1)[:, [rank]], out=slopes)
         variance = variance + l2.reshape(-1, edge.shape[1])
-        return cls(means, 1 / np.sqrt(np.where(variance > 0, variance, np.inf)), decorrelation)
+        variance[~(variance > 0)] = np.inf
+        return cls(
+            means, np.reciprocal(np.sqrt(variance, out=variance), out=variance), decorrelation
+        )
 
     def solve(self, vector: Vector, free: Floats | None = None) -> Vector:
         """Return P⁻¹ `vector` over the `free` coordinates, in NumPy or JAX."""
@@ -105,7 +111,7 @@ class Preconditioner(NamedTuple):
 
 def measure_moments(design: Design, x: Floats) -> Moments:
     """Return the moments of the columns at the coefficients `x`."""
-    return moments_of(design.sweep(diagonal_terms, x.reshape(-1, design.width)))
+    return moments_of(design.sweep(moment_terms, x.reshape(-1, design.width)))
 
 
 def measure_correlation(sample: Sample, x: Floats, l2: np.ndarray) -> tuple[Moments, np.ndarray]:
@@ -278,10 +284,11 @@ class PreconditionedLbfgs(NamedTuple):
     corrects: bool  # Whether to add the `SubspaceCorrection`, which reads the sample at every step.
     few_rows: int | None
     first_renewal: int
-    dtype: type  # Of the pairs, which are most of a wide fit's memory.
+    dtype: type  # In which the pairs and P are kept.
 
     def init(self, x0: Array) -> LbfgsMemory:
-        return LbfgsMemory(no_pairs(x0.astype(self.dtype)), 1.0, None, 0.0, 0, 0)
+        count = min(max(_PAIR_CELLS // len(x0), _LEAST_PAIRS), PAIRS)
+        return LbfgsMemory(no_pairs(x0.astype(self.dtype), count), 1.0, None, 0.0, 0, 0)
 
     def propose(self, memory: LbfgsMemory, move: Move) -> tuple[LbfgsMemory, Array]:
         if not move.accepted:
@@ -322,4 +329,5 @@ class PreconditionedLbfgs(NamedTuple):
             moments, known = measure_correlation(self.sample, point.x, l2)
         elif moments is None:
             moments = measure_moments(self.sample.design, point.x)
-        return moments, Preconditioner.of(moments, l2, known, self.few_rows)
+        means, scales, _ = Preconditioner.of(moments, l2, known, self.few_rows)
+        return moments, Preconditioner(means.astype(self.dtype), scales.astype(self.dtype), known)
