@@ -15,7 +15,7 @@ takes to set up, so a wrong guess costs a small multiple of the right one.
 
 import contextlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -50,7 +50,7 @@ from jaxgrad.logistic.solvers.sample import Sample, draw, is_whole, usual_size
 from jaxgrad.optimize.loops import run_in_numpy
 from jaxgrad.optimize.methods.descent import Descent, DescentState
 from jaxgrad.optimize.status import RUNNING, Status
-from jaxgrad.optimize.stepper import Point, Run, Stepper
+from jaxgrad.optimize.stepper import Evaluation, MethodState, Point, Run, Stepper
 from jaxgrad.runtime import backend
 from jaxgrad.runtime.threads import find_blas, serial_blas
 
@@ -93,6 +93,9 @@ _LEAST_STEPS = 14
 
 # The decrement of L-BFGS understates the gap about this many times, and a test costs several steps.
 _LBFGS_SLACK = 8
+
+# Along a path, a sample's Hessian serves until the loss has changed by this share.
+_STALE_SHARE = 0.01
 
 # Limits on work that seldom succeeds late: the steps of proximal Newton, those after Newton's
 # method has stalled, and the products of the matrix-free gap.
@@ -167,6 +170,13 @@ def _stages_by_cost(problem: LogisticProblem, penalty: Penalty) -> Iterator[Stag
     yield newton
 
 
+class Anchor(NamedTuple):
+    """A sample's Hessian, and where it was measured."""
+
+    x: np.ndarray
+    hessian: np.ndarray
+
+
 class Attempt(NamedTuple):
     """A stage, set up at `start`."""
 
@@ -175,7 +185,23 @@ class Attempt(NamedTuple):
     start: np.ndarray
     objective: PenalisedLoss
     model: NewtonOrBfgs | PreconditionedLbfgs | ProximalNewton
-    sample_hessian: np.ndarray | None  # At `start`, for dense BFGS.
+    anchor: Anchor | None = None  # For dense BFGS.
+
+
+class Ending(NamedTuple):
+    """Where a fit converged. Along a path the next one starts there, and need not measure again."""
+
+    attempt: Attempt
+    point: Point
+    anchored_loss: float  # The loss of the fit that first used the attempt's anchor.
+
+    def under(self, l2: np.ndarray) -> Evaluation:
+        """Return the evaluation at its point under another ridge."""
+        x, evaluation = self.point
+        pull = (l2 - self.attempt.objective.l2) * x
+        return evaluation._replace(
+            value=evaluation.aux + l2 * x @ x / 2, grad=evaluation.grad + pull
+        )
 
 
 class AutoSolver:
@@ -188,6 +214,7 @@ class AutoSolver:
         self.test = GapTest(problem, tol)
         self.samples: dict[int, Sample] = {}
         self.columns = Columns(problem)
+        self.last: Ending | None = None
 
     @np.errstate(all="ignore")
     def solve(
@@ -200,7 +227,10 @@ class AutoSolver:
             earlier, start = best.losses[:-1], np.zeros(self.size) if stage.from_zero else x
             steps = int(min(stage.steps, max_steps - len(earlier)))
             with blas_for(self.problem) if stage.dense else serial_blas():
-                found = self._descend(self._set_up(stage, penalty, start), steps, report)
+                last = self._ending_at(start, stage)
+                found = self._descend(
+                    self._set_up(stage, penalty, start, last), last, steps, report
+                )
             unfinished = found.status in (Status.MAX_STEPS, Status.STALLED)
             if not (stage.from_zero and unfinished and found.losses[-1] > best.losses[-1]):
                 x, best = found.x, found._replace(losses=np.append(earlier, found.losses))
@@ -219,7 +249,14 @@ class AutoSolver:
         loss = evaluate(PenalisedLoss(design, np.zeros_like(x)), x).value
         return x if loss < self.problem.total_weight * np.log(self.problem.classes) else None
 
-    def _descend(self, attempt: Attempt, max_steps: int, report: OnProgress) -> Outcome:
+    def _ending_at(self, start: np.ndarray | None, stage: Stage) -> Ending | None:
+        """Return the last fit's end, if `stage` would make the same pass there."""
+        last, self.last = self.last, None
+        return last if last and last.point.x is start and last.attempt.stage == stage else None
+
+    def _descend(
+        self, attempt: Attempt, last: Ending | None, max_steps: int, report: OnProgress
+    ) -> Outcome:
         """Step until the decrement is small, then test the gap, and go on if it is too wide."""
         stage, penalty, test = attempt.stage, attempt.model.penalty, self.test
         method = Descent(attempt.model, penalty.region, noise(self._design(stage)))
@@ -228,10 +265,15 @@ class AutoSolver:
         rule = test.first_rule(penalty, slack, stage.polish)
         origin: np.ndarray | Run = attempt.start
         losses: list[float] = []
+
+        def evaluator(state: MethodState, count: Any) -> Evaluation:
+            if last and state.trial is attempt.start:
+                return last.under(penalty.l2)
+            return attempt.objective(state, count)
+
         while True:
-            run, more = drive(
-                run_in_numpy, Stepper(attempt.objective, method, rule), origin, max_steps, report
-            )
+            stepper = Stepper(evaluator, method, rule)
+            run, more = drive(run_in_numpy, stepper, origin, max_steps, report)
             losses.extend(more)
             point, status, decrement_sq = run.point, int(run.status), run.rule
             if status == Status.NOT_FINITE:
@@ -249,6 +291,11 @@ class AutoSolver:
             final = test.final_status(
                 penalty, candidate, in_float64=stage.in_float64, is_newton=is_newton
             )
+            if final is Status.CONVERGED:
+                is_kept = last and last.attempt.anchor is attempt.anchor
+                self.last = Ending(
+                    attempt, point, last.anchored_loss if last and is_kept else losses[0]
+                )
             if final is not None:
                 return Outcome(point.x, np.array(losses), final)
             rule = test.next_rule(penalty, candidate, stage.polish)
@@ -256,7 +303,7 @@ class AutoSolver:
 
     def _gap(self, attempt: Attempt, point: Point, state: DescentState) -> Gap:
         """Bound the gap at `point`, by whatever curvature the stage has at hand."""
-        stage, sample, start, _, model, hessian = attempt
+        stage, sample, _, _, model, anchor = attempt
         curvature, penalty = point.evaluation.curvature, model.penalty
         if isinstance(model, ProximalNewton):
             return working_set_gap(sample, point, model, state.memory, self.test)
@@ -265,14 +312,16 @@ class AutoSolver:
             # The products, which read only the sample, may cost as much as the stage's passes.
             most = int(min(stage.steps * sample.inverse_weights.max(), _MOST_PRODUCTS))
             return matrix_free_gap(model, point, decorrelation, self.test, most)
-        if hessian is None:
+        if anchor is None:
             least = self.test.least_curvature(np.diagonal(curvature), penalty)
             return gap_from_step(sample, point.x, point, state.direction, penalty, least)
-        step, _ = newton_step(model, hessian, point.x, point.evaluation.grad)
-        least = self.test.least_curvature(np.diagonal(hessian), penalty)
-        return gap_from_step(sample, start, point, step, penalty, least)
+        step, _ = newton_step(model, anchor.hessian, point.x, point.evaluation.grad)
+        least = self.test.least_curvature(np.diagonal(anchor.hessian), penalty)
+        return gap_from_step(sample, anchor.x, point, step, penalty, least)
 
-    def _set_up(self, stage: Stage, penalty: Penalty, start: np.ndarray | None) -> Attempt:
+    def _set_up(
+        self, stage: Stage, penalty: Penalty, start: np.ndarray | None, last: Ending | None
+    ) -> Attempt:
         """Return the attempt from `start`, or else from the classes' shares or a sample's fit."""
         sample, design = self._sample(stage.rows), self._design(stage)
         if start is None:
@@ -283,37 +332,46 @@ class AutoSolver:
         loss = PenalisedLoss(design, penalty.l2, renewing if stage.renewed else gradient_terms)
         if stage.working_set:
             newton = ProximalNewton(self.columns, design, penalty, self.outputs)
-            return Attempt(stage, sample, x, loss, newton, None)
-        if stage.dense:
-            hessian = guess = None
-            if not stage.renewed:
-                steps = _LEAST_STEPS if start is None else 0
-                x, hessian, guess = self._fit_sample(sample, penalty, x, steps)
-            # Along a direction flatter than `floor`, steps would follow the rounding of float32.
-            is_sharp = stage.in_float64 and penalty.l2[0]
-            damping = self.test.resolution if is_sharp else self.test.floor
-            model = NewtonOrBfgs(guess, penalty, damping, self.outputs)
-            return Attempt(stage, sample, x, loss, model, hessian)
-        problem, is_lasso = self.problem, penalty.l1 is not None
-        count, width = problem.count, problem.shape[1]
-        is_plain = problem.source.is_sparse or stage.renewed
-        lbfgs = PreconditionedLbfgs(
-            sample._replace(design=design._replace(rows=sample.design.rows)),
+            return Attempt(stage, sample, x, loss, newton)
+        if not stage.dense:
+            return Attempt(stage, sample, x, loss, self._lbfgs(stage, penalty, start is None))
+        anchor = guess = None
+        if not stage.renewed:
+            missed = np.tile(_MISSED_CURVATURE * sample.missed, self.outputs)
+            if last and abs(last.point.evaluation.aux / last.anchored_loss - 1) < _STALE_SHARE:
+                anchor = last.attempt.anchor
+            if anchor is None:
+                firmer = penalty._replace(l2=penalty.l2 + missed)
+                anchor = self._fit_sample(sample, firmer, x, _LEAST_STEPS if start is None else 0)
+                x = anchor.x
+            guess = anchor.hessian + np.diag(missed)
+        # Along a direction flatter than `floor`, steps would follow the rounding of float32.
+        is_sharp = stage.in_float64 and penalty.l2[0]
+        damping = self.test.resolution if is_sharp else self.test.floor
+        model = NewtonOrBfgs(guess, penalty, damping, self.outputs)
+        return Attempt(stage, sample, x, loss, model, anchor)
+
+    def _lbfgs(self, stage: Stage, penalty: Penalty, is_cold: bool) -> PreconditionedLbfgs:
+        sample, (outputs, width), count = (
+            self._sample(stage.rows),
+            self.problem.shape,
+            self.problem.count,
+        )
+        is_dense, is_smooth = not self.problem.source.is_sparse, penalty.l1 is None
+        # The correlation is all of a two-class Hessian's cost, but little of more's.
+        is_narrow = outputs > 1 and width <= min(MOST_DECORRELATED, count)
+        # The subspace correction reads the sample at every step, so that must be small.
+        is_sampled = not is_whole(self.problem, stage.rows)
+        return PreconditionedLbfgs(
+            sample._replace(design=self._design(stage)._replace(rows=sample.design.rows)),
             penalty,
-            self.outputs,
-            # The correlation is all of a two-class Hessian's cost, but little of more's.
-            decorrelates=not is_plain
-            and self.outputs > 1
-            and width <= min(MOST_DECORRELATED, count),
-            corrects=self.outputs in CORRECTED_OUTPUTS
-            and not (is_lasso or is_whole(problem, stage.rows)),
-            few_rows=count
-            if count < width and not (is_lasso or problem.source.is_sparse)
-            else None,
-            first_renewal=FIRST_RENEWAL if start is None else _LEAST_STEPS,
+            outputs,
+            decorrelates=is_dense and is_narrow and not stage.renewed,
+            corrects=is_smooth and is_sampled and outputs in CORRECTED_OUTPUTS,
+            few_rows=count if is_dense and is_smooth and count < width else None,
+            first_renewal=FIRST_RENEWAL if is_cold else _LEAST_STEPS,
             dtype=np.float64 if stage.in_float64 else np.float32,
         )
-        return Attempt(stage, sample, x, loss, lbfgs, None)
 
     def _design(self, stage: Stage) -> Design:
         return self.problem.design.in_float64() if stage.in_float64 else self.problem.design
@@ -323,18 +381,13 @@ class AutoSolver:
             self.samples[rows] = draw(self.problem, rows)
         return self.samples[rows]
 
-    def _fit_sample(
-        self, sample: Sample, penalty: Penalty, x: np.ndarray, steps: int
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return a rough fit, the sample's Hessian there, and a guess at that of all the rows."""
+    def _fit_sample(self, sample: Sample, penalty: Penalty, x: np.ndarray, steps: int) -> Anchor:
+        """Return a rough fit, and the sample's Hessian there."""
         sampled_nat = sample.inverse_weights.max() * self.test.unit
-        ridge = np.tile(_MISSED_CURVATURE * sample.missed, self.outputs)
-        penalty = penalty._replace(l2=penalty.l2 + ridge)
         objective = PenalisedLoss(sample.design, penalty.l2, hessian_terms)
         model = NewtonOrBfgs(None, penalty, self.test.floor, self.outputs)
         # The sample's own optimum misses by about half a sampled nat for each coefficient.
-        x, hessian = fit_roughly(objective, model, x, steps, sampled_nat * self.size / 4)
-        return x, hessian, hessian + np.diag(ridge)
+        return Anchor(*fit_roughly(objective, model, x, steps, sampled_nat * self.size / 4))
 
     def _is_finite(self) -> bool:
         """Whether every entry is: at zero coefficients nothing else can spoil the loss."""

@@ -233,7 +233,7 @@ class SubspaceCorrection(NamedTuple):
         root = whitening @ axes * np.sqrt(extra)
         basis = np.vstack([table, np.arange(table.shape[1]) == table.shape[1] - 1])
         # P takes the outputs one by one, and may be from a place with more curvature.
-        root *= np.sqrt(total / trace * outputs / (outputs - 1))
+        root *= np.sqrt(total / trace * outputs / max(outputs - 1, 1))
         root = np.where(np.isfinite(root).all(), root, 0)
 
         def lengthened(vector: Array) -> Array:
