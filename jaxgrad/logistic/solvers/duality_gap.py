@@ -34,10 +34,10 @@ from jaxgrad.logistic.likelihood import (
     log_probabilities,
     logits,
 )
-from jaxgrad.logistic.objective import Moments, Penalty, centre_over_classes
+from jaxgrad.logistic.objective import Penalty, centre_over_classes
 from jaxgrad.logistic.problem import LogisticProblem
 from jaxgrad.logistic.solvers.lasso import ProximalNewton, WorkingSet
-from jaxgrad.logistic.solvers.preconditioners import Preconditioner
+from jaxgrad.logistic.solvers.preconditioners import PreconditionedLbfgs, measure_moments
 from jaxgrad.logistic.solvers.sample import Sample
 from jaxgrad.optimize.branches import namespace
 from jaxgrad.optimize.linalg import cg_start, cg_step
@@ -149,15 +149,13 @@ class GapTest:
         least = self.floor * np.minimum(diagonal, self.weight * self.typical**2)
         return least * np.where(penalty.l2 > 0, _RIDGED_SHARE, 1)
 
-    def first_rule(self, penalty: Penalty, inverse_weight: float, polish: bool) -> SmallDecrement:
-        """Return where to pause first. The gap from a sample is looser by its `inverse_weight`."""
+    def first_rule(self, penalty: Penalty, slack: float, polish: bool) -> SmallDecrement:
+        """Return where to pause first. The gap may be `slack` times the decrement."""
         absolute, relative = self.absolute, self.relative
         if penalty.l1 is not None and relative > _RELATIVE_TOL:
             # No bound holds until the zeros are known, so earlier tests would only cost time.
             absolute, relative = _ABSOLUTE_TOL * self.unit, _RELATIVE_TOL
-        return SmallDecrement(
-            np.array([absolute / inverse_weight, relative / inverse_weight, polish])
-        )
+        return SmallDecrement(np.array([absolute / slack, relative / slack, polish]))
 
     def next_rule(self, penalty: Penalty, last: Candidate, polish: bool) -> SmallDecrement:
         """Return where to pause again: about where the gap should meet the tolerance."""
@@ -212,29 +210,30 @@ def gap_from_step(
 
 
 def matrix_free_gap(
-    sample: Sample,
+    model: PreconditionedLbfgs,
     point: Point,
-    moments: Moments,
-    preconditioner: Preconditioner,
-    penalty: Penalty,
+    decorrelation: np.ndarray | None,
     test: GapTest,
     most_products: int,
 ) -> Gap:
-    """Bound the gap at `point` with no Hessian. The `moments` are the sample's there.
+    """Bound the gap at `point` with no Hessian, on the sample of `model`.
 
     Preconditioned conjugate gradients solve (Ĥ + l2) d = -g, over the coefficients that no L1
     penalty holds at zero. Then the intercepts take an exact Newton step on what is left.
     """
+    sample, penalty, value = model.sample, model.penalty, float(point.evaluation.value)
     x, grad, (l2, l1) = np.asarray(point.x), np.asarray(point.evaluation.grad), penalty
-    value = float(point.evaluation.value)
+    moments, preconditioner = model.measure(point, decorrelation)
     (outputs, width), tolerance = moments.edge.shape, test.tolerance(value)
-    least, means = test.least_curvature(moments.diagonal.ravel(), penalty), preconditioner.means
+    least, corner = test.least_curvature(moments.diagonal.ravel(), penalty), moments.corner
+    del moments  # With millions of coefficients, this is where a fit's memory peaks.
     free = True if l1 is None else (x != 0) | (l1 == 0)
 
     def ridge_term(residual: np.ndarray) -> float:
         """Σ r² / (2 l2), once the intercepts have taken their step."""
         table = residual.reshape(outputs, width)
-        slopes = (table - means * table[:, -1:]) * moments.is_slope()
+        slopes = table - preconditioner.means * table[:, -1:]
+        slopes[:, -1] = 0
         return np.nansum(free * slopes.ravel() ** 2 / (2 * np.maximum(l2, least)))
 
     def precondition(vector: np.ndarray) -> np.ndarray:
@@ -264,8 +263,9 @@ def matrix_free_gap(
                 return Gap(estimate, False, cg.residual)
         hopeless = ridge_term(cg.residual) > _HOPELESS * tolerance
     step, intercepts = cg.x, slice(width - 1, None, width)
-    if moments.edge[:, -1].any():
-        step[intercepts] += np.linalg.lstsq(moments.corner, cg.residual[intercepts], _SINGULAR)[0]
+    if sample.design.constant and corner.any():
+        step[intercepts] += np.linalg.lstsq(corner, cg.residual[intercepts], _SINGULAR)[0]
+    del cg
     return gap_from_step(sample, x, point, step, penalty, least)._replace(hopeless=hopeless)
 
 
@@ -273,11 +273,11 @@ def working_set_gap(
     sample: Sample, point: Point, model: ProximalNewton, held: WorkingSet, test: GapTest
 ) -> Gap:
     """Bound the gap at `point` by the step of `model`, solved until its residual does not count."""
-    diagonal = np.zeros(len(point.x))
-    diagonal[held.places] = held.diagonal
-    least = test.least_curvature(diagonal, model.penalty)
+    least = test.least_curvature(
+        measure_moments(sample.design, point.x).diagonal.ravel(), model.penalty
+    )
     # The residual's term weighs r² by this many times 1 / diag H, at most.
-    weight = np.nanmax(diagonal / np.maximum(model.penalty.l2, least), initial=1) / 2
+    weight = np.nanmax(held.diagonal / np.maximum(held.l2, least[held.places]), initial=1) / 2
     value = float(point.evaluation.value) + model.penalty.lasso(np.asarray(point.x))
     step = model.step(held, point, least=_RESIDUAL_SHARE * test.tolerance(value) / weight)
     return gap_from_step(sample, point.x, point, step, model.penalty, least)
