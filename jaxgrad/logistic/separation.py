@@ -18,7 +18,7 @@ that break it join the working set.
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg, optimize, sparse
+from scipy import optimize, sparse
 
 from jaxgrad.data.blocks import Matrix
 from jaxgrad.logistic import working_set
@@ -34,8 +34,8 @@ _EPS = float(np.finfo(float).eps)
 _LEAST_MULTIPLIER = 1e-6
 # Under separation some aᵀδ is 1 or more, so this leaves room for rounding.
 _LARGEST_CHANGE = 0.5
-# The constraints that fail are dropped, and the others tried again, so many times.
-_ATTEMPTS = 4
+# The constraints that fail a shortcut are dropped, and the others tried again, so many times.
+_ATTEMPTS = 6
 # From this many classes, most entries of A are zeros. They are stored up to this many cells.
 _SPARSE_CLASSES, _DENSE_CELLS = 9, 1 << 24
 
@@ -116,21 +116,52 @@ def widest(
     the constraints with μ > 0 are ties for every d, so the search goes on in their null space.
     """
     B = dense(A) if span is None else A @ span.T
-    span = np.eye(A.shape[1]) if span is None else span
-    while len(B := B[np.linalg.norm(B, axis=1) > tie]):
-        system = np.vstack([B.T, np.ones(len(B))])
-        mu = optimize.nnls(system, np.append(np.zeros(len(span)), 1), maxiter=system.size + 100)[0]
-        distance = np.linalg.norm(mu @ B) / mu.sum()
+    B = B[np.linalg.norm(B, axis=1) > tie]
+    tied = _balanced(B, tie)
+    while not tied.all():
+        # From all the ties so far, so that the errors of the rounds do not multiply.
+        face = _null_space(B[tied], tie)
+        projected = B @ face.T
+        tied |= np.linalg.norm(projected, axis=1) <= tie
+        if not len(rest := projected[~tied]):
+            break
+        mu = _nnls(np.c_[rest, np.ones(len(rest))], np.append(np.zeros(len(face)), 1))
+        distance = np.linalg.norm(mu @ rest) / mu.sum()
         if distance > tie:
+            face = face if span is None else face @ span
             # The same d, without the cancellation in Aᵀμ.
-            direction = np.linalg.lstsq(B[mu > 0], np.ones(np.count_nonzero(mu)))[0] @ span
-            return direction / np.linalg.norm(direction), span
+            direction = np.linalg.lstsq(rest[mu > 0], np.ones(np.count_nonzero(mu)))[0] @ face
+            return direction / np.linalg.norm(direction), face
         # Since Σ μ aᵀd <= distance, a constraint with a large enough μ is a tie.
-        ties = B[mu >= min(mu.max(), max(distance, _EPS) / tie)]
-        _, values, axes = np.linalg.svd(ties)
-        null = axes[max(np.count_nonzero(values > tie), 1) :]
-        B, span = B @ null.T, null @ span
+        tied[~tied] = mu >= min(mu.max(), max(distance / tie, FAINT))
     return None
+
+
+def _balanced(A: np.ndarray, tie: float) -> np.ndarray:
+    """Return constraints that have Aᵀλ = 0 for some λ >= 1: as a rule all the ties, at once.
+
+    The shortest Aᵀλ is 0 or else a solution d, whose strict constraints are then left out.
+    """
+    chosen = np.ones(len(A), bool)
+    for _ in range(_ATTEMPTS):
+        if not len(rest := A[chosen]):
+            break
+        shortest = (1 + _nnls(rest, -rest.sum(axis=0))) @ rest
+        if np.linalg.norm(shortest) <= tie:
+            return chosen
+        chosen &= A @ shortest <= tie * np.linalg.norm(shortest)
+    return np.zeros(len(A), bool)
+
+
+def _nnls(rows: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """Return the μ >= 0 whose sum of `rows` is nearest to `target`."""
+    return optimize.nnls(rows.T, target, maxiter=100 * sum(rows.shape))[0]
+
+
+def _null_space(A: Matrix, tie: float) -> np.ndarray:
+    """Return orthonormal rows d for which every aᵀd is a tie."""
+    null = dependence(A, np.full(A.shape[1], tie)).null
+    return np.linalg.qr(null.T)[0].T
 
 
 def _undecided(
@@ -146,8 +177,7 @@ def _undecided(
         if not fails.any():
             if len(cholesky.firm) == len(score):
                 return None
-            null = dependence(A[multipliers > 0], np.full(len(score), tie)).null
-            return linalg.qr(null.T, mode="economic")[0].T if len(null) else null
+            return _null_space(A[multipliers > 0], tie)
         multipliers = np.where(fails, 0, multipliers)
     return np.eye(len(score))
 

@@ -170,7 +170,7 @@ class GapTest:
     ) -> Status | None:
         """Return how a descent ends here, or None if it should go on.
 
-        `DIVERGED` means separation, which only Newton's method on all the rows can show.
+        `DIVERGED` means that Newton's steps stay long and gain nothing. `separation.py` says why.
         """
         status, value, decrement_sq, gap = candidate
         bounded = gap.finite or penalty.bounds_the_fit
