@@ -37,6 +37,9 @@ RowTerms = Callable[[Array, Array, Array, Tree], Terms]
 
 # An outer product is bound by arithmetic, which is fast only on blocks of this many rows.
 _OUTER_TERMS, _OUTER_ROWS = (hessian_terms, covariance_terms, pooled_terms), 1024
+# Of a block in NumPy, with its temporaries. At a quarter of this, threads wait for the GIL and a
+# pass takes 1.5 times as long.
+_BLOCK_BYTES = 4 << 20
 # A pass in NumPy holds about this many arrays the size of its margins.
 _MARGIN_COPIES = 4
 # A sparse value takes as long to read as this many dense ones. In an outer product, the same holds
@@ -193,10 +196,9 @@ def _sweep_in_numpy(
             outer,
         )
 
-    # A block is about half a slab with its temporaries, or as large as its sums if that is more.
+    # A block is at least as large as its sums, which are added up for each.
     stored = width if rows.nnz is None else rows.nnz / rows.count
-    cells = backend.host_tuning().slab_bytes / 2 / dtype.itemsize
-    cells = max(cells, coefs.size * (width if is_outer else 1))
+    cells = max(_BLOCK_BYTES / dtype.itemsize, coefs.size * (width if is_outer else 1))
     size = int(cells / (stored + _MARGIN_COPIES * len(coefs))) + 1
     if isinstance(rows, HostChunk):
         return _bordered(np, rows.sum(score, size), constant, free)

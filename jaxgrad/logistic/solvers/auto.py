@@ -362,6 +362,8 @@ class AutoSolver:
         is_narrow = outputs > 1 and width <= min(MOST_DECORRELATED, count)
         # The subspace correction reads the sample at every step, so that must be small.
         is_sampled = not is_whole(self.problem, stage.rows)
+        # With one output, a sample's moments change by less than their noise.
+        is_changing = is_cold and (outputs > 1 or not is_sampled)
         return PreconditionedLbfgs(
             sample._replace(design=self._design(stage)._replace(rows=sample.design.rows)),
             penalty,
@@ -369,7 +371,7 @@ class AutoSolver:
             decorrelates=is_dense and is_narrow and not stage.renewed,
             corrects=is_smooth and is_sampled and outputs in CORRECTED_OUTPUTS,
             few_rows=count if is_dense and is_smooth and count < width else None,
-            first_renewal=FIRST_RENEWAL if is_cold else _LEAST_STEPS,
+            first_renewal=FIRST_RENEWAL if is_changing else _LEAST_STEPS,
             dtype=np.float64 if stage.in_float64 else np.float32,
         )
 

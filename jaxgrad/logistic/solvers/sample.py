@@ -16,8 +16,8 @@ from jaxgrad.logistic.problem import LogisticProblem
 
 # As shares of an even split: a class that has under the first is drawn again, up to the second.
 _RARE_SHARE, _RAISED_SHARE = 0.2, 0.5
-# A larger sample saves passes. One row in `_SPARSEST` costs well under a pass to fit.
-_ROWS_EACH, _LEAST_ROWS, _SPARSEST = 20, 2000, 128
+# A larger sample saves passes. One row in `_SPARSEST` costs about a pass to fit.
+_ROWS_EACH, _LEAST_ROWS, _SPARSEST = 20, 2000, 48
 # Beyond this a sample saves no more passes, and only takes memory.
 _MOST_CELLS = 1 << 23
 
