@@ -9,6 +9,7 @@ length, so that an outlier decides nothing. A Gram matrix resolves X v only to â
 So its pivoted Cholesky factor just proposes each v, and X v is computed from the rows.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -146,10 +147,14 @@ def _errors(problem: LogisticProblem, rows: Rows, cells: Matrix, ones: np.ndarra
         raw = sparse.csr_array((raw.data + center[raw.indices], raw.indices, raw.indptr), raw.shape)
     else:
         raw = raw + center
-    is_narrow = column_means(raw, lambda entries: entries != entries.astype(np.float32)) == 0
-    precision = np.where(is_narrow, _EPS32, _EPS64)
-    is_whole = column_means(raw, lambda entries: entries != np.rint(entries)) == 0
-    is_exact = is_whole & (dense(abs(raw).max(axis=0)).ravel() * precision <= 2)
+
+    def all_keep(rounded: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        # A sparse column does not store the entries that equal its centre.
+        changed = column_means(raw, lambda entries: rounded(entries) != entries)
+        return (changed == 0) & (rounded(center) == center)
+
+    precision = np.where(all_keep(lambda entries: entries.astype(np.float32)), _EPS32, _EPS64)
+    is_exact = all_keep(np.rint) & (dense(abs(raw).max(axis=0)).ravel() * precision <= 2)
     norms = np.sqrt((cells * cells).sum(axis=0))
     stored = np.where(is_exact, 0, _STORED_ULPS * precision) * (norms + abs(center) * ones)
     # A column that hardly varies in these rows has shown no more rounding than that.

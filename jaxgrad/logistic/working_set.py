@@ -10,6 +10,7 @@ import numpy as np
 from scipy import sparse, special
 
 from jaxgrad.data.blocks import Matrix
+from jaxgrad.data.distributed import Shares
 from jaxgrad.logistic.problem import LogisticProblem
 
 # A first set has this many pairs of a row and a rival class, or this many rows for each column. A
@@ -162,9 +163,17 @@ def _read(problem: LogisticProblem, own: np.ndarray) -> Rows:
     source = problem.source
     rows = source.shares.agreed(lambda: _rows(problem, source.at(own), own))
     if source.shares.is_joint:
-        cells, *rest = zip(*source.shares.gather(rows), strict=True)
-        stacked = sparse.vstack(cells, "csr") if source.is_sparse else np.concatenate(cells)
-        rows = Rows(stacked, *map(np.concatenate, rest))
+        among = source.shares.among(len(own))
+        rows = Rows(*(_of_all(each, among) for each in rows))
     if not np.isfinite(rows.cells.data if source.is_sparse else rows.cells).all():
         raise FloatingPointError
     return rows
+
+
+def _of_all(own: Matrix, shares: Shares) -> Matrix:
+    """Return every process's rows. A sum costs the same however they are shared out."""
+    if sparse.issparse(own):
+        return sparse.vstack(shares.gather(own), "csr")
+    table = np.zeros((shares.total, *own.shape[1:]))
+    table[shares.before :][: shares.own] = own
+    return shares.sum(table).astype(own.dtype)

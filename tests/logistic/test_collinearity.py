@@ -97,6 +97,15 @@ def test_columns_that_differ_in_a_few_of_many_rows_are_not_collinear():
     np.testing.assert_allclose(table.std_err, truth.bse, rtol=1e-6)
 
 
+@pytest.mark.parametrize("rare", [-1, 1])
+def test_a_rare_value_on_top_of_a_round_one_is_not_rounding(rare, form):
+    x, labels = np.zeros(9000), np.arange(9000) % 2
+    x[[10, 11, 13]] = 1
+    X = (1.7e9 + (rare < 0) + rare * x)[:, None]
+    model = jg.LogisticRegression(alpha=0).fit(form(X), labels)
+    assert model.coef_[0, 0] == pytest.approx(rare * np.log(2), abs=1e-3)
+
+
 def test_a_row_of_outliers_makes_no_columns_collinear():
     X = PLAIN[:, 1:].copy()
     clean = jg.LogisticRegression(alpha=0).fit(X, y)
