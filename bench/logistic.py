@@ -1,6 +1,7 @@
-"""Logistic regression beside NumPy, scikit-learn and glum.
+"""Logistic regression beside NumPy, scikit-learn, glum and skglm.
 
-The cases "adult" and "flights" need JAXGRAD_DATA, a folder with adult.data and flights.csv.zip.
+JAXGRAD_DATA is a folder that adds a case for each of adult.data, flights.csv.zip and banking77.npz
+that it holds. JAXGRAD_PEERS is a regular expression that limits the peers by name.
 """
 
 import functools
@@ -22,6 +23,7 @@ from bench.timing import Case, Contender
 from jaxgrad.data.sources import Source
 from jaxgrad.logistic.objective import PenalisedLoss, evaluate
 from jaxgrad.logistic.problem import prepare
+from jaxgrad.runtime.threads import serial_blas
 
 # Gradient ascent gets this many steps. If it is still short, its ratio is a lower bound.
 _ASCENT_STEPS = 150
@@ -136,6 +138,22 @@ def sparse_case(scale: float) -> Case:
     return fit_case("Sparse tf-idf", *tables.tfidf(max(int(90_000 * scale), 400), 50_000), 2)
 
 
+def sparse_lasso_case(
+    title: str, table: Callable[[int], Any], rows: int, alpha: float
+) -> Callable[[float], Case]:
+    def case(scale: float) -> Case:
+        X, y = table(max(int(rows * scale), 1000))
+        return fit_case(f"{title}, L1 at alpha={alpha:g}", X, y, 1, alpha=alpha, l1_ratio=1)
+
+    return case
+
+
+def embeddings_case(alpha: float) -> Case:
+    table = np.load(pathlib.Path(os.environ["JAXGRAD_DATA"], "banking77.npz"))
+    X, y = table["X"].astype(np.float32), table["y"].astype(int)
+    return fit_case(f"Banking77, 77 classes, alpha={alpha:g}", X, y, 3, alpha=alpha)
+
+
 def sgd_case(scale: float) -> Case:
     X, y = tables.dense(max(int(530_000 * scale), 2000), 100, "raw")
     order, mean, spread = np.argsort(y, kind="stable"), X.mean(axis=0), X.std(axis=0)
@@ -168,7 +186,8 @@ def sgd_case(scale: float) -> Case:
 
 
 def path_case(scale: float) -> Case:
-    X, y = tables.dense(max(int(200_000 * scale), 2000), 100)
+    X, y = tables.dense(max(int(50_000 * scale), 2000), 100)
+    alphas = np.logspace(4, -4, 100)
 
     def error(model: Any) -> float:
         alpha = model.alpha_ if hasattr(model, "alpha_") else 1 / np.ravel(model.C_)[0]
@@ -176,8 +195,9 @@ def path_case(scale: float) -> Case:
 
     def peer(solver: str, tol: float) -> Contender:
         def run() -> Any:
-            with warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings(action="ignore"), serial_blas():
                 options = {
+                    "Cs": 1 / alphas,
                     "solver": solver,
                     "tol": tol,
                     "max_iter": 1000,
@@ -187,9 +207,9 @@ def path_case(scale: float) -> Case:
 
         return Contender(f"scikit-learn {solver}, tol={tol:g}", run, error, 3)
 
-    ours = Contender("jaxgrad", lambda: jg.LogisticRegressionCV().fit(X, y), error)
+    ours = Contender("jaxgrad", lambda: jg.LogisticRegressionCV(alphas).fit(X, y), error)
     return Case(
-        f"Ten penalties on five folds, {len(X):,} × 100 correlated",
+        f"100 penalties on five folds, {len(X):,} × 100 correlated",
         EXCESS,
         [ours, peer("lbfgs", 1e-4), peer("newton-cholesky", 1e-4)],
     )
@@ -246,11 +266,29 @@ CASES: dict[str, Callable[[float], Case]] = {
     "path": path_case,
     "sgd": sgd_case,
     "lasso": dense_case(210_000, 100, "correlated", 2, alpha=300, l1_ratio=1),
+    "lasso-wide": dense_case(1000, 5000, "correlated", 2, alpha=10, l1_ratio=1),
+    "lasso-blur": sparse_lasso_case("A Gaussian blur", tables.blurred, 10_000, 1),
+    "lasso-copies": sparse_lasso_case(
+        "Near copies", lambda rows: tables.near_copies(rows, 1000), 20_000, 5
+    ),
+    "lasso-tfidf": sparse_lasso_case(
+        "Sparse tf-idf", lambda rows: tables.tfidf(rows, 30_000, 60), 20_000, 1
+    ),
     "sparse": sparse_case,
     "wide": dense_case(1000, 5000, "correlated", 2),
     "small": dense_case(400, 3, "raw", 1),
     "predict-one": predict_case(1),
     "predict-many": predict_case(1_000_000),
 }
-if "JAXGRAD_DATA" in os.environ:
-    CASES |= {name: lambda _, name=name: file_case(name) for name in ("adult", "flights")}
+_FILE_CASES: dict[str, tuple[str, Callable[[float], Case]]] = {
+    "adult": ("adult.data", lambda _: file_case("adult")),
+    "flights": ("flights.csv.zip", lambda _: file_case("flights")),
+    "banking77": ("banking77.npz", lambda _: embeddings_case(1)),
+    "banking77-weak": ("banking77.npz", lambda _: embeddings_case(0.01)),
+}
+if folder := os.environ.get("JAXGRAD_DATA"):
+    CASES |= {
+        name: case
+        for name, (file, case) in _FILE_CASES.items()
+        if pathlib.Path(folder, file).exists()
+    }

@@ -2,8 +2,11 @@
 
 import functools
 import importlib.util
+import os
+import re
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,6 +14,7 @@ from scipy import sparse
 from sklearn.linear_model import LogisticRegression
 
 from bench.timing import Contender, clock
+from jaxgrad.runtime.threads import serial_blas
 
 # A peer counts once it is this close to the optimum, relatively.
 EQUAL = 1e-6
@@ -48,7 +52,7 @@ def fastest_peers(
         if found := _tune(peers[name], error, best):
             best, tol, steps = found
             winner = name, tol, functools.partial(peers[name], tol, steps)
-    losers = [name for name in peers if not winner or name != winner[0]]
+    losers = [name for name in among or peers if not winner or name != winner[0]]
     print(f"\nSlower, or short of the optimum: {'; '.join(losers)}.")
     if winner:
         yield Contender(f"{winner[0]}, tol={winner[1]:g}", winner[2], error, target)
@@ -73,18 +77,26 @@ def _tune(fit: Callable[..., Any], error: Callable[[Any], float], limit: float) 
     return None
 
 
-def _peers(X: Any, y: np.ndarray, alpha: float = 1.0, l1_ratio: float = 0.0) -> Iterator[Any]:
+def _peers(X: Any, y: np.ndarray, **penalty: float) -> Iterator[Any]:
+    """Yield the peers whose names match the pattern in JAXGRAD_PEERS, or all."""
+    pattern = os.environ.get("JAXGRAD_PEERS", "")
+    return (peer for peer in _all_peers(X, y, **penalty) if re.search(pattern, peer[0]))
+
+
+def _all_peers(X: Any, y: np.ndarray, alpha: float = 1.0, l1_ratio: float = 0.0) -> Iterator[Any]:
     """Yield each peer that can fit this, the likeliest winner first."""
 
-    def quietly(make: Callable[..., Any]) -> Callable[[float, int], Any]:
+    def quietly(make: Callable[..., Any], blas: Any = nullcontext) -> Callable[[float, int], Any]:
         def fit(tol: float, steps: int) -> Any:
-            with warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings(action="ignore"), blas():
                 return make(tol, steps).fit(X, y)
 
         return fit
 
     def scikit(solver: str, tol: float, steps: int) -> Any:
         options = {"solver": solver, "tol": tol, "max_iter": steps}
+        if solver == "liblinear" and l1_ratio:
+            options["intercept_scaling"] = 100  # It penalises the intercept, by this much less.
         return LogisticRegression(C=1 / alpha, l1_ratio=l1_ratio, **options)
 
     def glum(tol: float, steps: int) -> Any:
@@ -93,11 +105,25 @@ def _peers(X: Any, y: np.ndarray, alpha: float = 1.0, l1_ratio: float = 0.0) -> 
         options = {"gradient_tol": tol, "max_iter": steps, "l1_ratio": l1_ratio}
         return GeneralizedLinearRegressor(family="binomial", alpha=alpha / len(y), **options)
 
+    def skglm(tol: float, steps: int) -> Any:
+        from skglm import SparseLogisticRegression
+
+        return SparseLogisticRegression(alpha / len(y), tol=tol * alpha / len(y), max_iter=steps)
+
     binary, narrow = y.max() == 1, not sparse.issparse(X) and X.shape[1] <= 1000
     solvers = [] if l1_ratio else ["newton-cholesky"] * narrow + ["lbfgs", "newton-cg"]
+    # The threads of NumPy's BLAS and of SciPy's can get in each other's way.
+    for solver in solvers:
+        yield (
+            f"scikit-learn {solver}, one thread",
+            quietly(functools.partial(scikit, solver), serial_blas),
+        )
     for solver in solvers:
         yield f"scikit-learn {solver}", quietly(functools.partial(scikit, solver))
     if binary and not sparse.issparse(X) and importlib.util.find_spec("glum"):
         yield "glum", quietly(glum)
     for solver in ["liblinear"] * int(binary) + ["sag"] * (not l1_ratio) + ["saga"]:
         yield f"scikit-learn {solver}", quietly(functools.partial(scikit, solver))
+    if binary and l1_ratio == 1 and importlib.util.find_spec("skglm"):
+        quietly(skglm)(1, 1)  # It compiles.
+        yield "skglm", quietly(skglm)

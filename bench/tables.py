@@ -43,3 +43,23 @@ def tfidf(rows: int, columns: int, words: int = 120, seed: int = 0) -> tuple[Any
     X.data *= 1 + np.log((1 + rows) / (1 + np.bincount(X.indices, minlength=columns)))[X.indices]
     X.data /= np.repeat(sparse.linalg.norm(X, axis=1), np.diff(X.indptr))
     return X, (X @ rng.normal(0, 4, columns) > rng.logistic(size=rows)).astype(int)
+
+
+def blurred(size: int, sigma: int = 5, seed: int = 0) -> tuple[Any, np.ndarray]:
+    """Return the banded matrix of a Gaussian blur, and labels from a few blurred spikes."""
+    rng, offsets = np.random.default_rng(seed), np.arange(-4 * sigma, 4 * sigma + 1)
+    bands = np.exp(-((offsets / sigma) ** 2) / 2)
+    X = sparse.diags_array(list(bands), offsets=list(offsets), shape=(size, size), format="csr")
+    spikes = rng.normal(0, 3, size) * (rng.random(size) < 0.02)
+    return X, (X @ spikes > rng.logistic(size=size)).astype(int)
+
+
+def near_copies(rows: int, groups: int, seed: int = 0) -> tuple[Any, np.ndarray]:
+    """Return ten copies of each of some rare indicators, each less a tenth of its entries."""
+    rng = np.random.default_rng(seed)
+    indicators = sparse.csc_array(rng.random((rows, groups), np.float32) < 0.01, dtype=float)
+    X = indicators[:, np.repeat(np.arange(groups), 10)].tocsr()
+    X.data *= rng.random(X.nnz) > 0.1
+    X.eliminate_zeros()
+    coef = rng.normal(0, 1.5, groups) * (rng.random(groups) < 0.2)
+    return X, (indicators @ coef > rng.logistic(size=rows)).astype(int)

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from jaxgrad.data.blocks import Matrix, block_rows
+from jaxgrad.data.blocks import Matrix
 from jaxgrad.data.validation import is_sparse
 from jaxgrad.logistic.likelihood import Floats
 from jaxgrad.runtime.programs import host_or_device, jitted
 
 # A margin is summed in float32 only if its terms are this small, so that it is good to about 1e-5.
 _MOST_FLOAT32_TERMS = 64
-# A turn of a Python loop widens this many blocks of rows, to be worth its own cost.
-_PYTHON_BLOCKS = 4
+# A turn of a Python loop widens this many cells: enough to be worth its cost, and still in cache.
+_WIDENED_CELLS = 1 << 17
 
 
 @contextlib.contextmanager
@@ -34,7 +34,7 @@ def margins(X: Matrix, coef: np.ndarray, intercept: np.ndarray, sizes: np.ndarra
         return _product(X, coef.astype(X.dtype), intercept.astype(X.dtype))
     if isinstance(X, jax.Array):
         return _precise_margins(X, coef, intercept)
-    size = _PYTHON_BLOCKS * block_rows(8 * X.shape[1])
+    size = _WIDENED_CELLS // X.shape[1] + 1
     blocks = (X[at : at + size].astype(np.float64) for at in range(0, len(X), size))
     return np.concatenate([_product(block, coef, intercept).astype(X.dtype) for block in blocks])
 
