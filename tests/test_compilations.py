@@ -32,14 +32,9 @@ def least_squares(_, seed):
     jg.least_squares(lambda p: p[0] * jnp.exp(-p[1] * t) - y, np.float32([1 + seed, 1]))
 
 
-def small_logistic(rows, seed):
+def gradient_ascent(rows, seed):
     X, y = tables.dense(rows, 3, seed=seed)
-    jg.LogisticRegression(alpha=1 + seed).fit(X, y).predict_proba(X)
-
-
-def tall_logistic(rows, seed):
-    X, y = tables.dense(50 * rows, 12, seed=seed)
-    jg.LogisticRegression(alpha=1 + seed).fit(X, y).predict_proba(X)
+    jg.LogisticRegression(alpha=1 + seed, solver="gd").fit(X, y).predict_proba(X)
 
 
 def mode_shift(rows, seed):
@@ -56,8 +51,7 @@ def clustering(rows, seed):
 MOST = {
     minimize: 4,
     least_squares: 4,
-    small_logistic: 3,
-    tall_logistic: 5,
+    gradient_ascent: 2,
     mode_shift: 1,
     clustering: 1,
 }

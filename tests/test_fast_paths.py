@@ -16,6 +16,7 @@ import jaxgrad as jg
 from bench import tables
 from bench.baselines import logistic as baseline
 from bench.baselines.modes import kernel_weights
+from jaxgrad.data.sources import Source
 from jaxgrad.runtime import backend
 
 
@@ -102,12 +103,20 @@ def test_logistic_sgd_comes_close_to_the_optimum():
     assert relative_excess(model, X, y) < 1e-4
 
 
+@pytest.fixture
+def compiled_passes(monkeypatch):
+    """Read a small table as one on a device is read."""
+    monkeypatch.setattr(Source, "suits_numpy", False)
+
+
+@pytest.mark.usefixtures("compiled_passes")
 def test_a_column_major_table_that_is_read_in_place_reaches_the_optimum(monkeypatch):
     monkeypatch.setattr(backend, "resident_bytes", lambda: 1 << 20)
     X, y = tables.dense(20_011, 19, "raw")
     assert relative_excess(jg.LogisticRegression().fit(np.asfortranarray(X), y), X, y) < 1e-7
 
 
+@pytest.mark.usefixtures("compiled_passes")
 def test_held_out_scores_along_a_path_equal_numpys():
     X, y = tables.dense(307, 11)
     X, folds = X.astype(float), list(KFold(2).split(X))
@@ -121,6 +130,7 @@ def test_held_out_scores_along_a_path_equal_numpys():
     np.testing.assert_allclose(model.scores_, scores, rtol=1e-3)
 
 
+@pytest.mark.usefixtures("compiled_passes")
 def test_standard_errors_equal_those_of_numpys_hessian():
     X, y = tables.dense(307, 11)
     X = X.astype(float)

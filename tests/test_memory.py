@@ -124,7 +124,7 @@ def shift(size):
     [
         lambda size: short_descent(gap, np.zeros(size)),
         lambda size: jg.multistart(jg.minimize, gap, np.zeros(size), method=optax.sgd(0.5), tol=1),
-        lambda size: jg.LogisticRegression().fit(np.eye(40, size), np.arange(40) % 2),
+        lambda size: jg.LogisticRegression(solver="gd").fit(np.eye(40, size), np.arange(40) % 2),
         lambda size: [shift(4 * size + more) for more in range(4)],
     ],
     ids=["minimize", "multistart", "logistic", "mode_shift"],

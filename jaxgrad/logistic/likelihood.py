@@ -64,29 +64,29 @@ def log_likelihood(coef: ArrayLike, intercept: ArrayLike, X: ArrayLike, y: Array
 class _Rows(NamedTuple):
     """What the terms share, so that one exponential serves them all."""
 
-    loss: Floats  # ℓ.
-    slopes: Floats  # ∂ℓ/∂z, times the weight.
-    odds: Floats
-    total: Floats
+    loss: Array  # ℓ.
+    slopes: Array  # ∂ℓ/∂z, times the weight.
+    odds: Array
+    total: Array
 
     @property
-    def p(self) -> Floats:
+    def p(self) -> Array:
         return self.odds / self.total
 
 
-def gradient_terms(margins: Floats, labels: Floats, weights: Floats, _: None = None) -> Terms:
+def gradient_terms(margins: Array, labels: Array, weights: Array, _: None = None) -> Terms:
     """Return the terms of the summed log-loss and its gradient."""
     return _gradient_terms(_rows(margins, labels, weights), weights)
 
 
-def hessian_terms(margins: Floats, labels: Floats, weights: Floats, _: None = None) -> Terms:
+def hessian_terms(margins: Array, labels: Array, weights: Array, _: None = None) -> Terms:
     """Return those and the Hessian's: a block for each pair of outputs in the upper triangle."""
     rows = _rows(margins, labels, weights)
     loss, slopes, *_unused = _gradient_terms(rows, weights)
     return Terms(loss, slopes, outer=weights * _curvature(rows.p, *upper_pairs(len(margins))))
 
 
-def moment_terms(margins: Floats, labels: Floats, weights: Floats, _: None = None) -> Terms:
+def moment_terms(margins: Array, labels: Array, weights: Array, _: None = None) -> Terms:
     """Return those of the columns' moments under each output's curvature.
 
     The totals are the loss and the Hessian by the intercepts.
@@ -94,34 +94,32 @@ def moment_terms(margins: Floats, labels: Floats, weights: Floats, _: None = Non
     return _moment_terms(_rows(margins, labels, weights), weights)
 
 
-def diagonal_terms(margins: Floats, labels: Floats, weights: Floats, _: None = None) -> Terms:
+def diagonal_terms(margins: Array, labels: Array, weights: Array, _: None = None) -> Terms:
     """Return the same, after those of the gradient."""
     terms = _moment_terms(rows := _rows(margins, labels, weights), weights)
     return terms._replace(first=namespace(margins).concatenate([rows.slopes, terms.first]))
 
 
-def pooled_terms(margins: Floats, labels: Floats, weights: Floats, _: None = None) -> Terms:
+def pooled_terms(margins: Array, labels: Array, weights: Array, _: None = None) -> Terms:
     """Return `moment_terms`, and every pair of columns under all the outputs' curvature."""
     terms = moment_terms(margins, labels, weights)
     return terms._replace(outer=terms.square.sum(axis=0, keepdims=True))
 
 
-def hessian_product_terms(
-    margins: Floats, labels: Floats, weights: Floats, _: None = None
-) -> Terms:
+def hessian_product_terms(margins: Array, labels: Array, weights: Array, _: None = None) -> Terms:
     """Return the terms of the Hessian times a direction, whose margins follow the point's."""
     here, along = margins.reshape(2, len(margins) // 2, len(labels))
     return Terms(first=weights * curvature_times(probabilities(here, labels), along))
 
 
-def variance_terms(margins: Floats, labels: Floats, weights: Floats, _: None = None) -> Terms:
+def variance_terms(margins: Array, labels: Array, weights: Array, _: None = None) -> Terms:
     """Return the terms of the columns' moments, with each row counted by its chance of error."""
     # At zero coefficients with two classes this is the weight itself.
     errors = -2 * weights * namespace(margins).expm1(rows_log_likelihood(margins, labels))
     return Terms(errors.sum(), errors[None], errors[None])
 
 
-def covariance_terms(margins: Floats, labels: Floats, weights: Floats, _: None = None) -> Terms:
+def covariance_terms(margins: Array, labels: Array, weights: Array, _: None = None) -> Terms:
     """Return the same, for every pair of columns."""
     total, errors, *_rest = variance_terms(margins, labels, weights)
     return Terms(total, errors, outer=errors)
@@ -132,34 +130,34 @@ def product(subscripts: str, first: ArrayLike, second: ArrayLike) -> Array:
     return jnp.einsum(subscripts, first, second, precision=backend.tuning().precision)
 
 
-def probabilities(margins: Floats, labels: Floats) -> Floats:
+def probabilities(margins: Array, labels: Array) -> Array:
     """Return p. With one output it is that of the less likely class, which has all its digits."""
     return _rows(margins, labels).p
 
 
-def curvature_times(p: Floats, along: Floats) -> Floats:
+def curvature_times(p: Array, along: Array) -> Array:
     """Return each row's Hessian by its margins, at `probabilities`, times its part of `along`."""
     return p * (along * (1 - p) if len(p) == 1 else along - _over_classes(p * along))
 
 
-def rows_log_likelihood(margins: Floats, labels: Floats) -> Floats:
+def rows_log_likelihood(margins: Array, labels: Array) -> Array:
     """Return -ℓ for each row."""
     return -_rows(margins, labels).loss
 
 
-def log_probabilities(margins: Floats) -> Floats:
+def log_probabilities(margins: Array) -> Array:
     """Return the logarithm of each class's probability, shaped (classes, rows)."""
     xp, shifted = namespace(margins), _shifted(logits(margins))
     return shifted - xp.log(_over_classes(xp.exp(shifted)))
 
 
-def logits(margins: Floats) -> Floats:
+def logits(margins: Array) -> Array:
     """Return a margin for every class: with one output, the first class has 0."""
     xp = namespace(margins)
     return xp.concatenate([xp.zeros_like(margins), margins]) if len(margins) == 1 else margins
 
 
-def row_hessians(margins: Floats, labels: Floats) -> Floats:
+def row_hessians(margins: Array, labels: Array) -> Array:
     """Return the Hessian of each row's loss by its margins, shaped (outputs, outputs, rows)."""
     outputs = len(margins)
     pairs = np.indices((outputs, outputs)).reshape(2, -1)
@@ -172,7 +170,7 @@ def upper_pairs(outputs: int) -> tuple[np.ndarray, np.ndarray]:
     return np.triu_indices(outputs)
 
 
-def _rows(margins: Floats, labels: Floats, weights: Floats | float = 1.0) -> _Rows:
+def _rows(margins: Array, labels: Array, weights: Array | float = 1.0) -> _Rows:
     xp = namespace(margins)
     if len(margins) == 1:
         signs = (1 - 2 * labels).astype(margins.dtype)
@@ -192,25 +190,25 @@ def _rows(margins: Floats, labels: Floats, weights: Floats | float = 1.0) -> _Ro
     return _Rows(xp.log(total) - own, slopes, odds, total)
 
 
-def _gradient_terms(rows: _Rows, weights: Floats) -> Terms:
+def _gradient_terms(rows: _Rows, weights: Array) -> Terms:
     return Terms(times(rows.loss[None], weights)[0], rows.slopes)
 
 
-def _moment_terms(rows: _Rows, weights: Floats) -> Terms:
+def _moment_terms(rows: _Rows, weights: Array) -> Terms:
     weighted = weights * (p := rows.p)
     own, is_diagonal = weighted * (1 - p), np.eye(len(p), dtype=bool)
     corner = namespace(p).where(is_diagonal, own.sum(axis=1), -times(weighted, p.T))
     return Terms((_gradient_terms(rows, weights).total, corner), own, own)
 
 
-def _curvature(p: Floats, first: np.ndarray, second: np.ndarray) -> Floats:
+def _curvature(p: Array, first: np.ndarray, second: np.ndarray) -> Array:
     """Return the second derivative of each row's loss by these pairs of outputs."""
     if len(p) == 1:
         return p * (1 - p)
     return p[first] * ((first == second)[:, None] - p[second])
 
 
-def _shifted(margins: Floats) -> Floats:
+def _shifted(margins: Array) -> Array:
     # No reduction: on a CPU, XLA's cost as much as the rest of a pass.
     top = margins
     while len(top) > 1:
@@ -219,7 +217,7 @@ def _shifted(margins: Floats) -> Floats:
     return margins - top
 
 
-def _over_classes(terms: Floats) -> Floats:
+def _over_classes(terms: Array) -> Array:
     if namespace(terms) is np:
         return terms.sum(axis=0)
     return product("a,an->n", jnp.ones(len(terms), terms.dtype), terms)

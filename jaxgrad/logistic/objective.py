@@ -25,7 +25,7 @@ from jaxgrad.logistic.likelihood import (
     upper_pairs,
 )
 from jaxgrad.logistic.passes import Design
-from jaxgrad.optimize.linalg import Vector, dot
+from jaxgrad.optimize.linalg import Vector
 from jaxgrad.optimize.methods.descent import NOISE_ULPS
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Evaluation, MethodState
@@ -111,7 +111,7 @@ class PenalisedLoss:
         if len(coefs) > 1:
             grad = grad - grad.mean(axis=0)  # Zero but for rounding, which no step could remove.
         pull = self.l2 * x
-        return Evaluation(loss + dot(pull, x) / 2, grad.ravel() + pull, loss, curvature)
+        return Evaluation(loss + (pull * x).sum() / 2, grad.ravel() + pull, loss, curvature)
 
 
 def evaluate(objective: PenalisedLoss, x: Floats) -> Evaluation:

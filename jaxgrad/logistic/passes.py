@@ -4,13 +4,14 @@ It computes the margins z = W (x - center) + b of each row x, applies a function
 what that returns: as it is, times x, times x² and times xxᵀ. The gradient, the Hessian, the duality
 gap and held-out scores differ only in that function.
 
-Rows on the host are read by NumPy and SciPy, which compile nothing. XLA reads those on a device.
+Rows on the host are read by NumPy and SciPy, which compile nothing. XLA reads those on a device,
+and takes the gradient of a large table with many classes.
 """
 
 import functools
 from collections.abc import Callable
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +34,7 @@ from jaxgrad.runtime.programs import outermost
 
 # (margins, labels, weights, parameters) -> Terms. It is a static argument: define it once, on
 # the namespace of its margins.
-RowTerms = Callable[[Array, Array, Array, Tree], Terms]
+RowTerms = Callable[[Any, Any, Any, Tree], Terms]
 
 # An outer product is bound by arithmetic, which is fast only on blocks of this many rows.
 _OUTER_TERMS, _OUTER_ROWS = (hessian_terms, covariance_terms, pooled_terms), 1024
@@ -42,8 +43,8 @@ _OUTER_TERMS, _OUTER_ROWS = (hessian_terms, covariance_terms, pooled_terms), 102
 _BLOCK_BYTES = 4 << 20
 # A pass in NumPy holds about this many arrays the size of its margins.
 _MARGIN_COPIES = 4
-# A sparse value takes as long to read as this many dense ones. In an outer product, the same holds
-# of each factor.
+# A sparse value takes as long to read as this many dense ones, and so does each factor of a
+# sparse outer product.
 _SPARSE_COST = 4
 # An outer product of this many columns takes as long as reading them.
 _OUTER_SPEED = 16

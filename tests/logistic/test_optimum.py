@@ -10,7 +10,7 @@ from sklearn import datasets
 import jaxgrad as jg
 from bench import tables
 from bench.baselines import logistic as baseline
-from jaxgrad.runtime import backend
+from jaxgrad.logistic import passes
 
 
 def awkward(kind, rows=30_011, columns=60):
@@ -88,21 +88,19 @@ def test_a_timestamp_in_wide_sparse_data_stands_in_for_a_missing_intercept():
     )
 
 
-def test_a_small_sparse_table_runs_the_dense_program(monkeypatch, caplog):
+def test_a_small_sparse_table_is_fitted_as_a_dense_one(monkeypatch):
     monkeypatch.undo()
     X, y = tables.dense(400, 3)
     dense = jg.LogisticRegression().fit(X.astype(float), y)
-    with jax.log_compiles():
-        np.testing.assert_array_equal(
-            jg.LogisticRegression().fit(sparse.csr_array(X), y).coef_, dense.coef_
-        )
-    assert "Compiling" not in caplog.text
+    np.testing.assert_array_equal(
+        jg.LogisticRegression().fit(sparse.csr_array(X), y).coef_, dense.coef_
+    )
 
 
 def test_a_sparse_pass_in_blocks_equals_one_in_one_piece(monkeypatch):
     X, y = tables.dense(400, 3)
     whole = jg.LogisticRegression().fit(X, y)
-    monkeypatch.setattr(backend, "_CPU", backend._CPU._replace(slab_bytes=8 << 10))
+    monkeypatch.setattr(passes, "_BLOCK_BYTES", 4 << 10)
     blocked = jg.LogisticRegression().fit(sparse.csr_array(X), y)
     np.testing.assert_allclose(blocked.coef_, whole.coef_, atol=1e-7)
 

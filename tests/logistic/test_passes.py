@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import pytest
 from scipy import sparse
+from sklearn.datasets import load_digits
 
 import jaxgrad as jg
 from bench import tables
@@ -32,10 +33,10 @@ def count_passes(monkeypatch):
             counts.update(passes=1, hessians=int(sums.outer is not None))
         return sums
 
-    def count(X, y, **options):
+    def count(X, y, model=None, **options):
         counts["rows"] = len(y)
         monkeypatch.setattr(Design, "sweep", counted)
-        model = jg.LogisticRegression(**options).fit(X, y)
+        model = (model or jg.LogisticRegression(**options)).fit(X, y)
         assert model.converged_
         assert counts["passes"] > model.n_iter_, "Some passes were not counted."
         return counts["passes"], counts["hessians"]
@@ -68,6 +69,17 @@ def test_a_large_fit_takes_few_passes_and_no_hessian_of_all_rows(
     passes, hessians = count_passes(*table(), **options)
     assert hessians == 0
     assert passes <= most
+
+
+def test_classes_that_grow_certain_take_few_passes(count_passes):
+    passes, _ = count_passes(*load_digits(return_X_y=True))
+    assert passes <= 90  # With the preconditioner of the start it takes 240.
+
+
+def test_a_long_path_takes_under_two_passes_a_penalty(count_passes):
+    model = jg.LogisticRegressionCV(np.logspace(3, -3, 40), cv=2)
+    passes, _ = count_passes(*tables.dense(12_000, 30), model)
+    assert passes <= 2 * 3 * 40
 
 
 def test_a_small_fit_takes_a_few_newton_steps(count_passes):

@@ -54,19 +54,21 @@ from jaxgrad.optimize.stepper import Evaluation, MethodState, Point, Run, Steppe
 from jaxgrad.runtime import backend
 from jaxgrad.runtime.threads import find_blas, serial_blas
 
-find_blas()
+find_blas()  # Now, with the libraries' own loading, and not in the first fit.
 
 MAX_STEPS = 10_000
 # The float64 Hessian of this many coefficients takes 512 MB, and a factorisation several seconds.
 _MOST_DENSE = 8192
 # A larger matrix is factored by the threads of BLAS. For less, they only get in the passes' way.
 _THREADED_SIZE = 1000
+# A working set may grow to a copy of the table, so a larger one is read in passes only.
+_MOST_COPIED_BYTES = 1 << 30
 
 # The cost model of `_stages_by_cost`. It chooses the stages, and has no say in the stop test.
 # Each constant was halved and doubled on two AVX-512 cores, on tables of `bench/tables.py` whose
 # stages that changes. In brackets is such a table, and how much longer its warm fit then took.
 # A Hessian of all the rows that takes so few operations costs about as much as the rest of a step
-# (3,000 × 50, doubled: 2.5 times). Without a penalty more are spent, as every digit of such a fit
+# (3,000 × 50, doubled: 2.1 times). Without a penalty more are spent, as every digit of such a fit
 # is printed and compared.
 _TINY_FLOPS, _SMALL_FLOPS = 8e6, 1e8
 # Any pass costs as much as reading this many bytes more (10,000 × 100, doubled: 0.7 times).
@@ -75,11 +77,10 @@ _PASS_OVERHEAD = 4e6
 # doubled: 1.4 times).
 _OUTPUT_SHARE = 0.25
 # A stored entry of a sparse matrix costs as much as this many dense bytes in a pass (30,000 × 200,
-# doubled: 1.5 times), or dense entries in each factor of an outer product (a lasso on 10,000 × 500,
-# doubled: 0.2 times).
+# doubled: 1.5 times), or dense entries in each factor of an outer product.
 _SPARSE_BYTES, _SPARSE_CELLS = 40, 7
 # L-BFGS is tried only if the Hessians cost more passes than this, with a ridge (30,000 × 100,
-# halved: 2.3 times) and with none (3,000 × 100 of 4 classes, doubled: 1.7 times).
+# halved: 2.3 times) and with none.
 _RIDGE_PASSES, _LASSO_PASSES = 6, 200
 # Newton's method takes about this many Hessians, and a sample's rough fit half as many. Doubling it
 # chooses as halving those two does.
@@ -91,7 +92,8 @@ _GROWTH = 8
 # steps for 20).
 _LEAST_STEPS = 14
 
-# The decrement of L-BFGS understates the gap about this many times, and a test costs several steps.
+# L-BFGS pauses this many times later: its decrement understates the gap, and a test that fails
+# costs about five steps.
 _LBFGS_SLACK = 8
 
 # Along a path, a sample's Hessian serves until the loss has changed by this share.
@@ -148,11 +150,12 @@ def _stages_by_cost(problem: LogisticProblem, penalty: Penalty) -> Iterator[Stag
         return
     setup = hessian_flops(rows) * _HESSIANS / (1 if is_whole(problem, rows) else 2) / pass_flops
     worth = _RIDGE_PASSES if penalty.l2[0] else _LASSO_PASSES
-    is_held = X.whole is not None and X.suits_numpy and not X.is_mapped
+    is_held = X.whole is not None and X.suits_numpy and X.nbytes <= _MOST_COPIED_BYTES
     is_costly = size > _MOST_DENSE or (penalty.bounds_the_fit and setup > worth)
-    # The rounds of an active-set method are cheap as they are if each factors a tiny matrix.
-    has_rounds = penalty.l1 is not None and size**3 > _TINY_FLOPS
-    if has_rounds and is_held and (X.is_sparse or is_costly or is_whole(problem, rows)):
+    # Under L1 a whole matrix is factored many times a step, which is cheap only if it is tiny.
+    is_large_lasso = penalty.l1 is not None and size**3 > _TINY_FLOPS
+    lacks_sample = X.is_sparse or is_costly or is_whole(problem, rows)
+    if is_large_lasso and is_held and lacks_sample:
         yield Stage(False, count, _WORKING_SET_STEPS, in_float64=False, working_set=True)
     elif is_costly:
         # Most columns of a sparse matrix are missing from any small sample.
@@ -275,7 +278,8 @@ class AutoSolver:
             stepper = Stepper(evaluator, method, rule)
             run, more = drive(run_in_numpy, stepper, origin, max_steps, report)
             losses.extend(more)
-            point, status, decrement_sq = run.point, int(run.status), run.rule
+            point: Any = run.point  # Of NumPy arrays.
+            status, decrement_sq = int(run.status), run.rule
             if status == Status.NOT_FINITE:
                 return Outcome(point.x, np.array(losses), Status.NOT_FINITE)
             gap = self._gap(attempt, point, run.method)

@@ -227,7 +227,7 @@ def matrix_free_gap(
     (outputs, width), tolerance = moments.edge.shape, test.tolerance(value)
     least, corner = test.least_curvature(moments.diagonal.ravel(), penalty), moments.corner
     del moments  # With millions of coefficients, this is where a fit's memory peaks.
-    free = True if l1 is None else (x != 0) | (l1 == 0)
+    free: Any = True if l1 is None else (x != 0) | (l1 == 0)
 
     def ridge_term(residual: np.ndarray) -> float:
         """Σ r² / (2 l2), once the intercepts have taken their step."""

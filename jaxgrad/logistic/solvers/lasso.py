@@ -45,8 +45,8 @@ _FORCING = 0.01
 # Conjugate gradients look for an edge after each so many products. Beyond one they would go on to
 # fit nearly equal columns against each other, with steps that the projection ruins.
 _BURST, _MOST_PRODUCTS = 5, 500
-# H is formed if that takes at most this many operations for each entry of its columns: as long as
-# some twenty products with them, on two AVX-512 cores.
+# H is formed if that takes at most this many operations for each entry of its columns. With three
+# times as many, a sparse fit of tf-idf rows takes three times as long.
 _SPARSE_GRAM, _DENSE_GRAM = 10, 1000
 
 
@@ -110,7 +110,10 @@ class Columns:
         """Return the `chosen` columns as a pass sees them: centred, in the type of `center`."""
         if self.source.is_sparse:
             return self._table[:, chosen]
-        cells = np.asarray(self._table.take(chosen, axis=1), center.dtype)
+        table = self._table
+        # `take` is the quicker, but it would first copy a table in any other order.
+        cells = table.take(chosen, axis=1) if table.flags.c_contiguous else table[:, chosen]
+        cells = np.asarray(cells, center.dtype)
         cells -= center[chosen]
         return cells
 
@@ -133,7 +136,8 @@ class WorkingSet:
         self.places, self.mask = np.flatnonzero(mask), mask[:, np.append(chosen, -1)]
         labels, weights = columns.source.targets
         self.weights = np.asarray(1 if weights is None else weights, dtype)
-        self.p = probabilities(self._margins(coefs[:, np.append(chosen, -1)]), labels)
+        margins: Any = self._margins(coefs[:, np.append(chosen, -1)])
+        self.p: Any = probabilities(margins, labels)
         own = self.weights * self.p * (1 - self.p)
         edge = self._sums(own)
         total = edge[:, -1:] * self.constant
@@ -151,8 +155,8 @@ class WorkingSet:
         """Return H `vector`."""
         if self.gram is not None:
             return self.gram @ vector - self.edge[0] * (self.means[0] @ vector)
-        along = self._margins(self.uncentred(vector))
-        sums = self._sums(self.weights * curvature_times(self.p, along))
+        along: Any = self._margins(self.uncentred(vector))
+        sums = self._sums(np.asarray(curvature_times(self.p, along)) * self.weights)
         return (sums - self.means * sums[:, -1:])[self.mask] + self.l2 * vector
 
     def centred(self, grad: np.ndarray) -> np.ndarray:
@@ -212,7 +216,7 @@ class ProximalNewton(NamedTuple):
         x, grad = np.asarray(move.point.x), np.asarray(move.grad)
         mask = (x != 0) | (self.penalty.l1 == 0)
         failing = np.flatnonzero(~mask & (grad != 0))
-        if len(failing) > (most := max(np.count_nonzero(mask), _LEAST_NEW)):
+        if len(failing) > (most := max(int(mask.sum()), _LEAST_NEW)):
             failing = failing[np.argpartition(-abs(grad[failing]), most)[:most]]
         mask[failing] = True
         held = WorkingSet(

@@ -49,7 +49,7 @@ _LEAST_WEIGHT = 1e-100
 _RECENCY = 3
 
 # L-BFGS measures P anew after this many steps, and then whenever they have tripled. As the rows
-# grow certain their curvature falls: 77 classes of sentence embeddings take 312 steps without.
+# grow certain their curvature falls: scikit-learn's digits take 239 steps without, and 46 with.
 FIRST_RENEWAL, _RENEWAL_GROWTH = 4, 3
 
 # A model of millions of coefficients keeps fewer pairs, which would be a third of its memory.
