@@ -134,7 +134,8 @@ class WorkingSet:
         self.cells = cells = columns.take(chosen, design.center)
         self.transposed = cells.T
         self.places, self.mask = np.flatnonzero(mask), mask[:, np.append(chosen, -1)]
-        labels, weights = columns.source.targets
+        labels: Any = columns.source.targets[0]
+        weights = columns.source.targets[1]
         self.weights = np.asarray(1 if weights is None else weights, dtype)
         margins: Any = self._margins(coefs[:, np.append(chosen, -1)])
         self.p: Any = probabilities(margins, labels)
