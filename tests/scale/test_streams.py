@@ -55,6 +55,7 @@ def test_batches_sorted_by_label_reach_the_optimum(length, form):
 def small_slabs(monkeypatch):
     tuning = backend.tuning()._replace(slab_bytes=1 << 16)
     monkeypatch.setattr(backend, "tuning", lambda: tuning)
+    monkeypatch.setattr(backend, "host_tuning", backend.tuning)
 
 
 def with_blank_rows(folder, X, y, gaps):
