@@ -96,7 +96,8 @@ class Source:
     @property
     def suits_numpy(self) -> bool:
         """Whether the rows lie on the host, and no accelerator would earn back their upload."""
-        if not callable(self.pieces) and any(isinstance(each, Array) for each in self.pieces):
+        # A process has no pieces if all the shards of a device array are on the others.
+        if not callable(self.pieces) and all(isinstance(each, Array) for each in self.pieces):
             return False
         return self.is_sparse or self.nbytes <= _SMALL_BYTES or backend.on_cpu()
 
@@ -190,12 +191,11 @@ class Source:
         return self.shares.sum(blocks.add_up(terms))
 
     def sum_in_numpy(self, score: Callable[[HostChunk], Tree], row_cost: float) -> Tree:
-        """Do the same for a `score` in NumPy, to which a row costs as much as so many bytes."""
+        """Add up this process's `score(chunk)` in NumPy. A row costs as much as so many bytes."""
         if self.whole is not None and self.count * row_cost < 2 * _LEAST_CHUNK_BYTES:
             return score(HostChunk(self.whole, self.targets))
         with serial_blas():
-            total = blocks.add_up(ahead(score, self._host_chunks(row_cost), backend.cores()))
-        return self.shares.sum(total)
+            return blocks.add_up(ahead(score, self._host_chunks(row_cost), backend.cores()))
 
     def _host_chunks(self, row_cost: float) -> Iterator[HostChunk]:
         if not self.shares.own:

@@ -207,7 +207,8 @@ def _sweep_in_numpy(
     reads = len(coefs) * (1 + is_outer * stored / _OUTER_SPEED)
     cost = dtype.itemsize * (stored + _MARGIN_COPIES) * reads
     sums = rows.sum_in_numpy(lambda chunk: chunk.sum(score, size), cost)
-    return _bordered(np, sums, constant, free)
+    # The processes exchange what a compiled pass would, as one of them may be making that.
+    return rows.shares.sum(_bordered(np, sums, constant, free))
 
 
 def _centred(cells: Matrix, center: np.ndarray) -> Matrix:
