@@ -22,21 +22,27 @@ One thing is assumed. An l2 under `GapTest.least_curvature`, such as the interce
 by it. So the bound leaves out what could be gained along directions that are flat to rounding.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgrad.logistic.likelihood import Floats, Terms, log_probabilities, logits
+from jaxgrad.logistic.likelihood import (
+    Floats,
+    Terms,
+    hessian_product_terms,
+    log_probabilities,
+    logits,
+)
 from jaxgrad.logistic.objective import Penalty, centre_over_classes
 from jaxgrad.logistic.problem import LogisticProblem
-from jaxgrad.logistic.solvers.preconditioners import Preconditioner
+from jaxgrad.logistic.solvers.lasso import ProximalNewton, WorkingSet
+from jaxgrad.logistic.solvers.preconditioners import PreconditionedLbfgs, measure_moments
 from jaxgrad.logistic.solvers.sample import Sample
+from jaxgrad.optimize.branches import namespace
 from jaxgrad.optimize.linalg import cg_start, cg_step
 from jaxgrad.optimize.status import Status
-from jaxgrad.optimize.stepper import Point, Run, status_if
+from jaxgrad.optimize.stepper import Point, Run
 
 # The default tolerance is the larger of these: nats, and a share of the objective.
 _ABSOLUTE_TOL, _RELATIVE_TOL = 1e-3, 1e-8
@@ -61,8 +67,6 @@ _SEPARATED_RESIDUAL = 1e-3
 _LARGEST_CHANGE = 0.5
 # A change below rounding says nothing about separation.
 _LEAST_CHANGE = 1e-16
-# A step so short that no row refuses it. As a power of two it scales without rounding.
-_INFINITESIMAL = 2.0**-100
 
 # Conjugate gradients stop once the residual's term of the gap is this share of the tolerance.
 _RESIDUAL_SHARE = 0.5
@@ -92,17 +96,18 @@ class SmallDecrement(NamedTuple):
     # In nats, and as a share of the value. Then 1 to go on while it falls fourfold a step, or 0.
     limits: Floats
 
-    def init(self, x0: Array) -> Array:
-        return jnp.float64(jnp.inf)
+    def init(self, x0: Array) -> float:
+        return np.inf
 
     def check(self, before: Run, run: Run) -> Run:
+        if not run.method.accepted:
+            return run
         absolute, relative, polish = self.limits
-        value, decrement_sq = run.point.evaluation.value, jnp.abs(run.method.search.short_slope)
-        falling = (polish == 1) & (decrement_sq > _ROUNDING * value) & (decrement_sq < run.rule / 4)
-        small = decrement_sq <= jnp.maximum(absolute, relative * value)
-        done = run.method.accepted & small & ~falling
-        rule = jnp.where(run.method.accepted, decrement_sq, run.rule)
-        return run._replace(rule=rule, status=status_if(done, Status.CONVERGED, run.status))
+        value, decrement_sq = run.point.evaluation.value, abs(run.method.search.short_slope)
+        falling = polish and _ROUNDING * value < decrement_sq < run.rule / 4
+        done = decrement_sq <= max(absolute, relative * value) and not falling
+        status: Any = np.int32(Status.CONVERGED) if done else run.status
+        return run._replace(rule=decrement_sq, status=status)
 
 
 class Candidate(NamedTuple):
@@ -144,10 +149,13 @@ class GapTest:
         least = self.floor * np.minimum(diagonal, self.weight * self.typical**2)
         return least * np.where(penalty.l2 > 0, _RIDGED_SHARE, 1)
 
-    def first_rule(self, inverse_weight: float, polish: bool) -> SmallDecrement:
-        """Return where to pause first. The gap from a sample is looser by its `inverse_weight`."""
-        limits = self.absolute / inverse_weight, self.relative / inverse_weight
-        return SmallDecrement(np.array([*limits, polish]))
+    def first_rule(self, penalty: Penalty, slack: float, polish: bool) -> SmallDecrement:
+        """Return where to pause first. The gap may be `slack` times the decrement."""
+        absolute, relative = self.absolute, self.relative
+        if penalty.l1 is not None and relative > _RELATIVE_TOL:
+            # No bound holds until the zeros are known, so earlier tests would only cost time.
+            absolute, relative = _ABSOLUTE_TOL * self.unit, _RELATIVE_TOL
+        return SmallDecrement(np.array([absolute / slack, relative / slack, polish]))
 
     def next_rule(self, penalty: Penalty, last: Candidate, polish: bool) -> SmallDecrement:
         """Return where to pause again: about where the gap should meet the tolerance."""
@@ -162,7 +170,7 @@ class GapTest:
     ) -> Status | None:
         """Return how a descent ends here, or None if it should go on.
 
-        `DIVERGED` means separation, which only Newton's method on all the rows can show.
+        `DIVERGED` means that Newton's steps stay long and gain nothing. `separation.py` says why.
         """
         status, value, decrement_sq, gap = candidate
         bounded = gap.finite or penalty.bounds_the_fit
@@ -202,37 +210,42 @@ def gap_from_step(
 
 
 def matrix_free_gap(
-    sample: Sample,
+    model: PreconditionedLbfgs,
     point: Point,
-    preconditioner: Preconditioner,
-    penalty: Penalty,
+    decorrelation: np.ndarray | None,
     test: GapTest,
     most_products: int,
 ) -> Gap:
-    """Bound the gap at `point` with no Hessian. `preconditioner` is the sample's there.
+    """Bound the gap at `point` with no Hessian, on the sample of `model`.
 
     Preconditioned conjugate gradients solve (Ĥ + l2) d = -g, over the coefficients that no L1
     penalty holds at zero. Then the intercepts take an exact Newton step on what is left.
     """
+    sample, penalty, value = model.sample, model.penalty, float(point.evaluation.value)
     x, grad, (l2, l1) = np.asarray(point.x), np.asarray(point.evaluation.grad), penalty
-    value, moments = float(point.evaluation.value), preconditioner.moments
+    moments, preconditioner = model.measure(point, decorrelation)
     (outputs, width), tolerance = moments.edge.shape, test.tolerance(value)
-    least, means = test.least_curvature(moments.diagonal.ravel(), penalty), moments.means()
-    free = True if l1 is None else (x != 0) | (l1 == 0)
+    least, corner = test.least_curvature(moments.diagonal.ravel(), penalty), moments.corner
+    del moments  # With millions of coefficients, this is where a fit's memory peaks.
+    free: Any = True if l1 is None else (x != 0) | (l1 == 0)
 
     def ridge_term(residual: np.ndarray) -> float:
         """Σ r² / (2 l2), once the intercepts have taken their step."""
         table = residual.reshape(outputs, width)
-        slopes = (table - means * table[:, -1:]) * moments.is_slope()
+        slopes = table - preconditioner.means * table[:, -1:]
+        slopes[:, -1] = 0
         return np.nansum(free * slopes.ravel() ** 2 / (2 * np.maximum(l2, least)))
 
     def precondition(vector: np.ndarray) -> np.ndarray:
-        solved = preconditioner.solve(l2, centre_over_classes(vector, outputs, l1), free)
+        solved = preconditioner.solve(
+            centre_over_classes(vector, outputs, l1), None if l1 is None else free
+        )
         return centre_over_classes(solved, outputs, l1)
 
     def hessian_product(vector: np.ndarray) -> np.ndarray:
-        image = _perturb(sample, x, x, _INFINITESIMAL * vector)[2] / _INFINITESIMAL
-        return (image + l2 * vector) * free
+        coefs = np.concatenate([x, vector]).reshape(-1, width)
+        image = sample.design.sweep(hessian_product_terms, coefs, directions=outputs).first.ravel()
+        return (centre_over_classes(image, outputs, None) + l2 * vector) * free
 
     if (value := value + penalty.lasso(x)) <= tolerance:
         return Gap(value, False, np.zeros_like(x))  # No objective is under zero.
@@ -250,31 +263,52 @@ def matrix_free_gap(
                 return Gap(estimate, False, cg.residual)
         hopeless = ridge_term(cg.residual) > _HOPELESS * tolerance
     step, intercepts = cg.x, slice(width - 1, None, width)
-    if moments.edge[:, -1].any():
-        step[intercepts] += np.linalg.lstsq(moments.corner, cg.residual[intercepts], _SINGULAR)[0]
+    if sample.design.constant and corner.any():
+        step[intercepts] += np.linalg.lstsq(corner, cg.residual[intercepts], _SINGULAR)[0]
+    del cg
     return gap_from_step(sample, x, point, step, penalty, least)._replace(hopeless=hopeless)
+
+
+def working_set_gap(
+    sample: Sample, point: Point, model: ProximalNewton, held: WorkingSet, test: GapTest
+) -> Gap:
+    """Bound the gap at `point` by the step of `model`, solved until its residual does not count."""
+    least = test.least_curvature(
+        measure_moments(sample.design, point.x).diagonal.ravel(), model.penalty
+    )
+    # The residual's term weighs r² by this many times 1 / diag H, at most.
+    weight = np.nanmax(held.diagonal / np.maximum(held.l2, least[held.places]), initial=1) / 2
+    value = float(point.evaluation.value) + model.penalty.lasso(np.asarray(point.x))
+    step = model.step(held, point, least=_RESIDUAL_SHARE * test.tolerance(value) / weight)
+    return gap_from_step(sample, point.x, point, step, model.penalty, least)
 
 
 def _perturb(
     sample: Sample, x: np.ndarray, anchor: Floats, step: Floats
 ) -> tuple[float, int, np.ndarray]:
     """Return the χ² term, how many rows refused their change, and Σ s (q - p) ⊗ x."""
-    coefs = np.stack([x, anchor, step]).reshape(-1, sample.design.width)
-    sums = jax.device_get(sample.design.sweep(_dual_terms, coefs, sample.inverse_weights))
+    width = sample.design.width
+    coefs = np.concatenate([x, step] if anchor is x else [x, anchor, step]).reshape(-1, width)
+    sums = sample.design.sweep(_dual_terms, coefs, sample.inverse_weights, len(x) // width)
     return *sums.total, centre_over_classes(sums.first.ravel(), len(sums.first), None)
 
 
 def _dual_terms(margins: Array, labels: Array, weights: Array, inverse_weights: Array) -> Terms:
-    here, anchor, step = jnp.split(margins, 3)
-    log_p, log_a, u = log_probabilities(here), log_probabilities(anchor), logits(step)
+    """The margins are those of x, of the anchor unless that is x, and of the step."""
+    xp, outputs = namespace(margins), 1 if len(inverse_weights) == 2 else len(inverse_weights)
+    here, *anchor, step = margins.reshape(len(margins) // outputs, outputs, len(labels))
+    log_p, u = log_probabilities(here), logits(step)
+    log_a = log_probabilities(anchor[0]) if anchor else log_p
+    a = xp.exp(log_a)
     # Measured from the likeliest class, whose own slight change would otherwise round to nothing.
-    u -= jnp.where(log_a > np.log(0.5), u, 0).sum(axis=0)
+    u = u - xp.where(a > 0.5, u, 0).sum(axis=0)
     # A sampled row stands for b rows, but has only its own probabilities to give.
-    b = inverse_weights[labels]
-    tilt = b * (u - (jnp.exp(log_a) * u).sum(axis=0))
-    change, relative = jnp.exp(log_a) * tilt, jnp.exp(log_a - log_p) * tilt  # q - p, and over p.
-    fits = (jnp.abs(relative) < _LARGEST_CHANGE).all(axis=0)
-    refused = ~fits & (weights > 0) & ~(jnp.abs(change).max(axis=0) < _LEAST_CHANGE)
-    change = jnp.where(fits, weights / b * change, 0)
-    chi_square = jnp.where(fits, change * relative, 0).sum()
+    b = inverse_weights.astype(margins.dtype)[labels]
+    tilt = b * (u - (a * u).sum(axis=0))
+    change = a * tilt  # q - p.
+    relative = xp.exp(log_a - log_p) * tilt if anchor else tilt  # The same over p.
+    fits = (xp.abs(relative) < _LARGEST_CHANGE).all(axis=0)
+    refused = ~fits & (weights > 0) & ~(xp.abs(change).max(axis=0) < _LEAST_CHANGE)
+    change = xp.where(fits, weights / b * change, 0)
+    chi_square = xp.where(fits, change * relative, 0).sum()
     return Terms((chi_square, refused.sum()), change[-len(here) :])
