@@ -388,13 +388,34 @@ def test_several_small_far_groups_are_told_apart(rng, count, size, columns):
 
 
 @pytest.mark.parametrize("columns", [2, 20])
-@pytest.mark.parametrize(("copies", "jitter"), [(2, 1e-4), (5, 1e-4), (10, 1e-8)])
+@pytest.mark.parametrize(("copies", "jitter"), [(2, 1e-4), (4, 1e-4), (5, 1e-6), (10, 1e-8)])
 def test_near_copies_give_the_clusters_of_the_distinct_rows(rng, copies, jitter, columns):
     X, truth = blobs(rng, 200, columns, count=2)
     X = X.repeat(copies, axis=0) + rng.normal(0, jitter, (200 * copies, columns))
     model = jg.ModeShift().fit(X)
     assert adjusted_rand_score(truth.repeat(copies), model.labels_) == 1
     np.testing.assert_array_equal(model.predict(X), model.labels_)
+
+
+@pytest.mark.parametrize(
+    ("size", "columns", "spread"), [(10, 2, 1e-4), (10, 20, 1e-3), (10, 20, 0.15), (5, 50, 0.15)]
+)
+def test_many_groups_smaller_than_the_graphs_degree_are_each_a_cluster(rng, size, columns, spread):
+    truth = np.arange(60).repeat(size)
+    X = rng.normal(rng.normal(size=(60, columns))[truth], spread)
+    assert adjusted_rand_score(truth, jg.ModeShift().fit_predict(X)) == 1
+
+
+def test_tight_far_groups_beside_a_blob_are_no_near_copies(rng):
+    groups = rng.normal(rng.normal(0, 30, (5, 1, 2)), 1e-4, (5, 12, 2))
+    assert jg.ModeShift().fit(np.vstack([rng.normal(size=(300, 2)), *groups])).n_clusters_ == 6
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_close_rows_too_few_for_a_cluster_stay_in_their_blob(rng, size):
+    X, truth = blobs(rng, 300, 30)
+    labels = jg.ModeShift().fit_predict(rng.normal(X.repeat(size, axis=0), 0.05))
+    assert adjusted_rand_score(truth.repeat(size), labels) > 0.95
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "hamming"])

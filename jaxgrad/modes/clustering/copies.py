@@ -1,7 +1,8 @@
 """Copies of a row, which count once in the search for valleys; and tables of nothing but copies.
 
 Near copies count once too. They are the rows before a tenfold jump in a row's distances to its k
-nearest, if they lie within a hundredth of the typical k-th distance.
+nearest, if they lie within a hundredth of the typical k-th distance. A handful of rows could be a
+tight cluster instead, so they must lie a hundred times closer still.
 """
 
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxgrad.metrics.space import Geometry
-from jaxgrad.modes.clustering.graph import FEW_ROWS, components, default_neighbours
+from jaxgrad.modes.clustering.graph import FEW_ROWS, HANDFUL, components, default_neighbours
 from jaxgrad.modes.clustering.sample import LEAST_VALUES, SAMPLED_ROWS, coarse_axes, probe
 from jaxgrad.modes.search.indexes import NeighbourIndex, PairIndex, distinct
 
@@ -52,7 +53,8 @@ def near_copies(index: NeighbourIndex) -> np.ndarray | None:
         return None
     k = default_neighbours(count)
     distances = probe(index, k)[1][:, 1:]
-    reach = _NEAR * np.median(distances[:, -1])
+    sizes = np.arange(2, k + 1)
+    reach = np.where(sizes < HANDFUL, _NEAR, _NEAR**2) * np.median(distances[:, -1])
 
     def is_copy(distances: np.ndarray) -> np.ndarray:
         ends = distances[:, :-1] < np.minimum(distances[:, 1:] / _JUMP, reach)
@@ -72,11 +74,11 @@ def are_patterns(index: NeighbourIndex, counts: np.ndarray, geometry: Geometry) 
     Most must have a handful of copies, and not through rounding. They must also be too few to hold
     two clusters, or else be discrete in every column and mostly more than one level apart.
     """
-    if len(counts) < LEAST_VALUES and counts.max() >= LEAST_VALUES:
+    if len(counts) < LEAST_VALUES and counts.max() >= HANDFUL:
         return True
-    if np.median(counts) < LEAST_VALUES or len(counts) > SAMPLED_ROWS:
+    if np.median(counts) < HANDFUL or len(counts) > SAMPLED_ROWS:
         return False
-    is_few = len(counts) < 2 * LEAST_VALUES
+    is_few = len(counts) < 2 * HANDFUL
     if geometry.embedding is None:
         return is_few
     k, categories = default_neighbours(len(counts)), geometry.embedding.categories

@@ -35,6 +35,8 @@ _DECAY = 2.5
 _SWEEPS = 2
 # So few rows are each a basin, or they could not be cut into more than a cluster or two.
 FEW_ROWS = 50
+# Distinct rows that a cluster needs by default.
+HANDFUL = 5
 # A row that is nearer than this share of the k-th counts as lying there.
 _COINCIDENT = 1e-6
 # No edge is lighter, so that its weight stays a float32.
@@ -44,6 +46,11 @@ _LIGHTEST = -60.0
 def default_neighbours(rows: int) -> int:
     """Return the graph's k: 2 log n, at most 15, and so few that half the rows can stand apart."""
     return min(round(_PER_LOG * math.log(rows)), _MOST_NEIGHBOURS, (rows - 1) // 2)
+
+
+def least_rows(rows: int) -> int:
+    """Return the default size of the smallest cluster: a handful, or a tenth of a tiny table."""
+    return min(max(rows // 10, NEAREST + 1), HANDFUL)
 
 
 def log_distances(distances: np.ndarray) -> np.ndarray:
@@ -60,11 +67,17 @@ def log_radii(logs: np.ndarray) -> np.ndarray:
 def _without_gaps(logs: np.ndarray) -> np.ndarray:
     """Return log distances that do not grow across a gap, so a small group has its own radius.
 
-    In a random sample, j log(dⱼ₊₁ / dⱼ) passes t with a chance of exp(-t) or less. A gap is a step
-    whose chance is under 1 / n².
+    In a random sample in d dimensions, j log(dⱼ₊₁ / dⱼ) is exponential, with the mean 1 / d. A gap
+    is a step whose chance is under 1 / n². Rows too few to be a cluster are judged as on a line,
+    or in many dimensions every close pair would be cut off from the cluster around it.
     """
-    steps = np.diff(logs, axis=1)
-    is_gap = steps > 2 * math.log(len(logs)) / np.arange(1, logs.shape[1], dtype=logs.dtype)
+    steps, ranks = np.diff(logs, axis=1), np.arange(1, logs.shape[1], dtype=logs.dtype)
+    scaled, means = steps * ranks, np.ones_like(ranks)
+    if len(ranks) > 1:
+        # Each row's largest may be a gap. The others of m exponentials sum to m - Hₘ means.
+        others = (scaled.sum(axis=1) - scaled.max(axis=1)).mean()
+        means[least_rows(len(logs)) - 2 :] = min(others / (1 - 1 / ranks).sum(), 1)
+    is_gap = scaled > 2 * math.log(len(logs)) * means
     rows, logs = np.flatnonzero(is_gap.any(axis=1)), logs.copy()
     logs[rows, 1:] -= (steps[rows] * is_gap[rows]).cumsum(axis=1)
     return logs

@@ -15,14 +15,20 @@ from scipy import ndimage
 from scipy.cluster.hierarchy import DisjointSet
 from scipy.sparse import csr_array
 
-from jaxgrad.modes.clustering.graph import NEAREST, NeighbourGraph, majority, propagate, renumbered
+from jaxgrad.modes.clustering.graph import (
+    HANDFUL,
+    NEAREST,
+    NeighbourGraph,
+    least_rows,
+    majority,
+    propagate,
+    renumbered,
+)
 from jaxgrad.modes.clustering.merging import Dendrogram, merge
 from jaxgrad.modes.clustering.sample import Sample
 from jaxgrad.modes.clustering.valleys import Basins
 from jaxgrad.modes.search.indexes import NeighbourIndex, distinct
 
-# Distinct rows that a cluster needs by default. In a tiny table, a tenth of them will do.
-_HANDFUL = 5
 _CORE, _FENCE = 0.05, 2.0
 # Ends within this share of the bandwidth are one mode.
 _SAME_MODE = 0.2
@@ -141,7 +147,7 @@ def build_hierarchy(
         counts,
         masses,
         np.maximum.reduceat(densities, np.flatnonzero(np.diff(sample.sources, prepend=-1))),
-        int(np.clip(len(labels) // 10, NEAREST + 1, _HANDFUL)),
+        least_rows(len(labels)),
     )
 
 
@@ -157,7 +163,7 @@ def few_values(
     Every gap is real, so a mode with a handful of copies is a cluster. The background starts at
     half the least gap.
     """
-    rows, handful = np.arange(len(counts)), min(_HANDFUL, int(counts.sum()))
+    rows, handful = np.arange(len(counts)), min(HANDFUL, int(counts.sum()))
     modes = rows if modes is None else modes
     sets, order = DisjointSet(modes.tolist()), np.argsort(distances, axis=None, kind="stable")
     pairs = modes[np.column_stack([order // len(rows), nearest.take(order)])].tolist()
