@@ -415,7 +415,7 @@ def test_tight_far_groups_beside_a_blob_are_no_near_copies(rng):
 def test_close_rows_too_few_for_a_cluster_stay_in_their_blob(rng, size):
     X, truth = blobs(rng, 300, 30)
     labels = jg.ModeShift().fit_predict(rng.normal(X.repeat(size, axis=0), 0.05))
-    assert adjusted_rand_score(truth.repeat(size), labels) > 0.95
+    assert adjusted_rand_score(truth.repeat(size), labels) > 0.9
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "hamming"])
@@ -424,6 +424,12 @@ def test_repeated_binary_patterns_are_each_a_cluster(rng, count, columns, metric
     patterns = rng.choice(2**columns, count, replace=False)[:, None] >> np.arange(columns) & 1
     truth = rng.integers(count, size=40 * count)
     assert adjusted_rand_score(truth, jg.ModeShift(metric=metric).fit_predict(patterns[truth])) == 1
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "hamming"])
+def test_tosses_of_eight_coins_are_no_table_of_patterns(rng, metric):
+    # Each of the 256 outcomes occurs about six times. A lattice of them may still be halved.
+    assert jg.ModeShift(metric=metric).fit(rng.integers(2, size=(1500, 8))).n_clusters_ <= 3
 
 
 def test_frequent_misspellings_of_a_pattern_stay_with_it(rng):

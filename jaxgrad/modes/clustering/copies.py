@@ -53,35 +53,40 @@ def near_copies(index: NeighbourIndex) -> np.ndarray | None:
         return None
     k = default_neighbours(count)
     distances = probe(index, k)[1][:, 1:]
-    sizes = np.arange(2, k + 1)
-    reach = np.where(sizes < HANDFUL, _NEAR, _NEAR**2) * np.median(distances[:, -1])
+    reach = _NEAR * np.median(distances[:, -1])
 
     def is_copy(distances: np.ndarray) -> np.ndarray:
         ends = distances[:, :-1] < np.minimum(distances[:, 1:] / _JUMP, reach)
-        return np.logical_or.accumulate(ends[:, ::-1], axis=1)[:, ::-1]
+        is_near = np.logical_or.accumulate(ends[:, ::-1], axis=1)[:, ::-1]
+        is_cluster = (is_near & (distances[:, :-1] > _NEAR * reach))[:, HANDFUL - 2 :].any(axis=1)
+        return is_near & ~is_cluster[:, None]
 
     if is_copy(distances)[:, 0].mean() < _BY_CHANCE:
         return None
-    distances, neighbours = index.others(k)
+    # In many columns `others` is quicker, but rounds such short distances away.
+    distances, neighbours = (each[:, 1:] for each in index.nearest(index.rows, k + 1))
     rows, ranks = np.nonzero(is_copy(distances))
     groups = components(rows, neighbours[rows, ranks], count)
     return groups if groups.max() >= FEW_ROWS else None
 
 
-def are_patterns(index: NeighbourIndex, counts: np.ndarray, geometry: Geometry) -> bool:
-    """Whether distinct rows that occur `counts` times are all the values there are, not a sample.
+def are_patterns(
+    rows: np.ndarray, index: NeighbourIndex, counts: np.ndarray, geometry: Geometry
+) -> bool:
+    """Whether distinct `rows` that occur `counts` times are all the values there are, not a sample.
 
     Most must have a handful of copies, and not through rounding. They must also be too few to hold
-    two clusters, or else be discrete in every column and mostly more than one level apart.
+    two clusters, or else be discrete, and mostly differ from their nearest in several columns.
     """
     if len(counts) < LEAST_VALUES and counts.max() >= HANDFUL:
         return True
     if np.median(counts) < HANDFUL or len(counts) > SAMPLED_ROWS:
         return False
-    is_few = len(counts) < 2 * HANDFUL
+    if len(counts) < 2 * HANDFUL:
+        k = default_neighbours(len(counts))
+        return not (geometry.embedding and coarse_axes(index, counts, k, ())[0].any())
     if geometry.embedding is None:
-        return is_few
-    k, categories = default_neighbours(len(counts)), geometry.embedding.categories
-    steps, touching = coarse_axes(index, counts, k, categories)
+        return False
     values = 1 + np.count_nonzero(np.diff(np.sort(index.rows, axis=0), axis=0), axis=0)
-    return not steps.any() and (is_few or (values.max() < LEAST_VALUES and not touching))
+    changes = np.count_nonzero(rows != rows[index.others(1)[1][:, 0]], axis=1)
+    return bool(values.max() < LEAST_VALUES and np.median(changes) > 1)

@@ -75,7 +75,7 @@ def fit_hierarchy(
     def degree(points: int) -> int:
         return min(max(k, _LEAST_NEIGHBOURS), points - 1) if k else default_neighbours(points)
 
-    if len(distinct) <= NEAREST or are_patterns(index, counts, geometry):
+    if len(distinct) <= NEAREST or are_patterns(distinct, index, counts, geometry):
         hierarchy = few_values(*index.nearest(index.rows, len(distinct)), counts, masses, modes)
     else:
         sample = draw_sample(index, counts, degree(len(distinct)), geometry.embedding)
