@@ -388,7 +388,7 @@ def test_several_small_far_groups_are_told_apart(rng, count, size, columns):
 
 
 @pytest.mark.parametrize("columns", [2, 20])
-@pytest.mark.parametrize(("copies", "jitter"), [(2, 1e-4), (5, 1e-4), (10, 1e-8)])
+@pytest.mark.parametrize(("copies", "jitter"), [(2, 1e-4), (4, 1e-4), (5, 1e-6), (10, 1e-8)])
 def test_near_copies_give_the_clusters_of_the_distinct_rows(rng, copies, jitter, columns):
     X, truth = blobs(rng, 200, columns, count=2)
     X = X.repeat(copies, axis=0) + rng.normal(0, jitter, (200 * copies, columns))
@@ -397,12 +397,39 @@ def test_near_copies_give_the_clusters_of_the_distinct_rows(rng, copies, jitter,
     np.testing.assert_array_equal(model.predict(X), model.labels_)
 
 
+@pytest.mark.parametrize(
+    ("size", "columns", "spread"), [(10, 2, 1e-4), (10, 20, 1e-3), (10, 20, 0.15), (5, 50, 0.15)]
+)
+def test_many_groups_smaller_than_the_graphs_degree_are_each_a_cluster(rng, size, columns, spread):
+    truth = np.arange(60).repeat(size)
+    X = rng.normal(rng.normal(size=(60, columns))[truth], spread)
+    assert adjusted_rand_score(truth, jg.ModeShift().fit_predict(X)) == 1
+
+
+def test_tight_far_groups_beside_a_blob_are_no_near_copies(rng):
+    groups = rng.normal(rng.normal(0, 30, (5, 1, 2)), 1e-4, (5, 12, 2))
+    assert jg.ModeShift().fit(np.vstack([rng.normal(size=(300, 2)), *groups])).n_clusters_ == 6
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_close_rows_too_few_for_a_cluster_stay_in_their_blob(rng, size):
+    X, truth = blobs(rng, 300, 30)
+    labels = jg.ModeShift().fit_predict(rng.normal(X.repeat(size, axis=0), 0.05))
+    assert adjusted_rand_score(truth.repeat(size), labels) > 0.9
+
+
 @pytest.mark.parametrize("metric", ["euclidean", "hamming"])
 @pytest.mark.parametrize(("count", "columns"), [(5, 3), (8, 10), (30, 20)])
 def test_repeated_binary_patterns_are_each_a_cluster(rng, count, columns, metric):
     patterns = rng.choice(2**columns, count, replace=False)[:, None] >> np.arange(columns) & 1
     truth = rng.integers(count, size=40 * count)
     assert adjusted_rand_score(truth, jg.ModeShift(metric=metric).fit_predict(patterns[truth])) == 1
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "hamming"])
+def test_tosses_of_eight_coins_are_no_table_of_patterns(rng, metric):
+    # Each of the 256 outcomes occurs about six times. A lattice of them may still be halved.
+    assert jg.ModeShift(metric=metric).fit(rng.integers(2, size=(1500, 8))).n_clusters_ <= 3
 
 
 def test_frequent_misspellings_of_a_pattern_stay_with_it(rng):

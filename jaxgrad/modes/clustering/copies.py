@@ -1,7 +1,8 @@
 """Copies of a row, which count once in the search for valleys; and tables of nothing but copies.
 
 Near copies count once too. They are the rows before a tenfold jump in a row's distances to its k
-nearest, if they lie within a hundredth of the typical k-th distance.
+nearest, if they lie within a hundredth of the typical k-th distance. A handful of rows could be a
+tight cluster instead, so they must lie a hundred times closer still.
 """
 
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxgrad.metrics.space import Geometry
-from jaxgrad.modes.clustering.graph import FEW_ROWS, components, default_neighbours
+from jaxgrad.modes.clustering.graph import FEW_ROWS, HANDFUL, components, default_neighbours
 from jaxgrad.modes.clustering.sample import LEAST_VALUES, SAMPLED_ROWS, coarse_axes, probe
 from jaxgrad.modes.search.indexes import NeighbourIndex, PairIndex, distinct
 
@@ -56,30 +57,36 @@ def near_copies(index: NeighbourIndex) -> np.ndarray | None:
 
     def is_copy(distances: np.ndarray) -> np.ndarray:
         ends = distances[:, :-1] < np.minimum(distances[:, 1:] / _JUMP, reach)
-        return np.logical_or.accumulate(ends[:, ::-1], axis=1)[:, ::-1]
+        is_near = np.logical_or.accumulate(ends[:, ::-1], axis=1)[:, ::-1]
+        is_cluster = (is_near & (distances[:, :-1] > _NEAR * reach))[:, HANDFUL - 2 :].any(axis=1)
+        return is_near & ~is_cluster[:, None]
 
     if is_copy(distances)[:, 0].mean() < _BY_CHANCE:
         return None
-    distances, neighbours = index.others(k)
+    # In many columns `others` is quicker, but rounds such short distances away.
+    distances, neighbours = (each[:, 1:] for each in index.nearest(index.rows, k + 1))
     rows, ranks = np.nonzero(is_copy(distances))
     groups = components(rows, neighbours[rows, ranks], count)
     return groups if groups.max() >= FEW_ROWS else None
 
 
-def are_patterns(index: NeighbourIndex, counts: np.ndarray, geometry: Geometry) -> bool:
-    """Whether distinct rows that occur `counts` times are all the values there are, not a sample.
+def are_patterns(
+    rows: np.ndarray, index: NeighbourIndex, counts: np.ndarray, geometry: Geometry
+) -> bool:
+    """Whether distinct `rows` that occur `counts` times are all the values there are, not a sample.
 
     Most must have a handful of copies, and not through rounding. They must also be too few to hold
-    two clusters, or else be discrete in every column and mostly more than one level apart.
+    two clusters, or else be discrete, and mostly differ from their nearest in several columns.
     """
-    if len(counts) < LEAST_VALUES and counts.max() >= LEAST_VALUES:
+    if len(counts) < LEAST_VALUES and counts.max() >= HANDFUL:
         return True
-    if np.median(counts) < LEAST_VALUES or len(counts) > SAMPLED_ROWS:
+    if np.median(counts) < HANDFUL or len(counts) > SAMPLED_ROWS:
         return False
-    is_few = len(counts) < 2 * LEAST_VALUES
+    if len(counts) < 2 * HANDFUL:
+        k = default_neighbours(len(counts))
+        return not (geometry.embedding and coarse_axes(index, counts, k, ())[0].any())
     if geometry.embedding is None:
-        return is_few
-    k, categories = default_neighbours(len(counts)), geometry.embedding.categories
-    steps, touching = coarse_axes(index, counts, k, categories)
+        return False
     values = 1 + np.count_nonzero(np.diff(np.sort(index.rows, axis=0), axis=0), axis=0)
-    return not steps.any() and (is_few or (values.max() < LEAST_VALUES and not touching))
+    changes = np.count_nonzero(rows != rows[index.others(1)[1][:, 0]], axis=1)
+    return bool(values.max() < LEAST_VALUES and np.median(changes) > 1)
