@@ -96,9 +96,10 @@ def minimize(
 
 
 def _like_minimize(solver: Callable[..., Result]) -> Callable[..., Result]:
-    """Show the options of `minimize` in the signature of `solver`."""
-    own, shared = inspect.signature(solver), inspect.signature(minimize)
-    parameters = [*own.parameters.values()][:2] + [*shared.parameters.values()][2:]
+    """Show the options of `minimize` in the signature of `solver`, before its own."""
+    own = inspect.signature(solver)
+    function, start, *extra, _ = own.parameters.values()
+    parameters = [function, start, *[*inspect.signature(minimize).parameters.values()][2:], *extra]
     solver.__signature__ = own.replace(parameters=parameters)  # type: ignore[attr-defined]
     return solver
 
@@ -117,7 +118,15 @@ def maximize(fun: Callable[..., Any], x0: Any, **options: Any) -> Result:
 
 
 @_like_minimize
-def least_squares(residuals: Callable[..., Any], x0: Any, **options: Any) -> Result:
+def least_squares(
+    residuals: Callable[..., Any],
+    x0: Any,
+    *,
+    sigma: Any = None,
+    loss: str | None = None,
+    loss_scale: float = 1.0,
+    **options: Any,
+) -> Result:
     """Minimise the sum of squares of `residuals(x, *args)`, with the options of `minimize`.
 
     The residuals are a number, an array or a pytree. The default method is "lm"
@@ -126,7 +135,16 @@ def least_squares(residuals: Callable[..., Any], x0: Any, **options: Any) -> Res
 
     >>> round(float(least_squares(lambda x: (x - 1, x - 2), 0.0).x), 4)
     1.5
+
+    Args:
+        sigma: The residuals' standard deviations, which divide them: a number, or one for each
+            residual or each row of `data`. The covariance is then absolute, (JᵀJ)⁻¹. An infinite
+            one drops its point.
+        loss: "huber", "soft_l1" or "cauchy", which give outliers less weight. The covariance is
+            then Huber's estimate, from the residuals as they are.
+        loss_scale: The size of residual, after division by `sigma`, at which an outlier begins.
     """
+    options |= {"sigma": sigma, "loss": loss, "loss_scale": loss_scale}
     return _run(least_squares, residuals, x0, options)
 
 
@@ -208,7 +226,7 @@ def run_solver(
     in_float64 = precision.asks_for_float64(start, resume, is_stochastic)
     kinds = {"the precision that x0 and their options ask for": (in_float64, is_settled)}
     with _opening(solver, options, kinds):
-        options = _completed(options) | GOALS[solver]
+        options = _completed(solver, options) | GOALS[solver]
         if options.pop("callback") is not None:
             if not callable(callback):
                 kind = type(callback).__name__
@@ -253,8 +271,8 @@ def _unless_changed_by_x64(
     return posed if precision.suits_x64(objective.function, objective.modes) else None
 
 
-def _completed(options: dict[str, Any]) -> dict[str, Any]:
-    defaults = minimize.__kwdefaults__ or {}
+def _completed(solver: Callable[..., Result], options: dict[str, Any]) -> dict[str, Any]:
+    defaults = (minimize.__kwdefaults__ or {}) | (solver.__kwdefaults__ or {})
     if unknown := options.keys() - defaults.keys():
         raise TypeError(f"{unknown.pop()!r} is not an option. Choose from {', '.join(defaults)}.")
     return defaults | options

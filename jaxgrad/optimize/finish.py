@@ -13,6 +13,7 @@ from jaxgrad.optimize.branches import select
 from jaxgrad.optimize.carry import Arrays, Carried
 from jaxgrad.optimize.convergence.roots import backward_error
 from jaxgrad.optimize.convergence.stopping import RUNAWAY
+from jaxgrad.optimize.covariance import covariance
 from jaxgrad.optimize.linalg import largest, tolerance
 from jaxgrad.optimize.methods.levenberg_marquardt import Linearisation
 from jaxgrad.optimize.objective import Objective
@@ -65,7 +66,7 @@ def finish(problem: Problem, start: Array, run: Run, is_near: bool = False) -> R
     matrix, kept = None, {"solution_tolerance": _solution_tolerance(fixed, run, point.x, scale)}
     if problem.plan.covariance:
         free = region.free(x, region.projected_gradient(x, grad))
-        matrix, kept["std_err"] = implicit.covariance(objective, x, free & ~failed)
+        matrix, kept["std_err"] = covariance(objective, x, free & ~failed)
     x, value, grad = as_seen(problem, x, value, grad)
     state = {problem.plan.method: kept}
     counts = run.steps, run.evaluations

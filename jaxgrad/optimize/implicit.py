@@ -1,11 +1,8 @@
-"""Sensitivity of a solution: its derivatives by the implicit function theorem, and its covariance.
+"""Derivatives of a solution, by the implicit function theorem.
 
 The gradient g(x, θ) stays zero as θ moves, so over the free coordinates, with H the Hessian,
 
     dx = -H⁻¹ (∂g/∂θ) dθ.
-
-The covariance is the inverse of the observed information, (n H)⁻¹ for a mean over n rows. For m
-residuals r with the Jacobian J it is s² (JᵀJ)⁻¹, with s² = ‖r‖² / (m - rank J).
 """
 
 import dataclasses
@@ -259,56 +256,3 @@ def _factor_squares(
     hessian = 2 * (jnp.diag(jnp.where(firm, singular**2, 0)) + bend)
     values, vectors = balanced_eigh(hessian, firm | (jnp.abs(bend).max(axis=1) > flat))
     return values, times(basis, vectors)
-
-
-def covariance(objective: Objective, x: Array, free: Array) -> tuple[Array, Array]:
-    """Return the covariance of `x` and its standard errors, whose squares may underflow.
-
-    They are NaN for what is pinned, or what the data leave open.
-    """
-    if objective.modes.reverse_twice:
-        return _covariance(objective, x, free)
-    # Its own derivative would take one that the function lacks.
-    return undifferentiable(
-        _covariance(*jax.lax.stop_gradient((objective, x)), free), (objective, x)
-    )
-
-
-def _covariance(objective: Objective, x: Array, free: Array) -> tuple[Array, Array]:
-    eps, units = jnp.finfo(x.dtype).eps, jnp.ones_like(x)
-    if objective.squares:
-        # From the Jacobian itself: forming JᵀJ would lose half of the digits.
-        residuals, columns, _ = objective.linearise(x)
-        both = jnp.vstack([columns, residuals])
-        sizes = jax.lax.stop_gradient(jnp.abs(both).max(axis=1))
-        sizes = jnp.where(sizes > 0, sizes, 1)
-        both, units = both / sizes[:, None], sizes[-1] / sizes[:-1]
-        residuals, triangle = both[-1], jnp.where(free, triangulate(both[:-1], both[-1])[0], 0)
-        curvature, power = times(triangle.T, triangle), 2
-        values, vectors = balanced_svd(jax.lax.stop_gradient(triangle))
-    else:
-        curvature, power = objective.rows * objective.hessian(x), 1
-        values, vectors = balanced_eigh(jax.lax.stop_gradient(curvature), free)
-    firm = values > FLAT_ULPS * eps * largest(values)
-    weights = jnp.where(firm, 1 / jnp.where(firm, values, 1) ** power, 0)
-    matrix = _inverse_of(curvature, times(vectors * weights, vectors.T))
-    if objective.squares:
-        spare = objective.count_residuals - firm.sum(dtype=x.dtype)
-        matrix *= jnp.where(spare > 0, dot(residuals, residuals) / spare, jnp.nan)
-    shares = jnp.square(vectors)
-    known = free & (shares.sum(axis=1, where=~firm) <= eps**0.5 * shares.sum(axis=1))
-    errors = units * jnp.sqrt(jnp.where(known, matrix.diagonal(), 1))
-    matrix = jnp.where(known[:, None] & known, units[:, None] * matrix * units, jnp.nan)
-    return matrix, jnp.where(known, errors, jnp.nan)
-
-
-@jax.custom_jvp
-def _inverse_of(matrix: Array, inverse: Array) -> Array:
-    """Give `inverse` its derivative. That of a factorisation is NaN where two values are equal."""
-    return inverse
-
-
-@_inverse_of.defjvp
-def _inverse_derivative(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    inverse = _inverse_of(*primals)
-    return inverse, -times(inverse, times(tangents[0], inverse))

@@ -4,7 +4,7 @@
     f(x) = ‖fun(x, *args)‖²                for `least_squares` and `find_root`,
 
 and with `data` the mean of either over the rows. A batched function's means are weighted by the
-rows of their batches. `make_objective` checks and traces the function.
+rows of their batches.
 """
 
 import dataclasses
@@ -14,30 +14,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxgrad.data import minibatches
-from jaxgrad.data.blocks import block_rows, is_mapped, row_bytes
-from jaxgrad.data.sources import as_operand
-from jaxgrad.optimize import differences, precision
+from jaxgrad.data.blocks import block_rows, row_bytes
+from jaxgrad.optimize import differences
 from jaxgrad.optimize.batches import Batches, all_rows, batch_of
-from jaxgrad.optimize.carry import Arrays, Carry
+from jaxgrad.optimize.carry import Arrays
 from jaxgrad.optimize.derivatives import Modes
 from jaxgrad.optimize.linalg import dot, largest
+from jaxgrad.optimize.losses import Loss
 from jaxgrad.optimize.pytrees import (
     Layout,
-    as_arrays,
-    is_key,
-    key_bits,
-    unmasked,
-    unshared,
-    with_leaves,
 )
-from jaxgrad.optimize.start import Start
 from jaxgrad.optimize.stepper import Evaluation
-from jaxgrad.runtime import backend, memory
-from jaxgrad.runtime.capture import Captured, capture
+from jaxgrad.runtime.capture import Captured
 
 Scalar = Callable[[Array], tuple[Array, Any]]
 
@@ -45,16 +36,8 @@ Scalar = Callable[[Array], tuple[Array, Any]]
 # up to the first of these. The second bounds the memory of the function's own temporaries.
 _AMPLE_ROWS = 4096
 _MOST_ROWS = 1 << 18
-# A NumPy array this large is moved to the device once, not on each entry to the compiled loop.
-_UPLOAD_BYTES = 1 << 14
 # A Jacobian that takes a backward pass for each residual is exact up to this many of them.
 _MOST_PASSES = 256
-
-_NOT_TRACEABLE = (
-    jax.errors.TracerArrayConversionError,
-    jax.errors.ConcretizationTypeError,
-    jax.errors.TracerIntegerConversionError,
-)
 
 
 @jax.tree_util.register_dataclass
@@ -81,6 +64,9 @@ class Objective:
     bounds: tuple[Array, Array] | None = None
     batches: Batches | None = None
     carry: Arrays | None = None  # Every evaluation gets this one.
+    # Whether the residuals are in units of their standard deviations.
+    has_known_errors: bool = dataclasses.field(default=False, metadata={"static": True})
+    loss: Loss | None = None
 
     @property
     def modes(self) -> Modes:
@@ -267,7 +253,8 @@ class Objective:
         if self.batches and length < self.batches.size:
             function = self.batches.short
         output, extras = function(self.layout.unflatten(x), rows, self.args, self.carry)
-        return self.layout.flatten(output), extras
+        flat = self.layout.flatten(output)
+        return self.loss(flat) if self.loss else flat, extras
 
 
 def _scaled(residuals: Array) -> Array:
@@ -286,194 +273,3 @@ def _divide(tree: Any, count: Array | int) -> Any:
 
 def _weighted(tree: Any, share: float) -> Any:
     return jax.tree.map(lambda leaf: leaf * share, tree)
-
-
-def make_objective(
-    fun: Callable[..., Any],
-    start: Start,
-    layout: Layout,
-    args: Any,
-    data: Any,
-    *,
-    has_aux: bool,
-    sign: int,
-    squares: bool,
-    exact: bool,
-    batched: bool = False,
-    batch_size: int | None = None,
-    seed: Any = None,
-    carry: Carry | None = None,
-) -> Objective:
-    """Trace `fun`, once for each length of batch. If `exact`, a GPU's products keep every digit."""
-    if not callable(fun):
-        raise TypeError(f"fun is {type(fun).__name__}, not a function. Pass it before x0.")
-    if not isinstance(args, tuple):
-        raise TypeError(f"args is {type(args).__name__}. Pass a tuple, as in args=(value,).")
-    hint = _pandas_hint(args, data)
-    given = data = None if data is None else _check_data(data)
-    # Rows are laid out as plain numbers, so keys travel as their bits.
-    leaves = dict(enumerate(jax.tree.leaves(data)))
-    kinds = {index: jax.random.key_impl(leaf) for index, leaf in leaves.items() if is_key(leaf)}
-    if data is not None:
-        data, is_one_batch = jax.tree.map(key_bits, data), batched and batch_size is None
-        if is_one_batch:
-            _check_one_batch(data)
-        # Least squares needs all the residuals at once.
-        data = as_operand(data, may_stream=not (squares or is_one_batch))
-    args = jax.tree.map(functools.partial(unmasked, "args"), args)
-    row, length = None if data is None else data.row, 1
-    if batched:
-        length = min(batch_size or data.count, data.count)
-        row = batch_of(row, length)
-    arrays = carry.arrays if carry else None
-    # Floats and arrays are traced. Anything else may be a size, a name or a switch, and stays.
-    operands = {
-        index: unshared(leaf)
-        for index, leaf in enumerate(jax.tree.leaves(args))
-        if _is_operand(leaf)
-    }
-
-    # A GPU's default keeps three digits, and no solver can tell such noise from a slope.
-    products = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-    products = products or (backend.tuning().precision if exact else None)
-
-    def call(x: Any, row: Any, operands: dict[int, Any], arrays: Any) -> tuple[Any, Any]:
-        x, rest, bits = start.completed(x), with_leaves(args, operands), jax.tree.leaves(row)
-        keys = {at: jax.random.wrap_key_data(bits[at], impl=kind) for at, kind in kinds.items()}
-        rest = (carry.holding(arrays), *rest) if carry else rest
-        with jax.default_matmul_precision(products):
-            returned = fun(x, *rest) if row is None else fun(x, with_leaves(row, keys), *rest)
-        return _parted(returned, has_aux, carry)
-
-    try:
-        with jax.default_matmul_precision(products):  # For custom rules, which are traced apart.
-            function, (output, (aux, _)) = capture(call, layout.abstract(), row, operands, arrays)
-            short = None
-            if batched and (left := data.count % length):
-                last = batch_of(data.row, left)
-                short, (_, extras) = capture(call, layout.abstract(), last, operands, arrays)
-                _check_same_aux(aux, extras[0])
-    except _NOT_TRACEABLE as error:
-        raise TypeError(
-            "fun calls NumPy or math on its argument, or branches on it, so JAX cannot "
-            "differentiate it. Use jax.numpy, with jnp.where in place of if. To index a NumPy "
-            f"array by x or by a row, wrap the array in jnp.asarray. {hint}".strip()
-        ) from error
-    except (TypeError, ValueError, LookupError, AttributeError) as error:
-        if not hint:
-            raise
-        raise TypeError(f"fun raised {type(error).__name__}: {error}\n{hint}") from error
-    _check_output(output, squares)
-    if not jax.enable_x64.value:
-        precision.refuse_lost_differences("data", given)
-        precision.refuse_lost_differences("args", args)
-        precision.refuse_lost_constants(function, call, layout, row, operands, arrays)
-    outputs = sum(leaf.size for leaf in jax.tree.leaves(output))
-    if squares and outputs % length:
-        raise ValueError(
-            f"fun returns {outputs:,} residuals for a batch of {length:,} rows. With batched=True, "
-            "return the residuals of every row, and not their mean."
-        )
-    objective = Objective(
-        function,
-        operands,
-        data,
-        layout,
-        sign,
-        squares,
-        outputs // length if squares else 1,
-        batches=Batches(length, seed, short) if batched else None,
-        carry=arrays,
-    )
-    return jax.tree.map(_upload, objective)
-
-
-def _parted(returned: Any, has_aux: bool, carry: Carry | None) -> tuple[Any, tuple[Any, Any]]:
-    """Return the output of `fun`, with its aux and the arrays of its carry."""
-
-    def pair(both: Any) -> Any:
-        if isinstance(both, tuple | list) and len(both) == 2:
-            return both
-        if not carry:
-            raise TypeError("has_aux is True, so fun must return a pair: return value, aux.")
-        second = "(carry, aux)" if has_aux else "carry"
-        raise TypeError(f"carry is given, so fun must return the next one: return value, {second}.")
-
-    output, second = pair(returned) if has_aux or carry else (returned, None)
-    if not carry:
-        return output, (second, None)
-    following, aux = pair(second) if has_aux else (second, None)
-    return output, (aux, carry.arrays_of(following))
-
-
-def _check_one_batch(data: Any) -> None:
-    """Refuse a file that cannot be one batch. In blocks, the function would be another."""
-    memory.check_fits(
-        sum(leaf.nbytes for leaf in jax.tree.leaves(data) if is_mapped(leaf)),
-        "With batched=True and no batch_size, fun gets all of data at once, which",
-        "Pass batch_size, or write fun for one row and leave batched out.",
-    )
-
-
-def _check_same_aux(whole: Any, short: Any) -> None:
-    if jax.tree.map(jnp.shape, whole) != jax.tree.map(jnp.shape, short):
-        raise ValueError(
-            "aux changes its shape with the number of rows, so it cannot be averaged over batches. "
-            "Return its mean over the batch."
-        )
-
-
-def _pandas_hint(args: Any, data: Any) -> str:
-    """Return what to say of any pandas objects, should `fun` fail."""
-    hints = {
-        f"args holds a {type(leaf).__name__}, which JAX cannot compute with. "
-        "Wrap it in jnp.asarray."
-        for leaf in jax.tree.leaves(args)
-        if hasattr(leaf, "to_numpy")
-    }
-    if any(hasattr(leaf, "columns") for leaf in jax.tree.leaves(data)):
-        hints.add(
-            "A DataFrame in data is read as a matrix, so its rows have no names. "
-            "To pick columns by name, pass dict(frame)."
-        )
-    return " ".join(sorted(hints))
-
-
-def _check_output(output: Any, squares: bool) -> None:
-    leaves = jax.tree.leaves(output)
-    if not sum(leaf.size for leaf in leaves):
-        raise TypeError("fun returns nothing. End it with a return of its value.")
-    if not squares and not isinstance(output, jax.ShapeDtypeStruct):
-        raise TypeError(
-            f"fun returns a {type(output).__name__}, not one number. "
-            "If it is a value and extras, pass has_aux=True."
-        )
-    if not squares and output.shape:
-        raise ValueError(
-            f"fun returns an array of shape {output.shape}, not one number. "
-            "Sum it, or pass residuals to least_squares."
-        )
-    for leaf in leaves:
-        if not jnp.issubdtype(leaf.dtype, jnp.floating):
-            raise TypeError(f"fun returns {leaf.dtype}, which has no slope. Return real floats.")
-
-
-def _check_data(data: Any) -> Any:
-    data = as_arrays("data", data)
-    counts = [np.shape(leaf)[:1] for leaf in jax.tree.leaves(data)]
-    if not counts or not all(count and count[0] for count in counts):
-        raise ValueError("data has an entry with no rows. Pass arrays; constants go in args.")
-    if len(set(counts)) > 1:
-        listed = ", ".join(f"{count:,}" for (count,) in counts)
-        raise ValueError(f"data has arrays of {listed} rows. Give them all the same number.")
-    return data
-
-
-def _is_operand(leaf: Any) -> bool:
-    is_numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
-    return is_numeric or isinstance(leaf, float | complex | np.inexact | jax.Array)
-
-
-def _upload(leaf: Any) -> Any:
-    is_large = not isinstance(leaf, jax.Array) and np.asarray(leaf).nbytes > _UPLOAD_BYTES
-    return jax.device_put(leaf) if is_large else leaf

@@ -18,14 +18,15 @@ from jaxgrad.data.minibatches import steps_per_epoch
 from jaxgrad.data.validation import check_count, check_number
 from jaxgrad.optimize.carry import Carry
 from jaxgrad.optimize.convergence.stopping import Tolerances
+from jaxgrad.optimize.losses import LOSSES, Loss
 from jaxgrad.optimize.methods.adam import decaying_adam
 from jaxgrad.optimize.methods.optax import optax_method
-from jaxgrad.optimize.objective import make_objective
 from jaxgrad.optimize.problem import Plan, Problem, Schedule
 from jaxgrad.optimize.pytrees import Layout, is_traced, key_bits, layout_of, unmasked
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.start import Start
+from jaxgrad.optimize.tracing import make_objective
 
 # A covariance of more parameters than this takes minutes to factor.
 _COVARIANCE_SIZE = 10_000
@@ -64,6 +65,9 @@ def prepare(
     trace: bool | str,
     progress: bool,
     resume: Result | None,
+    sigma: Any = None,
+    loss: Any = None,
+    loss_scale: Any = 1.0,
 ) -> tuple[Problem, Any, Schedule]:
     """Check everything before any work is done; return the problem, the start and the schedule."""
     x0, layout = start.x, layout_of(start.x)
@@ -99,6 +103,7 @@ def prepare(
             "covariance does not hold for an estimate that l1 has shrunk. Leave one of them out, "
             "or fit the entries that are not zero again without l1."
         )
+    robust = make_loss(loss, loss_scale, layout.dtype)
     tolerances = make_tolerances(tol, step_tol, target, sign, layout.dtype, stochastic)
     seed = count("seed", seed, 0)
     if not shuffles and (is_traced(seed) or seed):
@@ -121,8 +126,9 @@ def prepare(
         batch_size=batch_size,
         seed=seed,
         carry=carry,
+        sigma=sigma,
     )
-    objective = dataclasses.replace(objective, bounds=region.bounds)
+    objective = dataclasses.replace(objective, bounds=region.bounds, loss=robust)
     batch_size = batch_size and min(batch_size, objective.rows)
     step_rows = batch_size or (objective.rows if stochastic else None)
     limit, is_planned = step_limit(max_steps, epochs, objective.rows, step_rows)
@@ -216,6 +222,16 @@ def choose_method(method: Any, rate: Any, squares: bool, stochastic: str | None)
             "pass an Optax optimiser, or method='gd' with a learning_rate."
         )
     return method if rate is None else "fixed_gd"
+
+
+def make_loss(name: Any, scale: Any, dtype: np.dtype) -> Loss | None:
+    """Return the robust loss, if one is named."""
+    scale = number("loss_scale", scale, dtype, positive=True)
+    if name is None and (is_traced(scale) or scale != 1):
+        raise ValueError("loss_scale has no use in plain least squares. Pass loss='huber' too.")
+    if name is not None and (not isinstance(name, str) or name not in LOSSES):
+        raise ValueError(f"loss is {name!r}. Pass one of {', '.join(map(repr, LOSSES))}, or None.")
+    return name and Loss(name, scale)
 
 
 def make_tolerances(

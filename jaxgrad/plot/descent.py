@@ -13,11 +13,12 @@ from jax import Array
 
 from jaxgrad.data.blocks import Shards
 from jaxgrad.data.sources import Operand
-from jaxgrad.optimize.objective import Objective, make_objective
+from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.pytrees import layout_of
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.start import read_start
 from jaxgrad.optimize.status import Status
+from jaxgrad.optimize.tracing import make_objective
 from jaxgrad.plot.canvas import INK, add_legend, frame_around, name_axes, open_axes
 from jaxgrad.plot.inputs import (
     drawable,

@@ -8,9 +8,9 @@ import pytest
 
 import jaxgrad as jg
 from jaxgrad.optimize import differences
-from jaxgrad.optimize.objective import make_objective
 from jaxgrad.optimize.pytrees import layout_of
 from jaxgrad.optimize.start import read_start
+from jaxgrad.optimize.tracing import make_objective
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 
