@@ -7,6 +7,7 @@ from jaxgrad import logistic, metrics
 from jaxgrad.data.distributed import one_process
 from jaxgrad.modes import Shift, mode_shift
 from jaxgrad.optimize.api import find_root, least_squares, maximize, minimize
+from jaxgrad.optimize.constraints import Constraint
 from jaxgrad.optimize.multistart import multistart
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.status import Status
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from jaxgrad.modes.estimator import ModeShift
 
 __all__ = [
+    "Constraint",
     "ConvergenceWarning",
     "LogisticRegression",
     "LogisticRegressionCV",

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ import jax
 from jaxgrad.data import distributed
 from jaxgrad.optimize import precision
 from jaxgrad.optimize.carry import Carry
+from jaxgrad.optimize.constraints import Constraint
 from jaxgrad.optimize.options import prepare
 from jaxgrad.optimize.problem import Observer, Problem, Schedule
 from jaxgrad.optimize.pytrees import is_traced
@@ -48,6 +49,7 @@ def minimize(
     batched: bool = False,
     carry: Any = None,
     callback: Callable[[Result], Any] | None = None,
+    constraints: Constraint | Sequence[Constraint] = (),
 ) -> Result:
     """Find a local minimum of `fun(x, *args)`. It works under `jit`, `vmap` and `grad`.
 
@@ -87,6 +89,8 @@ def minimize(
             `has_aux`, `value, (carry, aux)`. The run is stochastic, like one of minibatches.
         callback: Called with the result so far after each step, or each epoch of minibatches.
             A true value ends the run as `STOPPED`.
+        constraints: A `Constraint` or a list of them. They hold at the solution, and need not
+            at the start or on the way. `Result.multipliers` and `violation` report on them.
 
     Returns:
         A `Result`. Outside `jit`, one that has not converged comes with a `ConvergenceWarning`.
@@ -268,7 +272,11 @@ def _unless_changed_by_x64(
     except Exception:  # Unless x64 was the cause, it is raised again without.
         return None
     objective = posed[0].objective
-    return posed if precision.suits_x64(objective.function, objective.modes) else None
+    functions = [
+        objective.function,
+        *([objective.constraints.function] if objective.constraints else []),
+    ]
+    return posed if all(precision.suits_x64(each, objective.modes) for each in functions) else None
 
 
 def _completed(solver: Callable[..., Result], options: dict[str, Any]) -> dict[str, Any]:

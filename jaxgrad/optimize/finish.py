@@ -8,9 +8,10 @@ import numpy as np
 from jax import Array
 
 from jaxgrad.data.minibatches import steps_per_epoch
-from jaxgrad.optimize import implicit
+from jaxgrad.optimize import implicit, kkt
 from jaxgrad.optimize.branches import select
 from jaxgrad.optimize.carry import Arrays, Carried
+from jaxgrad.optimize.constraints import unpenalised
 from jaxgrad.optimize.convergence.roots import backward_error
 from jaxgrad.optimize.convergence.stopping import RUNAWAY
 from jaxgrad.optimize.covariance import covariance
@@ -41,6 +42,9 @@ def finish(problem: Problem, start: Array, run: Run, is_near: bool = False) -> R
         if fixed.tolerances.target is not None:
             is_root |= point.evaluation.value <= fixed.tolerances.target
         status = status_if((status == Status.CONVERGED) & ~is_root, Status.NO_ROOT, status)
+    if objective.constraints and problem.tolerances.are_given:
+        is_met = fixed.lagrangian.feasibility(run.method, point).violation <= tolerance(x0)
+        status = status_if((status == Status.CONVERGED) & ~is_met, Status.INFEASIBLE, status)
     vouched = (status == Status.CONVERGED) & (
         fixed.rule.is_level(point) if problem.tolerances.are_given else True
     )
@@ -49,33 +53,37 @@ def finish(problem: Problem, start: Array, run: Run, is_near: bool = False) -> R
         | (status == Status.NOT_FINITE)
         | (status == Status.NO_ROOT)
         | (status == Status.FLAT)
+        | (status == Status.INFEASIBLE)
     )
     stationary = jnp.where(failed, jnp.nan, vouched)
     route = start, problem.tolerances, problem.rate, problem.optax
     unit = _unit(run.point.evaluation.curvature)
-    x, (value, grad, aux, _) = implicit.differentiable(
-        (objective, region),
-        route,
-        point,
-        scale,
-        stationary,
-        jnp.bool_(problem.plan.seeks_root),
-        unit,
-    )
+    setting = kkt.at_active_set(objective, point.evaluation), region
+    solution = setting, route, point, scale, stationary, jnp.bool_(problem.plan.seeks_root), unit
+    multipliers = violation = None
+    if constraints := objective.constraints:
+        (x, (value, grad, aux, _)), estimate = kkt.differentiable(*solution)
+        multipliers = constraints.layout.unflatten(0 - objective.sign * estimate)
+        violation = largest(fixed.objective.constraints.excess(point.evaluation.aux.values))
+    else:
+        x, (value, grad, aux, _) = implicit.differentiable(*solution)
 
     matrix, kept = None, {"solution_tolerance": _solution_tolerance(fixed, run, point.x, scale)}
     if problem.plan.covariance:
-        free = region.free(x, region.projected_gradient(x, grad))
-        matrix, kept["std_err"] = covariance(objective, x, free & ~failed)
+        free = region.free(x, region.projected_gradient(x, point.evaluation.grad))
+        matrix, kept["std_err"] = covariance(setting[0], x, free & ~failed)
     x, value, grad = as_seen(problem, x, value, grad)
     state = {problem.plan.method: kept}
     counts = run.steps, run.evaluations
-    return Result(x, value, grad, *counts, status, aux, matrix, None, state, carry)
+    return Result(
+        x, value, grad, *counts, status, aux, matrix, None, state, carry, multipliers, violation
+    )
 
 
 def preview(problem: Problem, run: Run) -> dict[str, Any]:
     """Return those fields of a running run's `Result` that take no evaluation."""
-    (_, (value, grad, aux, _)), carry = _parted(run.point)
+    point, carry = _parted(run.point)
+    value, grad, aux, _ = unpenalised(point.evaluation)
     x, value, grad = as_seen(problem, _answer(problem, run), value, grad)
     known = {"x": x, "carry": carry, "steps": run.steps, "evaluations": run.evaluations}
     if not _evaluates_again(problem):
@@ -94,7 +102,7 @@ def _unit(model: Linearisation | None) -> tuple[Array, Array] | None:
 def calls_function(problem: Problem) -> bool:
     """Whether `finish` evaluates the user's function, when it is not being differentiated."""
     is_unproved = problem.plan.seeks_root and problem.tolerances.are_given
-    is_judged = is_unproved or problem.plan.is_stochastic
+    is_judged = is_unproved or problem.plan.is_stochastic or bool(problem.objective.constraints)
     return is_judged or problem.plan.covariance or _evaluates_again(problem)
 
 
@@ -179,11 +187,11 @@ def as_seen(problem: Problem, x: Any, value: Any, grad: Any) -> Trace:
 
 
 def _record_all(point: Point) -> Trace:
-    return Trace(point.x, point.evaluation.value, point.evaluation.grad)
+    return Trace(point.x, *unpenalised(point.evaluation)[:2])
 
 
 def _record_value(point: Point) -> Trace:
-    return Trace(None, point.evaluation.value, None)
+    return Trace(None, unpenalised(point.evaluation).value, None)
 
 
 RECORDS = {False: None, True: _record_all, "value": _record_value}

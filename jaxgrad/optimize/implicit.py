@@ -204,6 +204,13 @@ def _edges(region: Region, x: Array) -> Array:
     return jnp.where(x <= region.bounds[0], *region.bounds)
 
 
+def by_conjugate_gradients(product: Callable[[Array], Array], target: Array) -> Array:
+    """Solve `product(x) = target`, or return NaN."""
+    reduction = float(jnp.finfo(target.dtype).eps) ** (2 / 3)
+    answer, solved = conjugate_gradient(product, target, reduction, _ITERATIONS_EACH * len(target))
+    return jnp.where(solved, answer, jnp.nan)
+
+
 def _solver(
     objective: Objective, product: Callable[[Array], Array], x: Array, free: Array, is_root: Array
 ) -> Callable[[Array], Array]:
@@ -213,13 +220,7 @@ def _solver(
     def restricted(vector: Array) -> Array:
         return jnp.where(free, product(jnp.where(free, vector, 0)), vector)
 
-    def iterated(product: Callable[[Array], Array], target: Array) -> Array:
-        answer, solved = conjugate_gradient(
-            product, target, eps ** (2 / 3), _ITERATIONS_EACH * len(x)
-        )
-        return jnp.where(solved, answer, jnp.nan)
-
-    invert = iterated
+    invert = by_conjugate_gradients
     if len(x) <= _DENSE_SIZE:
         if objective.squares:
             values, vectors = _factor_squares(*jax.lax.stop_gradient((objective, x)), free, is_root)

@@ -21,6 +21,7 @@ from jaxgrad.data.blocks import block_rows, row_bytes
 from jaxgrad.optimize import differences
 from jaxgrad.optimize.batches import Batches, all_rows, batch_of
 from jaxgrad.optimize.carry import Arrays
+from jaxgrad.optimize.constraints import Constraints, Multipliers
 from jaxgrad.optimize.derivatives import Modes
 from jaxgrad.optimize.linalg import dot, largest
 from jaxgrad.optimize.losses import Loss
@@ -67,20 +68,29 @@ class Objective:
     # Whether the residuals are in units of their standard deviations.
     has_known_errors: bool = dataclasses.field(default=False, metadata={"static": True})
     loss: Loss | None = None
+    constraints: Constraints | None = None
+    # With these it is the augmented Lagrangian, whose penalties are more residuals.
+    multipliers: Multipliers | None = None
 
     @property
     def modes(self) -> Modes:
         """How the function can be differentiated by `x`."""
 
         def output(x: Array, given: Any) -> Array:
-            function, *rest = given
-            return self.layout.flatten(function(self.layout.unflatten(x), *rest)[0])
+            function, row, args, carry, constraints = given
+            tree = self.layout.unflatten(x)
+            constrained = constraints and constraints.function(tree, args)
+            return self.layout.flatten((function(tree, row, args, carry)[0], constrained))
 
         x = jax.ShapeDtypeStruct((self.layout.size,), self.layout.dtype)
         row = None if self.data is None else self.data.row
         row = batch_of(row, self.batches.size) if self.batches else row
-        given = self.function, row, self.args, self.carry
-        return Modes(output, x, given, self.function.notes)
+        given = self.function, row, self.args, self.carry, self.constraints
+        notes = self.function.notes
+        notes = (
+            notes.setdefault(self.constraints.function.program, {}) if self.constraints else notes
+        )
+        return Modes(output, x, given, notes)
 
     @property
     def rows(self) -> int:
@@ -89,6 +99,19 @@ class Objective:
     def with_carry(self, carry: Arrays | None) -> "Objective":
         """Return the function as it is under this carry."""
         return self if carry is None else dataclasses.replace(self, carry=carry)
+
+    def with_multipliers(self, multipliers: Multipliers | None) -> "Objective":
+        """Return the augmented Lagrangian for these, or with None the function itself."""
+        return dataclasses.replace(self, multipliers=multipliers)
+
+    def constrained(self, x: Array) -> Array:
+        """Return the values of the constraints."""
+        assert self.constraints
+        return self.layout.flatten(self.constraints.function(self.layout.unflatten(x), self.args))
+
+    def penalty(self, x: Array) -> Array:
+        """Return what the constraints add to the value."""
+        return jnp.square(self._penalties(x)).sum()
 
     def value(self, x: Array) -> Array:
         return self._average(lambda scalar: scalar(x)[0])
@@ -171,6 +194,8 @@ class Objective:
             residuals = residuals if real is None else residuals * real[:, None]
             residuals = residuals.ravel() * self.rows**-0.5
             aux = _divide(_sum_rows(aux, real), self.rows)
+        if self.multipliers:
+            residuals = jnp.concatenate([residuals, self._penalties(x)])
         return residuals if self.unit is None else self.unit * residuals, aux
 
     @property
@@ -208,6 +233,13 @@ class Objective:
         """Return `measure(objective)`, where `measure` is linear, a block of rows at a time."""
         if self.unit is not None:
             return measure(self._squares)
+        if self.multipliers:
+            return jax.tree.map(
+                lambda penalty, own: own if penalty is None else own + penalty,
+                measure(lambda x: (self.penalty(x), None)),
+                self.with_multipliers(None)._average(measure),
+                is_leaf=lambda node: node is None,
+            )
         if self.data is None:
             return measure(lambda x: self._scalar(x, None))
         if self.batches and self.batches.seed is None:
@@ -225,6 +257,11 @@ class Objective:
             min(size, _MOST_ROWS),
         )
         return _divide(total, self.rows)
+
+    def _penalties(self, x: Array) -> Array:
+        assert self.constraints
+        assert self.multipliers
+        return self.constraints.penalties(self.constrained(x), self.multipliers)
 
     def _squares(self, x: Array) -> tuple[Array, Any]:
         residuals, aux = self.residuals(x)

@@ -5,8 +5,7 @@ Everything is checked here, once. An option that the chosen method cannot honour
 
 import dataclasses
 import math
-import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,13 +15,15 @@ import numpy as np
 from jaxgrad.data.distributed import refuse_differences
 from jaxgrad.data.minibatches import steps_per_epoch
 from jaxgrad.data.validation import check_count, check_number
+from jaxgrad.optimize.bounds import make_region
 from jaxgrad.optimize.carry import Carry
 from jaxgrad.optimize.convergence.stopping import Tolerances
 from jaxgrad.optimize.losses import LOSSES, Loss
+from jaxgrad.optimize.methods import FIXED_RATE_METHODS
 from jaxgrad.optimize.methods.adam import decaying_adam
 from jaxgrad.optimize.methods.optax import optax_method
 from jaxgrad.optimize.problem import Plan, Problem, Schedule
-from jaxgrad.optimize.pytrees import Layout, is_traced, key_bits, layout_of, unmasked
+from jaxgrad.optimize.pytrees import is_traced, key_bits, layout_of
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.start import Start
@@ -65,6 +66,7 @@ def prepare(
     trace: bool | str,
     progress: bool,
     resume: Result | None,
+    constraints: Any,
     sigma: Any = None,
     loss: Any = None,
     loss_scale: Any = 1.0,
@@ -103,6 +105,8 @@ def prepare(
             "covariance does not hold for an estimate that l1 has shrunk. Leave one of them out, "
             "or fit the entries that are not zero again without l1."
         )
+    if jax.tree.leaves(constraints):
+        _check_constrained(name, stochastic, seeks_root, region)
     robust = make_loss(loss, loss_scale, layout.dtype)
     tolerances = make_tolerances(tol, step_tol, target, sign, layout.dtype, stochastic)
     seed = count("seed", seed, 0)
@@ -127,6 +131,7 @@ def prepare(
         seed=seed,
         carry=carry,
         sigma=sigma,
+        constraints=constraints,
     )
     objective = dataclasses.replace(objective, bounds=region.bounds, loss=robust)
     batch_size = batch_size and min(batch_size, objective.rows)
@@ -148,7 +153,7 @@ def prepare(
     is_given = max_steps is not None or epochs is not None
     schedule = Schedule(limit, is_given, is_planned, trace, bool(progress), resume)
     if data is not None and objective.data.is_joint:
-        used = jax.tree.map(key_bits, (objective.args, objective.function))
+        used = jax.tree.map(key_bits, (objective.args, objective.function, objective.constraints))
         refuse_differences(
             {
                 "x0": x0,
@@ -175,6 +180,27 @@ def _check_training(data: Any, batched: Any, carry: Carry | None, covariance: bo
         raise ValueError(
             "covariance needs one function, and carry changes it on every step. Leave one of them "
             "out, or go on from the result's x with its carry fixed in args."
+        )
+
+
+def _check_constrained(
+    method: str, stochastic: str | None, seeks_root: bool, region: Region
+) -> None:
+    if seeks_root:
+        raise ValueError(
+            "find_root takes no constraints. Add equalities to its equations, or pass the "
+            "equations and the constraints to least_squares."
+        )
+    if stochastic:
+        raise ValueError(f"constraints cannot be judged on noisy steps. Leave {stochastic} out.")
+    if method in FIXED_RATE_METHODS:
+        raise ValueError(
+            "constraints need a method that finds its own steps. Leave method and learning_rate out."
+        )
+    if region.l1 is not None:
+        raise ValueError(
+            "l1 cannot be combined with constraints. Write x as the difference of two parts with "
+            "lower=0, and add l1 times their sum to the function."
         )
 
 
@@ -272,80 +298,3 @@ def step_limit(max_steps: Any, epochs: Any, rows: int, batch_size: int | None) -
         return jnp.min(jnp.array(limits)), False
     limit = min(*(limits or [_DEFAULT_STEPS]), _MOST_STEPS)
     return limit, bool(batch_size) or (epochs is not None and limit == epochs * each)
-
-
-def make_region(lower: Any, upper: Any, l1: Any, layout: Layout, method: str) -> Region:
-    """Return the bounds or the L1 weights, as flat vectors."""
-    weights = None
-    if not (l1 is None or (isinstance(l1, numbers.Real) and l1 == 0)):
-        weights = _spread("l1", l1, 0.0, layout)
-        if not is_traced(weights) and not (np.isfinite(weights) & (weights >= 0)).all():
-            raise ValueError("l1 is negative or infinite somewhere. Pass weights of 0 or more.")
-    if weights is not None and (is_traced(weights) or weights.any()):
-        if method not in ("lbfgs", "gd", "fixed_gd"):
-            raise ValueError("l1 is not honoured by this method. Pass method='lbfgs' or 'gd'.")
-        if lower is not None or upper is not None:
-            raise ValueError(
-                "l1 cannot be combined with lower or upper. With lower=0 the penalty is smooth: "
-                "add l1 * x.sum() to the function."
-            )
-        return Region(l1=weights)
-    if lower is None and upper is None:
-        return Region()
-    low, high = _spread("lower", lower, -np.inf, layout), _spread("upper", upper, np.inf, layout)
-    if not is_traced((low, high)):
-        empty = np.flatnonzero((low > high) | (low == np.inf) | (high == -np.inf))
-        if empty.size:
-            raise ValueError(
-                f"lower is {low[empty[0]]} and upper is {high[empty[0]]} for entry {empty[0]} of "
-                "x0, so nothing lies between them. Pass lower <= upper."
-            )
-    return Region(bounds=(low, high))
-
-
-def _spread(name: str, given: Any, default: float, layout: Layout) -> Any:
-    """Return a flat vector from a number, or from a pytree that covers `x0` or its branches."""
-    xp: Any = jnp if is_traced(given) else np
-    given = jax.tree.map(lambda leaf: unmasked(name, leaf), given)
-
-    def filled(entry: Any) -> Any:
-        if isinstance(entry, list | tuple):
-            return [filled(each) for each in entry]
-        return default if entry is None else entry
-
-    def over(entry: Any, part: Any) -> list[Any]:
-        # One level at a time, as a list is a branch or an array according to what `x0` has.
-        structure: Any
-        if part is None:  # A leaf of a model that is not fitted.
-            return []
-        if isinstance(entry, Mapping) and not isinstance(part, jax.ShapeDtypeStruct):
-            named = _by_name(part)
-            if unknown := [key for key in entry if key not in named]:
-                raise ValueError(f"x0 has no {unknown[0]!r}, only {', '.join(map(repr, named))}")
-            return [piece for key, each in named.items() for piece in over(entry.get(key), each)]
-        entries, structure = jax.tree.flatten(entry, lambda node: node is not entry)
-        if entries and entries[0] is not entry and not isinstance(part, jax.ShapeDtypeStruct):
-            pairs = zip(entries, structure.flatten_up_to(part), strict=True)
-            return [piece for pair in pairs for piece in over(*pair)]
-        values = xp.asarray(filled(entry), layout.dtype)
-        return [xp.broadcast_to(values, leaf.shape).ravel() for leaf in jax.tree.leaves(part)]
-
-    try:
-        flat = xp.concatenate(over(given, layout.abstract()))
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"{name} does not fit x0 ({error}). Pass a number, or a pytree like x0 with None "
-            "where there is none."
-        ) from None
-    if xp is np and np.isnan(flat).any():
-        raise ValueError(f"{name} has NaN. Pass None where there is none.")
-    return flat
-
-
-def _by_name(branch: Any) -> dict[Any, Any]:
-    """Return the children of a pytree under their keys, attribute names or indices."""
-    children = jax.tree.leaves_with_path(branch, lambda node: node is not branch)
-    return {
-        getattr(key, "key", getattr(key, "name", getattr(key, "idx", key))): child
-        for (key,), child in children
-    }

@@ -11,6 +11,7 @@ from jaxgrad.data.sources import Operand
 from jaxgrad.optimize.carry import Carried, Carrying
 from jaxgrad.optimize.convergence.stopping import Stopping, Tolerances
 from jaxgrad.optimize.methods import FIXED_RATE_METHODS
+from jaxgrad.optimize.methods.augmented_lagrangian import AugmentedLagrangian
 from jaxgrad.optimize.methods.descent import Descent
 from jaxgrad.optimize.methods.gd import GradientDescent, SteepestDescent
 from jaxgrad.optimize.methods.lbfgs import bfgs
@@ -74,9 +75,14 @@ class Problem(NamedTuple):
             if carry is None:
                 return evaluation
             return evaluation._replace(aux=Carried(carry, following, evaluation.aux))
+        if self.objective.constraints:
+            return self.lagrangian.evaluate(self._evaluate, state)
+        return self._evaluate(self.objective, state)
+
+    def _evaluate(self, objective: Objective, state: Any) -> Evaluation:
         if self.plan.method == "lm":
-            return self._levenberg_marquardt.evaluate(self.objective, state)
-        return self.objective.evaluate(state.trial)
+            return self._levenberg_marquardt.evaluate(objective, state)
+        return objective.evaluate(state.trial)
 
     def bare(self) -> "Problem":
         """Return it without its function, for a program that all of one shape can then share."""
@@ -108,16 +114,21 @@ class Problem(NamedTuple):
 
     @property
     def method(self) -> Method:
-        carry = self.objective.carry
-        return self._method if carry is None else Carrying(self._method, carry)
+        if self.objective.constraints:
+            return self.lagrangian
+        method, carry = self._method(self.objective), self.objective.carry
+        return method if carry is None else Carrying(method, carry)
 
     @property
-    def _method(self) -> Method:
+    def lagrangian(self) -> AugmentedLagrangian:
+        return AugmentedLagrangian(self.objective, self._method)
+
+    def _method(self, objective: Objective) -> Method:
         match self.plan.method:
             case "lbfgs":
                 return Descent(bfgs(self.objective.layout.size), self.region)
             case "newton":
-                return Descent(Newton(self.objective), self.region)
+                return Descent(Newton(objective), self.region)
             case "lm":
                 return self._levenberg_marquardt
             case "gd":

@@ -22,6 +22,7 @@ _OUTCOMES = {
     Status.NO_ROOT: "found no root",
     Status.FLAT: "ended on a plateau",
     Status.STOPPED: "stopped at the callback's request",
+    Status.INFEASIBLE: "could not meet the constraints",
 }
 _ADVICE = {
     Status.MAX_STEPS: "Raise max_steps (resume= goes on from here), or try another method.",
@@ -46,6 +47,10 @@ _ADVICE = {
         "where every parameter has an effect, or pass lower and upper to keep them there."
     ),
     Status.STOPPED: "resume= goes on from here.",
+    Status.INFEASIBLE: (
+        "No point near x violates them less. Check that they and the bounds can all hold, or "
+        "start nearer to where they do."
+    ),
 }
 _RATE_ADVICE = _ADVICE | {
     Status.MAX_STEPS: (
@@ -81,6 +86,9 @@ class Result:
         trace: With `trace`, the history.
         state: What `resume` needs. Its contents are private.
         carry: With `carry`, what the steps that led to `x` have made of it.
+        multipliers: With `constraints`, the derivative of `value` by the end that each rests on,
+            or zero. They are shaped like the constraints' outputs.
+        violation: With `constraints`, the most that any is outside its ends.
     """
 
     x: Any
@@ -96,6 +104,8 @@ class Result:
     # of `x`, and the run as `resume.py` saves it.
     state: dict[str, dict[str, Any]]
     carry: Any = dataclasses.field(default_factory=lambda: None)
+    multipliers: Any = dataclasses.field(default_factory=lambda: None)
+    violation: Array | None = dataclasses.field(default_factory=lambda: None)
 
     @classmethod
     def deferred(cls, known: dict[str, Any], whole: Callable[[], "Result"]) -> "Result":
@@ -157,6 +167,7 @@ class Result:
                 "message",
                 *names[:1],
                 *["std_err"] * (self.covariance is not None),
+                *["violation"] * (self.violation is not None),
                 *names[1:],
             ]
         with np.printoptions(precision=6, threshold=12, edgeitems=2):
@@ -169,7 +180,7 @@ class Result:
             ((method, state),) = fields["state"].items()
             roots = fields["covariance"].diagonal(axis1=-2, axis2=-1) ** 0.5
             fields["state"] = {method: {"std_err": roots} | state}
-        vars(self).update({"carry": None} | fields)
+        vars(self).update(dict.fromkeys(("carry", "multipliers", "violation")) | fields)
 
     def __getstate__(self) -> dict[str, Any]:
         # NumPy arrays open under any JAX, with any devices, and in their own precision.

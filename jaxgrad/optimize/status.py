@@ -15,6 +15,7 @@ class Status(enum.IntEnum):
     NO_ROOT = 5
     FLAT = 6
     STOPPED = 7
+    INFEASIBLE = 8
 
 
 # A run that nothing has stopped goes on until its steps are used up, and can then be given more.

@@ -1,5 +1,6 @@
 """Check and trace the user's function, and make its `Objective`."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,13 +13,17 @@ from jaxgrad.data.blocks import is_mapped
 from jaxgrad.data.sources import as_operand
 from jaxgrad.optimize import precision
 from jaxgrad.optimize.batches import Batches, batch_of
+from jaxgrad.optimize.bounds import make_ends
 from jaxgrad.optimize.carry import Carry
+from jaxgrad.optimize.constraints import Constraint, Constraints
 from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.pytrees import (
     Layout,
     as_arrays,
     is_key,
+    is_traced,
     key_bits,
+    layout_of,
     unmasked,
     unshared,
     with_leaves,
@@ -54,6 +59,7 @@ def make_objective(
     seed: Any = None,
     carry: Carry | None = None,
     sigma: Any = None,
+    constraints: Any = (),
 ) -> Objective:
     """Trace `fun`, once for each length of batch. If `exact`, a GPU's products keep every digit."""
     if not callable(fun):
@@ -113,20 +119,21 @@ def make_objective(
                 short, (_, extras) = capture(call, layout.abstract(), last, operands, arrays)
                 _check_same_aux(aux, extras[0])
     except _NOT_TRACEABLE as error:
-        raise TypeError(
-            "fun calls NumPy or math on its argument, or branches on it, so JAX cannot "
-            "differentiate it. Use jax.numpy, with jnp.where in place of if. To index a NumPy "
-            f"array by x or by a row, wrap the array in jnp.asarray. {hint}".strip()
-        ) from error
+        raise TypeError(f"{_untraceable('fun')} {hint}".strip()) from error
     except (TypeError, ValueError, LookupError, AttributeError) as error:
         if not hint:
             raise
         raise TypeError(f"fun raised {type(error).__name__}: {error}\n{hint}") from error
-    _check_output(output, squares)
+    _check_output("fun", output, may_be_many=squares)
     if not jax.enable_x64.value:
         precision.refuse_lost_differences("data", given)
         precision.refuse_lost_differences("args", args)
         precision.refuse_lost_constants(function, call, layout, row, operands, arrays)
+
+    def call_constraint(constraint: Constraint, x: Any, operands: dict[int, Any]) -> Any:
+        with jax.default_matmul_precision(products):
+            return constraint.fun(start.completed(x), *with_leaves(args, operands))
+
     outputs = sum(leaf.size for leaf in jax.tree.leaves(output))
     if squares and outputs % length:
         raise ValueError(
@@ -144,8 +151,53 @@ def make_objective(
         batches=Batches(length, seed, short) if batched else None,
         carry=arrays,
         has_known_errors=sigma is not None,
+        constraints=_traced_constraints(constraints, call_constraint, layout, operands),
     )
     return jax.tree.map(_upload, objective)
+
+
+def _traced_constraints(
+    given: Any, call: Callable[..., Any], layout: Layout, operands: dict[int, Any]
+) -> Constraints | None:
+    """Trace a pytree of `Constraint` as one function, whose output is a pytree like it."""
+    named, structure = jax.tree.flatten_with_path(given)
+    if not named:
+        return None
+    names = [f"constraints{jax.tree_util.keystr(path)}" for path, _ in named]
+    for name, (_, each) in zip(names, named, strict=True):
+        if not isinstance(each, Constraint) or not callable(each.fun):
+            raise TypeError(
+                f"{name} is no Constraint of a function. Pass Constraint(fun, lower, upper), "
+                "with equal ends for an equality, or a list of them."
+            )
+        if each.lower is None and each.upper is None:
+            raise ValueError(f"{name} has no end. Give it lower or upper, or both to be equal to.")
+
+    def call_all(x: Any, operands: dict[int, Any]) -> Any:
+        return jax.tree.map(lambda each: call(each, x, operands), given)
+
+    try:
+        function, outputs = capture(call_all, layout.abstract(), operands)
+    except _NOT_TRACEABLE as error:
+        raise TypeError(_untraceable("A constraint")) from error
+    if not jax.enable_x64.value:
+        precision.refuse_lost_constants(function, call_all, layout, operands)
+    ends = []
+    for name, (_, each), output in zip(names, named, structure.flatten_up_to(outputs), strict=True):
+        _check_output(name, output, may_be_many=True)
+        own = dataclasses.replace(layout_of(output), dtype=layout.dtype)
+        ends.append(make_ends(each.lower, each.upper, own, f"the output of {name}"))
+    lower, upper = map((jnp if is_traced(ends) else np).concatenate, zip(*ends, strict=True))
+    flat = dataclasses.replace(layout_of(outputs), dtype=layout.dtype)
+    return Constraints(function, flat, lower, upper)
+
+
+def _untraceable(name: str) -> str:
+    return (
+        f"{name} calls NumPy or math on its argument, or branches on it, so JAX cannot "
+        "differentiate it. Use jax.numpy, with jnp.where in place of if. To index a NumPy "
+        "array by x or by a row, wrap the array in jnp.asarray."
+    )
 
 
 def _parted(returned: Any, has_aux: bool, carry: Carry | None) -> tuple[Any, tuple[Any, Any]]:
@@ -199,23 +251,23 @@ def _pandas_hint(args: Any, data: Any) -> str:
     return " ".join(sorted(hints))
 
 
-def _check_output(output: Any, squares: bool) -> None:
+def _check_output(name: str, output: Any, *, may_be_many: bool) -> None:
     leaves = jax.tree.leaves(output)
     if not sum(leaf.size for leaf in leaves):
-        raise TypeError("fun returns nothing. End it with a return of its value.")
-    if not squares and not isinstance(output, jax.ShapeDtypeStruct):
+        raise TypeError(f"{name} returns nothing. End it with a return of its value.")
+    if not may_be_many and not isinstance(output, jax.ShapeDtypeStruct):
         raise TypeError(
-            f"fun returns a {type(output).__name__}, not one number. "
+            f"{name} returns a {type(output).__name__}, not one number. "
             "If it is a value and extras, pass has_aux=True."
         )
-    if not squares and output.shape:
+    if not may_be_many and output.shape:
         raise ValueError(
-            f"fun returns an array of shape {output.shape}, not one number. "
+            f"{name} returns an array of shape {output.shape}, not one number. "
             "Sum it, or pass residuals to least_squares."
         )
     for leaf in leaves:
         if not jnp.issubdtype(leaf.dtype, jnp.floating):
-            raise TypeError(f"fun returns {leaf.dtype}, which has no slope. Return real floats.")
+            raise TypeError(f"{name} returns {leaf.dtype}, which has no slope. Return real floats.")
 
 
 def _check_data(data: Any) -> Any:

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxgrad.optimize import kkt
 from jaxgrad.optimize.branches import namespace, only_if, select
+from jaxgrad.optimize.constraints import unpenalised
 from jaxgrad.optimize.convergence import newton_cg, passes, quadratic, roots, stationarity
 from jaxgrad.optimize.convergence.newton_cg import Search
 from jaxgrad.optimize.convergence.passes import (
@@ -25,6 +27,7 @@ from jaxgrad.optimize.convergence.passes import (
 from jaxgrad.optimize.convergence.stopping import IDLE_STEPS, RUN_OFF
 from jaxgrad.optimize.linalg import tolerance
 from jaxgrad.optimize.methods import FIXED_RATE_METHODS
+from jaxgrad.optimize.methods.augmented_lagrangian import Feasibility, feasible_within
 from jaxgrad.optimize.methods.descent import NOISE_ULPS, Restart, rounding
 from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.problem import Problem
@@ -49,7 +52,8 @@ def confirm_traced(problem: Problem, run: Run) -> Run:
         begun = begun._replace(left=is_candidate * begun.left)
         return _go_on_searching(problem, run.point, candidate, begun, None)
 
-    candidate = _candidate(problem, run)
+    met = _feasibility(problem, run) if problem.objective.constraints else None
+    candidate = _candidate(problem, run, met)
     test, made = _first_probes(candidate, search)
     test = jax.lax.while_loop(
         lambda test: is_candidate & (test.outcome == OPEN),
@@ -57,7 +61,8 @@ def confirm_traced(problem: Problem, run: Run) -> Run:
         test,
     )
     error = _root_error(problem, run.point) if problem.plan.seeks_root else None
-    after = select(is_candidate, _conclude(problem, run, candidate, test, made, error), run)
+    after = select(is_candidate, _conclude(problem, run, candidate, test, made, error, met), run)
+    run = run._replace(method=select(is_candidate, met.state, run.method)) if met else run
     return after._replace(method=_restarted(_restart, problem, run, after, test))
 
 
@@ -67,7 +72,8 @@ def confirm_eagerly(problem: Problem, run: Run, chunks: Callable[[], Iterator[in
 
     `chunks()` yields how many evaluations to make before Ctrl-C is heard again.
     """
-    region, host = jax.tree.map(np.asarray, (problem.region, run._replace(method=None)))
+    met = _feasibility_eagerly(problem, run) if problem.objective.constraints else None
+    region, host, met = jax.tree.map(np.asarray, (problem.region, run._replace(method=None), met))
     problem = problem._replace(region=region)
 
     def search(candidate: Candidate) -> Search:
@@ -78,27 +84,35 @@ def confirm_eagerly(problem: Problem, run: Run, chunks: Callable[[], Iterator[in
             if not found.goes_on:
                 return found
 
-    candidate = _candidate(problem, host)
+    candidate = _candidate(problem, host, met)
     test, made = _first_probes(candidate, search)
     while test.outcome == OPEN:
         test = _pass(_evaluate_on_host, problem, host.point, candidate, test)
     error = np.asarray(_root_error_eagerly(problem, run.point)) if problem.plan.seeks_root else None
-    after = _conclude(problem, host, candidate, test, made, error)
-    host = host._replace(method=run.method)
+    after = _conclude(problem, host, candidate, test, made, error, met)
+    host = host._replace(method=met.state if met else run.method)
     method = _restarted(_restart_eagerly, problem.bare(), host, after, test)
     return after._replace(point=run.point, method=method)
 
 
-def _candidate(problem: Problem, run: Run) -> Candidate:
+def _feasibility(problem: Problem, run: Run) -> Feasibility:
+    return problem.lagrangian.feasibility(run.method, run.point)
+
+
+def _candidate(problem: Problem, run: Run, met: Feasibility | None) -> Candidate:
     x, stopping, xp = run.point.x, run.rule, namespace(run.point.x)
     merit, model = problem.rule.merit(run.point), run.point.evaluation.curvature
     scale = abs(x) + xp.minimum(stopping.reach, 1)
     can_improve = problem.plan.method not in FIXED_RATE_METHODS
+    origin = stopping.origin
+    if met:  # Constraints alone may have moved a coordinate, which then has lost no effect.
+        is_unused = met.state.is_unused & (unpenalised(run.point.evaluation).grad == 0)
+        origin = xp.where(is_unused, x, origin)
     return Candidate(
         region=problem.region,
         x=x,
         scale=xp.where(scale > np.finfo(x.dtype).tiny / tolerance(x) ** 2, scale, 1),
-        origin=stopping.origin,
+        origin=origin,
         progress=abs(stopping.first_value - merit) / abs(merit),
         is_stuck=(merit + rounding(merit) >= stopping.failed_at) & can_improve,
         is_fitted=np.False_ if model is None else model.is_least(x),
@@ -120,12 +134,13 @@ def _first_probes(
 
 def _tested(problem: Problem, point: Point) -> tuple[Objective, Array]:
     """Return the function that the method minimises, and its gradient at `point`."""
+    objective = kkt.at_active_set(problem.objective, point.evaluation)
     if problem.plan.method != "lm":
-        return problem.objective, point.evaluation.grad
+        return objective, point.evaluation.grad
     # In this unit no square overflows.
     model = point.evaluation.curvature
     unit = model.unit(point.x)
-    objective = dataclasses.replace(problem.objective, unit=unit * model.weights)
+    objective = dataclasses.replace(objective, unit=unit * model.weights)
     return objective, 2 * unit * model.norm * (unit * model.slopes)
 
 
@@ -169,13 +184,27 @@ def _root_error(problem: Problem, point: Point) -> Array:
 
 
 def _conclude(
-    problem: Problem, run: Run, candidate: Candidate, test: Test, made: Scalar, error: Scalar
+    problem: Problem,
+    run: Run,
+    candidate: Candidate,
+    test: Test,
+    made: Scalar,
+    error: Scalar,
+    met: Feasibility | None,
 ) -> Run:
     """Return `run` with its status and its rule's state. `error` is that of a root."""
     x, stopping, steps, xp = run.point.x, run.rule, run.steps, namespace(run.point.x)
     failures = candidate.is_stuck * stopping.failures + np.int32(1)
-    is_over = (failures >= _MOST_FAILURES) | (test.outcome == PLATEAU)
     is_stationary = (test.outcome == PASSED) | (test.outcome == NOISY)
+    failed_at = xp.minimum(problem.rule.merit(run.point), stopping.failed_at)
+    if met:
+        # Until the constraints hold, progress is in their residuals and not in the value.
+        is_open = met.error > 2 * feasible_within(x)
+        is_stuck = xp.where(is_open, ~met.has_fallen, candidate.is_stuck)
+        failures = is_stuck * stopping.failures + np.int32(1)
+        failed_at = xp.where(is_open, np.inf, failed_at)
+        is_stationary &= ~is_open | (is_stuck & (met.error <= tolerance(x)))
+    is_over = (failures >= _MOST_FAILURES) | (test.outcome == PLATEAU)
     if problem.plan.method in FIXED_RATE_METHODS:
         # No step will ever take a fixed rate off a point with no slope.
         is_over |= ~problem.region.projected_gradient(x, run.point.evaluation.grad).any()
@@ -185,6 +214,8 @@ def _conclude(
     # A stationary point that misses the user's mark is as far as the run can get.
     is_enough = step_tol is not None or not problem.tolerances.are_given
     solved = Status.CONVERGED if is_enough else Status.STALLED
+    if met:
+        status = status_if(is_over & (met.violation > tolerance(x)), Status.INFEASIBLE, status)
     if error is None:
         status = status_if(is_stationary, solved, status)
     else:
@@ -213,7 +244,7 @@ def _conclude(
         # A fixed rate may crawl for a long time, so its tests are spaced ever wider.
         next_test=steps + ~candidate.can_improve * (IDLE_STEPS + steps // 8),
         failures=failures,
-        failed_at=xp.minimum(problem.rule.merit(run.point), stopping.failed_at),
+        failed_at=failed_at,
         spacing=test.coordinates.spacing,
     )
     evaluations = run.evaluations + made + test.passes * (2 * len(test.probes) + 2)
@@ -249,4 +280,5 @@ _evaluate_eagerly = outermost(_evaluate_all, is_foreign=True)
 _begin_search_eagerly = outermost(_begin_search, is_foreign=True)
 _search_eagerly = outermost(_go_on_searching, is_foreign=True)
 _root_error_eagerly = outermost(_root_error, is_foreign=True)
+_feasibility_eagerly = outermost(_feasibility, is_foreign=True)
 _restart_eagerly = outermost(_restart)

@@ -17,6 +17,7 @@ import numpy as np
 from jax import Array
 
 from jaxgrad.optimize.branches import select
+from jaxgrad.optimize.constraints import unpenalised
 from jaxgrad.optimize.convergence.passes import LOOSE
 from jaxgrad.optimize.convergence.roots import ROOT_ULPS
 from jaxgrad.optimize.linalg import dot, largest
@@ -116,17 +117,22 @@ class Stopping(NamedTuple):
             # A solution may be as far out as the first step says it is.
             aimed = jnp.where(is_first, largest(run.method.trial), 0)
             stopping = stopping._replace(first_size=jnp.maximum(stopping.first_size, aimed))
-        candidate = run.status == Status.STALLED
+        candidate, is_settled = (
+            run.status == Status.STALLED,
+            getattr(run.method, "is_settled", True),
+        )
         if self.tolerances.are_given:
-            size, met = largest(x), self._is_met(before, run)
+            size, met = largest(x), self._is_met(before, run) & is_settled
         else:
             slope = self.region.projected_gradient(x, grad if model is None else model.slopes)
-            if model is not None and model.error is not None:
-                # With new weights for the equations, earlier values no longer compare.
+            if hasattr(run.method, "multipliers") or (
+                model is not None and model.error is not None
+            ):
+                # With new multipliers or weights, earlier values no longer compare.
                 low = jnp.where(before.method.is_fresh, jnp.inf, stopping.lowest_value)
                 stopping = stopping._replace(lowest_value=low)
             stopping, size, rests = _after(stopping, run, value, slope)
-            candidate |= rests & (run.steps >= stopping.next_test)
+            candidate |= rests & is_settled & (run.steps >= stopping.next_test)
             met = jnp.bool_(False)
             if model is not None and model.error is not None:
                 candidate &= ~run.method.is_fresh
@@ -167,7 +173,7 @@ class Stopping(NamedTuple):
             )
             met |= state.accepted & is_step & is_short
         if target is not None:
-            met |= run.point.evaluation.value <= target
+            met |= unpenalised(run.point.evaluation).value <= target
         return met
 
     def _follow(
