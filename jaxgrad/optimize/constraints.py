@@ -55,6 +55,7 @@ class Constraints:
     layout: Layout  # Of its output.
     lower: Array
     upper: Array
+    tune: Array
 
     def excess(self, c: Array, shift: Array | float = 0) -> Array:
         """Return how far `c + shift` lies beyond its ends."""

@@ -43,8 +43,10 @@ def finish(problem: Problem, start: Array, run: Run, is_near: bool = False) -> R
             is_root |= point.evaluation.value <= fixed.tolerances.target
         status = status_if((status == Status.CONVERGED) & ~is_root, Status.NO_ROOT, status)
     if objective.constraints and problem.tolerances.are_given:
-        is_met = fixed.lagrangian.feasibility(run.method, point).violation <= tolerance(x0)
-        status = status_if((status == Status.CONVERGED) & ~is_met, Status.INFEASIBLE, status)
+        is_met = fixed.lagrangian.feasibility(
+            run.method, point, fixed.region
+        ).violation <= tolerance(x0)
+        status = status_if((status == Status.CONVERGED) & ~is_met, Status.STALLED, status)
     vouched = (status == Status.CONVERGED) & (
         fixed.rule.is_level(point) if problem.tolerances.are_given else True
     )

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxgrad.optimize import bracketing
 from jaxgrad.optimize.methods import FIXED_RATE_METHODS
 from jaxgrad.optimize.packing import Packed, pack
 from jaxgrad.optimize.problem import Problem
@@ -27,6 +28,7 @@ def _packed(problem: Problem, x0: Any) -> Packed[tuple[Array, Run]]:
         # Traced bounds could not be checked, and nothing lies between crossed ones.
         x = jnp.where(jnp.less_equal(*problem.region.bounds), x, jnp.nan)
     run = start(problem, x)
+    run = bracketing.begin(problem, run) if problem.plan.is_bracketed else run
     return pack(
         (flat, problem.rule.keep_best(run) if problem.plan.method in FIXED_RATE_METHODS else run)
     )

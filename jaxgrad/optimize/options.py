@@ -149,7 +149,9 @@ def prepare(
             is_bounded=is_bounded,
             is_stochastic=bool(stochastic),
         )
-    plan = Plan(name, batch_size, seeks_root, bool(covariance), bool(stochastic))
+    is_bracketed = seeks_root and layout.size == objective.count_residuals == 1 and name == "lm"
+    is_bracketed &= lower is not None and upper is not None and not tolerances.run_every_step
+    plan = Plan(name, batch_size, seeks_root, bool(covariance), bool(stochastic), is_bracketed)
     is_given = max_steps is not None or epochs is not None
     schedule = Schedule(limit, is_given, is_planned, trace, bool(progress), resume)
     if data is not None and objective.data.is_joint:

@@ -40,6 +40,7 @@ class Plan:
     covariance: bool
     # Whether each step sees another function: that of a minibatch, or of a new carry.
     is_stochastic: bool
+    is_bracketed: bool  # Whether it first looks for a change of sign.
 
 
 class Schedule(NamedTuple):

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from jaxgrad.data.sources import Callback
-from jaxgrad.optimize import chunked_vmap, implicit, loops, packing
+from jaxgrad.optimize import bracketing, chunked_vmap, implicit, loops, packing
 from jaxgrad.optimize.callback import run_with_callback
 from jaxgrad.optimize.convergence import confirm
 from jaxgrad.optimize.finish import RECORDS, calls_function, finish, is_far, make_trace
@@ -162,6 +162,12 @@ def run_eagerly(
 ) -> tuple[Run, Any]:
     """Run outside any trace, in chunks. The test is compiled only if it is needed."""
     pieces, work = [], _work(problem)
+    if problem.plan.is_bracketed:
+        stepper, stage = bracketing.first_stage(problem), bracketing.enter(run)
+        stage, rows = loops.run_compiled(stepper, stage, max_steps, record, report, (work, "first"))
+        run, pieces = bracketing.leave(problem, run, stage), [rows]
+        if int(stage.status) != Status.STALLED:
+            return run, rows
     while True:
         run, rows = loops.run_compiled(problem, run, max_steps, record, report, work)
         pieces.append(rows)
@@ -206,6 +212,10 @@ def _outer_loop(
         return run, loops.with_row(record, rows, run.steps, run)
 
     rows = loops.blank_rows(record, run, length)
+    if problem.plan.is_bracketed:
+        stepper, stage = bracketing.first_stage(problem), bracketing.enter(run)
+        stage, rows = loops.run_traced(stepper, stage, max_steps, record, rows)
+        run = bracketing.leave(problem, run, stage)
     if not problem.is_tested:
         return one_round(run, rows)
     goes_on = functools.partial(is_running, max_steps=max_steps)

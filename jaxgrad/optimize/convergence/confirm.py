@@ -96,7 +96,7 @@ def confirm_eagerly(problem: Problem, run: Run, chunks: Callable[[], Iterator[in
 
 
 def _feasibility(problem: Problem, run: Run) -> Feasibility:
-    return problem.lagrangian.feasibility(run.method, run.point)
+    return problem.lagrangian.feasibility(run.method, run.point, problem.region)
 
 
 def _candidate(problem: Problem, run: Run, met: Feasibility | None) -> Candidate:
@@ -215,7 +215,9 @@ def _conclude(
     is_enough = step_tol is not None or not problem.tolerances.are_given
     solved = Status.CONVERGED if is_enough else Status.STALLED
     if met:
-        status = status_if(is_over & (met.violation > tolerance(x)), Status.INFEASIBLE, status)
+        status = status_if(
+            is_over & met.is_hopeless & (met.violation > tolerance(x)), Status.INFEASIBLE, status
+        )
     if error is None:
         status = status_if(is_stationary, solved, status)
     else:

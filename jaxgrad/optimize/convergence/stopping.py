@@ -9,7 +9,7 @@ or when it has made no progress for some steps. The scale of a coordinate is its
 largest size that it has had, up to 1. Pausing proves nothing: it only decides when to look.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -80,6 +80,8 @@ class StoppingState(NamedTuple):
     # Only for a method that can go uphill.
     best: Point | None = None
     swings: Array | None = None
+    # Only for a root of one unknown between bounds: the point and the state of `bracketing.py`.
+    bracket: Any = None
 
 
 class Stopping(NamedTuple):

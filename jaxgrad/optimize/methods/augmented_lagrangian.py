@@ -22,12 +22,14 @@ from jaxgrad.optimize.constraints import Constraints, Multipliers, Penalised
 from jaxgrad.optimize.linalg import dot, largest
 from jaxgrad.optimize.methods.descent import Restart
 from jaxgrad.optimize.objective import Objective
+from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Evaluation, Point
 
 _FIRST_PENALTY = 10  # κ.
 _INEXACTNESS = 1e-2  # η.
 _GROWTH = 10
 _FALL = 4
+_LAST_DIGITS = 16
 # After so many raises of a penalty in a row, the point is tested: it may be a saddle, or infeasible.
 _MOST_RAISES = 4
 # Coordinates are moved in this many groups, which is exact for as many and near enough for more.
@@ -43,6 +45,8 @@ class LagrangianState(NamedTuple):
     multipliers: Multipliers
     residual: Array  # At the last update.
     raises: Array
+    turns: Array  # Since the multipliers or the penalties changed.
+    patience: Array
     first_slopes: Array  # ‖∇c‖ at the start.
     terms: Array  # Of each constraint, when they were last measured.
     tested_residual: Array  # The largest at the last test, over `first_slopes`.
@@ -59,6 +63,7 @@ class Feasibility(NamedTuple):
 
     error: Array  # The largest residual.
     violation: Array  # The largest.
+    is_hopeless: Array  # Whether no move nearby can halve the violation, to first order.
     has_fallen: Array  # Whether the residuals have halved since the last test.
     state: LagrangianState  # With the terms measured anew.
 
@@ -83,7 +88,7 @@ class AugmentedLagrangian:
         scale = jnp.where(x0 != 0, abs(x0), 1)
         distance = jnp.minimum(abs(c - self._constraints.lower), abs(c - self._constraints.upper))
         slopes = _first_of(self._slopes(x0, scale), distance)
-        weight = _FIRST_PENALTY * _first_of(_norm(grad * scale), abs(value))
+        weight = self._constraints.tune[0] * _first_of(_norm(grad * scale), abs(value))
         zeros, no = jnp.zeros_like(c), jnp.bool_(False)
         return LagrangianState(
             trial=x0,
@@ -94,6 +99,8 @@ class AugmentedLagrangian:
             multipliers=Multipliers(zeros, weight / slopes / slopes),
             residual=zeros + jnp.inf,
             raises=jnp.int32(0),
+            turns=jnp.int32(0),
+            patience=(self._constraints.tune[5] + 2 * len(x0)).astype(jnp.int32),
             first_slopes=slopes,
             terms=slopes,
             tested_residual=jnp.full_like(value, jnp.inf),
@@ -119,7 +126,7 @@ class AugmentedLagrangian:
 
         # Under too weak a penalty, L may have no bottom.
         room = abs(constraints.excess(here.evaluation.aux.values)) + state.first_slopes
-        runs_out = abs(constraints.excess(evaluation.aux.values)) > RO * room
+        runs_out = abs(constraints.excess(evaluation.aux.values)) > constraints.tune[4] * room
         runs_out &= (evaluation.value < here.evaluation.value) & ~state.is_fresh
         runs_out &= jnp.isfinite(here.evaluation.value) & (not self.objective.squares)
         inner = select(runs_out.any(), state.inner._replace(accepted=jnp.bool_(False)), inner)
@@ -127,31 +134,43 @@ class AugmentedLagrangian:
         x, (_, grad, (_, c, _), _) = select(inner.accepted, Point(state.trial, evaluation), here)
         residual = constraints.residual(c, state.multipliers)
         is_open = residual > feasible_within(x) * state.terms
-        gain = abs(dot(grad, inner.trial - x))
-        is_done = inner.accepted & (gain <= _INEXACTNESS * dot(penalty * residual, residual))
-        is_due = is_open.any() & (is_done | inner.stalled)
-        pauses = is_due & (state.raises >= _MOST_RAISES)
-        updates = is_due & ~pauses
-        is_slow = updates & is_open & (_FALL * residual > state.residual)
-        is_fresh = updates | runs_out.any()
+        is_slow = constraints.tune[3] * residual > state.residual
+        # Past what is asked, updates go on for as long as they gain digits.
+        is_wanted = (
+            is_open | (~is_slow & (residual > _LAST_DIGITS * jnp.finfo(x.dtype).eps * state.terms))
+        ).any()
+        gain, dual_gain = abs(dot(grad, inner.trial - x)), dot(penalty * residual, residual)
+        is_last = state.raises >= _MOST_RAISES
+        share = jnp.where(is_last, jnp.finfo(x.dtype).eps, constraints.tune[1])
+        is_done = inner.accepted & (gain <= share * dual_gain)
+        is_due = is_wanted & (is_done | inner.stalled)
+        pauses, updates = is_due & is_last, is_due & ~is_last
+        is_slow &= updates & is_open
+        # Under too strong a penalty, steps only crawl along a curved constraint.
+        crawls = inner.accepted & ~is_due & (state.turns >= state.patience) & (dual_gain > 0)
+        crawls &= state.raises == 0
+        is_fresh = updates | runs_out.any() | crawls
+        penalty = jnp.where(crawls, penalty / constraints.tune[2], penalty)
         return state._replace(
             trial=jnp.where(is_fresh, x, inner.trial),
             is_fresh=is_fresh,
-            is_settled=~is_open.any() & ~is_fresh,
+            is_settled=~is_wanted & ~is_fresh,
             stalled=pauses | (inner.stalled & ~is_fresh),
             inner=inner,
             multipliers=Multipliers(
                 jnp.where(updates, constraints.updated(c, state.multipliers), estimate),
-                jnp.where(is_slow | runs_out, _GROWTH * penalty, penalty),
+                jnp.where(is_slow | runs_out, constraints.tune[2] * penalty, penalty),
             ),
             residual=jnp.where(updates, residual, state.residual),
             raises=jnp.where(updates, is_slow.any() * (state.raises + 1), state.raises),
+            turns=jnp.where(is_fresh, 0, state.turns + 1),
+            patience=jnp.where(crawls, 3 * state.patience // 2, state.patience),
             reach=jnp.maximum(state.reach, abs(x)),
         )
 
-    def feasibility(self, state: LagrangianState, point: Point) -> Feasibility:
+    def feasibility(self, state: LagrangianState, point: Point, region: Region) -> Feasibility:
         """Judge `point`, by terms Σ |∂c/∂x| |x| + |c|. Only a zero is judged by where x has been."""
-        x, (_, c, multipliers) = point.x, point.evaluation.aux
+        x, (plain, c, multipliers) = point.x, point.evaluation.aux
         scale = abs(x) + feasible_within(x) ** 0.5 * jnp.minimum(state.reach, 1)
         terms = jnp.nan_to_num(self._slopes(x, scale), posinf=0) + abs(c)
         residual = self._constraints.residual(c, multipliers)
@@ -161,7 +180,11 @@ class AugmentedLagrangian:
         )
         worst = largest(residual / state.first_slopes)
         state, before = state._replace(terms=terms, tested_residual=worst), state.tested_residual
-        return Feasibility(error, violation, 2 * worst < before, state)
+        # Farkas's certificate: the gradients of the violated constraints cancel.
+        pull = region.projected_gradient(x, point.evaluation.grad - plain.grad)
+        owed = dot(self._constraints.updated(c, multipliers), self._constraints.excess(c))
+        is_hopeless = 2 * dot(abs(pull), abs(x) + state.reach) < owed
+        return Feasibility(error, violation, is_hopeless, 2 * worst < before, state)
 
     def restart(self, state: LagrangianState, here: Point, restart: Restart) -> LagrangianState:
         inner = self.inner(self.objective).restart(state.inner, here, restart)
