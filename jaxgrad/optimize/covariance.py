@@ -9,6 +9,9 @@ residuals r with the Jacobian J of rank p it is s² (JᵀJ)⁻¹, where
 
 The last is Huber's, with his correction K = 1 + (p / m) var(ψ') / mean(ψ')². A residual that is
 zero whatever x is, such as one with no weight, does not count in m.
+
+Under constraints C is that of the augmented Lagrangian, and with A the Jacobian of those that are
+active, the covariance within them is C - C Aᵀ (A C Aᵀ)⁺ A C. Each independent one is taken from p.
 """
 
 import dataclasses
@@ -25,6 +28,7 @@ from jaxgrad.optimize.linalg import (
     balanced_svd,
     largest,
     times,
+    tolerance,
     triangulate,
 )
 from jaxgrad.optimize.objective import Objective
@@ -59,15 +63,38 @@ def _covariance(objective: Objective, x: Array, free: Array) -> tuple[Array, Arr
     firm = values > FLAT_ULPS * eps * largest(values)
     weights = jnp.where(firm, 1 / jnp.where(firm, values, 1) ** power, 0)
     matrix = _inverse_of(curvature, times(vectors * weights, vectors.T))
+    rank = firm.sum(dtype=x.dtype)
+    if objective.constraints:
+        matrix, active = _within(matrix, _active_normals(objective, x) * units)
+        rank -= active
     if objective.squares:
+        own = slice(
+            len(residuals) - (objective.constraints.layout.size if objective.constraints else 0)
+        )
         counts = (residuals != 0) | columns.any(axis=0)
-        unit, variance = _variance(objective, residuals, counts, firm.sum(dtype=x.dtype))
+        unit, variance = _variance(objective, residuals[own], counts[own], rank)
         units, matrix = unit * units, variance * matrix
     shares = jnp.square(vectors)
     known = free & (shares.sum(axis=1, where=~firm) <= eps**0.5 * shares.sum(axis=1))
-    errors = units * jnp.sqrt(jnp.where(known, matrix.diagonal(), 1))
+    errors = units * jnp.sqrt(jnp.where(known, matrix.diagonal().clip(min=0), 1))
     matrix = jnp.where(known[:, None] & known, units[:, None] * matrix * units, jnp.nan)
     return matrix, jnp.where(known, errors, jnp.nan)
+
+
+def _active_normals(objective: Objective, x: Array) -> Array:
+    assert objective.constraints
+    is_active = objective.constraints.lower == objective.constraints.upper
+    return jnp.where(is_active[:, None], objective.jacobian(objective.constrained)(x), 0)
+
+
+def _within(matrix: Array, normals: Array) -> tuple[Array, Array]:
+    """Return the covariance on condition that these products are zero, and how many count."""
+    moves = times(normals, matrix)
+    gram = times(moves, normals.T)
+    values, vectors = balanced_eigh(jax.lax.stop_gradient(gram), gram.diagonal() > 0)
+    firm = (values > tolerance(values) * largest(values)) & vectors.any(axis=0)
+    inverse = _inverse_of(gram, times(vectors * jnp.where(firm, 1 / values, 0), vectors.T))
+    return matrix - times(moves.T, times(inverse, moves)), firm.sum(dtype=matrix.dtype)
 
 
 def _size(rows: Array) -> Array:

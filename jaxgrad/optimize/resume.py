@@ -17,6 +17,7 @@ import numpy as np
 from jax import Array
 
 from jaxgrad.optimize.branches import select
+from jaxgrad.optimize.constraints import unpenalised
 from jaxgrad.optimize.linalg import tolerance
 from jaxgrad.optimize.methods import FIXED_RATE_METHODS
 from jaxgrad.optimize.problem import Problem
@@ -92,22 +93,31 @@ def _updated(
     the solution. So a run goes on from any such change, and has to reach its verdict again.
     """
     problem, run, now = jax.lax.stop_gradient((problem, run, now))
-    (x, old), stopping, state = run.point, run.rule, run.method
+    (x, whole), stopping, state = run.point, run.rule, run.method
+    # The multipliers are the run's own, so a constrained one is known by its plain function.
+    is_constrained = bool(problem.objective.constraints)
+    old, now, values = unpenalised(whole), unpenalised(now), is_constrained and now.aux.values
     first = stopping.first_value ** (2 if problem.plan.method == "lm" else 1)
     allowed = tolerance(x) * jnp.abs(old.value) + tolerance(x) ** 2 * jnp.abs(first)
     is_same = ~is_old & jnp.array_equal(now.value, old.value, equal_nan=True)
     is_same &= jnp.array_equal(now.grad, old.grad, equal_nan=True)
     is_other = jnp.abs(now.value - old.value) > allowed
+    if is_constrained:
+        is_same &= jnp.array_equal(values, whole.aux.values, equal_nan=True)
     is_other |= jnp.isfinite(now.value) != jnp.isfinite(old.value)
     is_other |= (run.status == Status.NOT_FINITE) & jnp.isfinite(now.value + now.grad).all()
-    if not getattr(problem.method, "counts_steps", False):
+    if is_constrained:
+        state = state._replace(trial=x, is_fresh=jnp.bool_(True))
+    elif not getattr(problem.method, "counts_steps", False):
         if problem.plan.method == "lm":
             state = state._replace(is_fresh=jnp.bool_(True))
         unvisited = Point(x, now._replace(value=jnp.full_like(old.value, jnp.inf)))
         state = problem.method.advance(state._replace(trial=x), unvisited, now)
     new = problem.rule.init(x)
     stopping = stopping._replace(failures=new.failures, failed_at=new.failed_at)
-    if problem.plan.method == "lm":
+    if is_constrained:
+        now = whole
+    elif problem.plan.method == "lm":
         # Its evaluation has new weights, so a run that is the same keeps its own.
         now = now._replace(curvature=select(is_same, old.curvature, now.curvature))
     run = select(is_same, run, run._replace(method=state, rule=stopping))
@@ -131,7 +141,11 @@ def _setting(problem: Problem) -> dict[str, Any]:
         return np.asarray(value, dtype)
 
     kept = *(keep(each, dtype) for each in region), *(keep(each, np.uint32) for each in counts)
-    return dict(zip(_SETTING, kept, strict=True))
+    setting = dict(zip(_SETTING, kept, strict=True))
+    if constraints := problem.objective.constraints:
+        setting["lower end of a constraint"] = keep(constraints.lower, dtype)
+        setting["upper end of a constraint"] = keep(constraints.upper, dtype)
+    return setting
 
 
 def _is_record(node: Any) -> bool:

@@ -17,6 +17,7 @@ from jax import Array
 from jaxgrad.data.sources import Callback
 from jaxgrad.optimize import bracketing, chunked_vmap, implicit, loops, packing
 from jaxgrad.optimize.callback import run_with_callback
+from jaxgrad.optimize.constraints import unpenalised
 from jaxgrad.optimize.convergence import confirm
 from jaxgrad.optimize.finish import RECORDS, calls_function, finish, is_far, make_trace
 from jaxgrad.optimize.footprint import check_memory
@@ -154,7 +155,10 @@ def _trace_length(schedule: Schedule) -> int:
 
 
 def _report(show: Callable[..., None], problem: Problem, run: Run) -> None:
-    show(int(run.steps), value=float(problem.objective.sign * run.point.evaluation.value))
+    show(
+        int(run.steps),
+        value=float(problem.objective.sign * unpenalised(run.point.evaluation).value),
+    )
 
 
 def run_eagerly(

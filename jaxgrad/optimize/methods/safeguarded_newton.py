@@ -28,10 +28,13 @@ _SHRINKAGE = 1000
 
 
 class Bracket(NamedTuple):
-    """Its ends are the current point and `other`."""
+    """Its ends are the current point and `other`.
+
+    Its fields are shaped like x. As scalars they would be packed, which slows a large `vmap`.
+    """
 
     trial: Array
-    accepted: Array
+    moves: Array  # Whether the last trial became the current point.
     status: Array
     phase: Array  # Without a bracket: which Newton step the trial is, or which bound.
     other: Array  # NaN while there is none.
@@ -40,6 +43,10 @@ class Bracket(NamedTuple):
     older_step: Array
     wide_rise: Array  # Of f across the bracket, when that was last far from closed.
     most_rise: Array
+
+    @property
+    def accepted(self) -> Array:
+        return self.moves[0]
 
     @property
     def stalled(self) -> Array:
@@ -55,72 +62,66 @@ class SafeguardedNewton(NamedTuple):
     def method(self) -> "SafeguardedNewton":
         return self
 
-    rule = method
+    @property
+    def rule(self) -> "SafeguardedNewton":
+        return self
 
     def init(self, x0: Array) -> Bracket:
-        zero = jnp.zeros((), x0.dtype)
-        counters = jnp.bool_(False), jnp.int32(RUNNING), jnp.int32(0)
-        return Bracket(
-            x0, *counters, zero + jnp.nan, zero, zero + jnp.inf, zero + jnp.inf, zero, zero
-        )
+        zero, count = jnp.zeros_like(x0), jnp.zeros_like(x0, jnp.int32)
+        unknown, far, status = zero + jnp.nan, zero + jnp.inf, count + int(RUNNING)
+        return Bracket(x0, count > 0, status, count, unknown, zero, far, far, zero, zero)
 
     def evaluate(self, state: Bracket, count: Array) -> Evaluation:
-        (f,), (slopes,), aux = self.objective.linearise(state.trial)
-        return Evaluation(f * f, 2 * f * slopes, aux, (f, slopes[0]))
+        f, (slope,), aux = self.objective.linearise(state.trial)
+        return Evaluation(f[0] ** 2, 2 * f * slope, aux, (f, slope))
 
     def advance(self, state: Bracket, here: Point, evaluation: Evaluation) -> Bracket:
-        assert self.objective.bounds
-        (lower,), (upper,) = self.objective.bounds
-        old, new = (here.x[0], *here.evaluation.curvature), (state.trial[0], *evaluation.curvature)
-        had_bracket, eps = ~jnp.isnan(state.other), float(jnp.finfo(lower.dtype).eps)
+        old, new = (here.x, *here.evaluation.curvature), (state.trial, *evaluation.curvature)
+        had_bracket, eps = ~jnp.isnan(state.other), float(jnp.finfo(here.x.dtype).eps)
         is_lower, crosses = abs(new[1]) < abs(old[1]), jnp.sign(new[1]) * jnp.sign(old[1]) < 0
-        may_follow = had_bracket | ((state.phase < _LOWER) & is_lower) | (new[1] == 0)
-        accepted = (state.phase == 0) | jnp.where(
-            crosses, is_lower, may_follow & ~jnp.isnan(new[1])
-        )
-        (x, f, slope), left = select(accepted, (new, old), (old, new))
+        is_lost = had_bracket & jnp.isnan(new[1])
+        follows = (had_bracket & ~is_lost) | ((state.phase < _LOWER) & is_lower) | (new[1] == 0)
+        moves = (state.phase == 0) | jnp.where(crosses, is_lower, follows)
+        (x, f, slope), left = select(moves, (new, old), (old, new))
         other, other_value = select(crosses, left[:2], (state.other, state.other_value))
         has_bracket, step = ~jnp.isnan(other), -f / slope
 
         is_inside = (jnp.sign(step) == jnp.sign(other - x)) & (abs(step) < abs(other - x))
         is_tiny = is_inside & (abs(step) <= eps ** (2 / 3) * abs(x))
+        is_quick = is_tiny | (is_inside & (2 * abs(step) < state.older_step))
         middle = jnp.where(jnp.sign(x) * jnp.sign(other) < 0, 0, x / 2 + other / 2)
-        within = jnp.where(
-            is_tiny | (is_inside & (2 * abs(step) < state.older_step)), x + step, middle
-        )
-        goes_well = (state.phase == 0) | (2 * abs(new[1]) < abs(old[1]))
-        goes_well &= (lower < x + step) & (x + step < upper)
-        phase = jnp.maximum(state.phase + 1, jnp.where(goes_well, 0, _LOWER))
-        beyond = jnp.where(phase < _LOWER, x + step, jnp.where(phase == _LOWER, lower, upper))
-        trial = jnp.where(has_bracket, within, beyond)
+        has_halved = (state.phase == 0) | (2 * abs(new[1]) < abs(old[1]))
+        phase, beyond = self._without_bracket(state.phase + 1, x + step, has_halved)
+        trial = jnp.where(has_bracket, jnp.where(is_quick, x + step, middle), beyond)
 
         rise = abs(other_value - f)
-        most_rise = jnp.where(
-            jnp.isfinite(rise), jnp.maximum(state.most_rise, rise), state.most_rise
-        )
+        most_rise = jnp.maximum(state.most_rise, jnp.where(jnp.isfinite(rise), rise, 0))
         is_wide = abs(other - x) > _SHRINKAGE * eps * abs(x) + jnp.finfo(x.dtype).tiny / eps
         wide_rise = jnp.where(is_wide, rise, state.wide_rise)
         # Rounding makes small jumps in any function.
         is_continuous = (2 * rise < wide_rise) | (rise <= eps**0.5 * most_rise)
         is_closed = (middle == x) | (middle == other)
-        is_root = (f == 0) | (is_tiny & (state.last_step <= 2 * eps ** (2 / 3) * abs(x)))
-        status = status_if(is_closed, Status.NO_ROOT, RUNNING)
-        status = status_if(
-            has_bracket & (is_root | (is_closed & is_continuous)), Status.CONVERGED, status
-        )
-        gives_up = jnp.where(
-            has_bracket,
-            had_bracket & jnp.isnan(new[1]),
-            (f == 0) | jnp.isnan(f) | (phase > _LOWER + 1),
-        )
-        status = status_if(gives_up, Status.STALLED, status)
+        is_root = is_tiny & (state.last_step <= 2 * eps ** (2 / 3) * abs(x))
+        # Elsewhere a zero may be an underflow, which the usual test looks into.
+        is_root |= (f == 0) & (has_bracket | (state.phase >= _LOWER))
+        is_lost |= ~has_bracket & (~(abs(f) > 0) | (phase > _LOWER + 1) | jnp.isinf(trial))
+        status = status_if(is_lost, Status.STALLED, status_if(is_closed, Status.NO_ROOT, RUNNING))
+        status = status_if(is_root | (is_closed & is_continuous), Status.CONVERGED, status)
         steps = jnp.where(has_bracket, abs(trial - x), jnp.inf), state.last_step
         return Bracket(
-            trial[None], accepted, status, phase, other, other_value, *steps, wide_rise, most_rise
+            trial, moves, status, phase, other, other_value, *steps, wide_rise, most_rise
         )
 
     def bears(self, x: Array, evaluation: Evaluation, state: Bracket) -> Array:
         return jnp.bool_(True)
 
     def check(self, before: Run, run: Run) -> Run:
-        return run._replace(status=run.method.status)
+        return run._replace(status=run.method.status[0])
+
+    def _without_bracket(self, phase: Array, newton: Array, is_well: Array) -> tuple[Array, Array]:
+        """Return the next phase and its trial."""
+        assert self.objective.bounds
+        lower, upper = self.objective.bounds
+        is_well &= (lower < newton) & (newton < upper)
+        phase = jnp.maximum(phase, jnp.where(is_well, 0, _LOWER))
+        return phase, jnp.where(phase < _LOWER, newton, jnp.where(phase == _LOWER, lower, upper))
