@@ -108,9 +108,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     jax.config.update("jax_enable_x64", True)
     every = problems()
-    print(
-        f"| of {len(every)} | solved | of those, not claimed | claimed falsely | median evaluations |"
-    )
+    print(f"| of {len(every)} | solved | not claimed | claimed falsely | median evaluations |")
     print("|" + "---|" * 5)
     for solver, solve in ("jaxgrad", Problem.by_jaxgrad), ("SciPy SLSQP", Problem.by_slsqp):
         rows = []

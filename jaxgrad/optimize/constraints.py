@@ -4,9 +4,9 @@ With multipliers λ and penalties ρ, the augmented Lagrangian is
 
     L(x) = f(x) + Σ ρ e² / 2,    e = u - clip(u, lower, upper),    u = c(x) + λ / ρ.
 
-Its gradient is that of the Lagrangian with the multipliers ρ e. They differ from λ by ρ r, where the
-residual r = e - λ / ρ is zero exactly when x is feasible and λ is complementary to it. A minimum of
-L with r = 0 is therefore a constrained minimum of f.
+Its gradient is that of the Lagrangian with the multipliers ρ e. They differ from λ by ρ r, where
+the residual r = e - λ / ρ is zero exactly when x is feasible and λ is complementary to it. A
+minimum of L with r = 0 is therefore a constrained minimum of f.
 """
 
 import dataclasses
@@ -55,7 +55,6 @@ class Constraints:
     layout: Layout  # Of its output.
     lower: Array
     upper: Array
-    tune: Array
 
     def excess(self, c: Array, shift: Array | float = 0) -> Array:
         """Return how far `c + shift` lies beyond its ends."""

@@ -197,7 +197,8 @@ def _check_constrained(
         raise ValueError(f"constraints cannot be judged on noisy steps. Leave {stochastic} out.")
     if method in FIXED_RATE_METHODS:
         raise ValueError(
-            "constraints need a method that finds its own steps. Leave method and learning_rate out."
+            "constraints need a method that finds its own steps. Leave out method, and any "
+            "learning_rate."
         )
     if region.l1 is not None:
         raise ValueError(

@@ -36,7 +36,6 @@ from jaxgrad.runtime.capture import capture
 # A NumPy array this large is moved to the device once, not on each entry to the compiled loop.
 _UPLOAD_BYTES = 1 << 14
 
-TUNE = np.array([10, 1e-2, 10, 4, 10, 40])
 _NOT_TRACEABLE = (
     jax.errors.TracerArrayConversionError,
     jax.errors.ConcretizationTypeError,
@@ -190,7 +189,7 @@ def _traced_constraints(
         ends.append(make_ends(each.lower, each.upper, own, f"the output of {name}"))
     lower, upper = map((jnp if is_traced(ends) else np).concatenate, zip(*ends, strict=True))
     flat = dataclasses.replace(layout_of(outputs), dtype=layout.dtype)
-    return Constraints(function, flat, lower, upper, TUNE.astype(layout.dtype))
+    return Constraints(function, flat, lower, upper)
 
 
 def _untraceable(name: str) -> str:

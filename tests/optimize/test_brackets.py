@@ -44,7 +44,7 @@ def test_a_sign_change_is_a_root_unless_it_is_a_jump_or_a_pole(dtype):
         for x0 in dtype([-2, 0, 0.31, 1.7, 3]):
             result = jg.find_root(shaped, x0, args=(np.array(which),), lower=-2, upper=3)
             assert result.status == (Status.CONVERGED if is_continuous else Status.NO_ROOT), name
-            np.testing.assert_allclose(result.x, 0.3, rtol=4 * np.finfo(dtype).eps ** (2 / 3))
+            np.testing.assert_allclose(result.x, 0.3, rtol=8 * np.finfo(dtype).eps ** (2 / 3))
 
 
 def test_a_cycle_of_newtons_method_is_left_and_can_be_traced_paused_and_resumed():

@@ -37,7 +37,10 @@ def test_a_long_only_portfolio_is_that_of_slsqp_in_any_units(dtype):
             start,
             method="SLSQP",
             bounds=[(0, None)] * 8,
-            constraints=scipy.optimize.LinearConstraint([8 * start, returns], [1, 0.12], [1, 1]),
+            constraints=[
+                scipy.optimize.LinearConstraint(8 * start, 1, 1),
+                scipy.optimize.LinearConstraint(returns, 0.12),
+            ],
             tol=1e-15,
         )
         money, risk, gain = 10 ** rng.uniform(-4, 4, 3)
@@ -91,7 +94,7 @@ def test_an_inequality_binds_only_where_it_must(method):
         result = nearest_in_ball(np.array(centre), method=method)
         assert result.converged
         np.testing.assert_allclose(
-            result.x, centre / max(1, np.linalg.norm(centre)) * np.ones(2), 1e-7
+            result.x, np.divide(centre, max(1, np.linalg.norm(centre))), 1e-7
         )
         np.testing.assert_allclose(result.multipliers, multiplier, atol=1e-7)
 
@@ -116,7 +119,10 @@ def test_linear_programmes_are_solved_or_found_infeasible(dtype):
         within = Constraint(lambda x, _, rows: rows @ x, upper=ends)
         options = {"args": (costs, rows), "lower": -3, "upper": 3, "constraints": within}
         result = jg.minimize(lambda x, costs, _: costs @ x, np.zeros(4, dtype), **options)
-        assert result.status == (Status.CONVERGED if expected.success else Status.INFEASIBLE)
+        assert result.converged == expected.success
+        assert (
+            result.status == Status.INFEASIBLE or result.violation < 20 * np.finfo(dtype).eps ** 0.5
+        )
         seen.add(int(result.status))
         if expected.success:
             np.testing.assert_allclose(result.x, expected.x, atol=2e-3)

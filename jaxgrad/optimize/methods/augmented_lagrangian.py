@@ -1,12 +1,13 @@
 """The method of multipliers: another method minimises the L of `constraints.py`, and λ ← ρ e.
 
-The inner solves are inexact. λ is updated once the next step promises little beside the update,
+The inner solves are inexact. λ is updated once the next step d promises little beside the update,
 
     |gᵀd| <= η Σ ρ r²,
 
-and the inner method keeps what it has learned. A penalty is multiplied by 10 if its residual has not
-fallen by 4 since the last update, or if a step that lowers L runs far out of the feasible set.
-Penalties start at ρ = κ ‖∇f‖ / ‖∇c‖², in units of the start, so no function's scale matters.
+and the inner method keeps what it has learned. Penalties start at ρ = κ ‖∇f‖ / ‖∇c‖², in units of
+the start, so no function's scale matters. One is multiplied by 10 if its residual has not fallen by
+4 since the last update, or if a step that lowers L runs far out of the feasible set. All are
+divided by 10 if an inner solve takes long, as a strong penalty on a curved constraint makes it do.
 """
 
 import dataclasses
@@ -20,18 +21,19 @@ from jax import Array
 from jaxgrad.optimize.branches import select
 from jaxgrad.optimize.constraints import Constraints, Multipliers, Penalised
 from jaxgrad.optimize.linalg import dot, largest
-from jaxgrad.optimize.methods.descent import Restart
+from jaxgrad.optimize.methods.descent import NOISE_ULPS, Restart, rounding
 from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.region import Region
-from jaxgrad.optimize.stepper import Evaluation, Point
+from jaxgrad.optimize.stepper import Evaluation, MethodState, Point
 
-_FIRST_PENALTY = 10  # κ.
+_FIRST_PENALTY = 3  # κ.
 _INEXACTNESS = 1e-2  # η.
 _GROWTH = 10
 _FALL = 4
-_LAST_DIGITS = 16
-# After so many raises of a penalty in a row, the point is tested: it may be a saddle, or infeasible.
+# After so many raises in a row the point is tested, as it may be a saddle or infeasible.
 _MOST_RAISES = 4
+# An inner solve takes long after this many turns and two a parameter, and next time half more.
+_PATIENCE = 40
 # Coordinates are moved in this many groups, which is exact for as many and near enough for more.
 _GROUPS = 8
 
@@ -46,7 +48,7 @@ class LagrangianState(NamedTuple):
     residual: Array  # At the last update.
     raises: Array
     turns: Array  # Since the multipliers or the penalties changed.
-    patience: Array
+    patience: Array  # How many turns are long.
     first_slopes: Array  # ‖∇c‖ at the start.
     terms: Array  # Of each constraint, when they were last measured.
     tested_residual: Array  # The largest at the last test, over `first_slopes`.
@@ -88,7 +90,7 @@ class AugmentedLagrangian:
         scale = jnp.where(x0 != 0, abs(x0), 1)
         distance = jnp.minimum(abs(c - self._constraints.lower), abs(c - self._constraints.upper))
         slopes = _first_of(self._slopes(x0, scale), distance)
-        weight = self._constraints.tune[0] * _first_of(_norm(grad * scale), abs(value))
+        weight = _FIRST_PENALTY * _first_of(_norm(grad * scale), abs(value))
         zeros, no = jnp.zeros_like(c), jnp.bool_(False)
         return LagrangianState(
             trial=x0,
@@ -100,7 +102,7 @@ class AugmentedLagrangian:
             residual=zeros + jnp.inf,
             raises=jnp.int32(0),
             turns=jnp.int32(0),
-            patience=(self._constraints.tune[5] + 2 * len(x0)).astype(jnp.int32),
+            patience=jnp.int32(_PATIENCE + 2 * len(x0)),
             first_slopes=slopes,
             terms=slopes,
             tested_residual=jnp.full_like(value, jnp.inf),
@@ -122,44 +124,43 @@ class AugmentedLagrangian:
     ) -> LagrangianState:
         constraints, (estimate, penalty) = self._constraints, state.multipliers
         method = self.inner(self.objective.with_multipliers(state.multipliers))
-        inner = method.advance(_aimed(state), here, evaluation)
+        aimed = _aimed(state)
+        inner = method.advance(aimed, here, evaluation)
 
         # Under too weak a penalty, L may have no bottom.
         room = abs(constraints.excess(here.evaluation.aux.values)) + state.first_slopes
-        runs_out = abs(constraints.excess(evaluation.aux.values)) > constraints.tune[4] * room
+        runs_out = abs(constraints.excess(evaluation.aux.values)) > _GROWTH * room
         runs_out &= (evaluation.value < here.evaluation.value) & ~state.is_fresh
         runs_out &= jnp.isfinite(here.evaluation.value) & (not self.objective.squares)
         inner = select(runs_out.any(), state.inner._replace(accepted=jnp.bool_(False)), inner)
 
         x, (_, grad, (_, c, _), _) = select(inner.accepted, Point(state.trial, evaluation), here)
         residual = constraints.residual(c, state.multipliers)
-        is_open = residual > feasible_within(x) * state.terms
-        is_slow = constraints.tune[3] * residual > state.residual
-        # Past what is asked, updates go on for as long as they gain digits.
-        is_wanted = (
-            is_open | (~is_slow & (residual > _LAST_DIGITS * jnp.finfo(x.dtype).eps * state.terms))
-        ).any()
+        eps = float(jnp.finfo(x.dtype).eps)
+        is_open = residual > max(eps ** (5 / 6), NOISE_ULPS * eps) * state.terms
         gain, dual_gain = abs(dot(grad, inner.trial - x)), dot(penalty * residual, residual)
         is_last = state.raises >= _MOST_RAISES
-        share = jnp.where(is_last, jnp.finfo(x.dtype).eps, constraints.tune[1])
-        is_done = inner.accepted & (gain <= share * dual_gain)
-        is_due = is_wanted & (is_done | inner.stalled)
+        share = jnp.where(is_last, eps, _INEXACTNESS)
+        # The promise of a method that is only gathering speed says nothing.
+        gained = here.evaluation.value - evaluation.value + rounding(evaluation.value)
+        is_done = inner.accepted & ~getattr(aimed, _taken(aimed)) & jnp.isfinite(gained)
+        is_done &= gain <= jnp.minimum(share * dual_gain, gained)
+        is_due = is_open.any() & (is_done | inner.stalled)
         pauses, updates = is_due & is_last, is_due & ~is_last
-        is_slow &= updates & is_open
-        # Under too strong a penalty, steps only crawl along a curved constraint.
+        is_slow = updates & is_open & (_FALL * residual > state.residual)
         crawls = inner.accepted & ~is_due & (state.turns >= state.patience) & (dual_gain > 0)
         crawls &= state.raises == 0
         is_fresh = updates | runs_out.any() | crawls
-        penalty = jnp.where(crawls, penalty / constraints.tune[2], penalty)
+        penalty = jnp.where(crawls, penalty / _GROWTH, penalty)
         return state._replace(
             trial=jnp.where(is_fresh, x, inner.trial),
             is_fresh=is_fresh,
-            is_settled=~is_wanted & ~is_fresh,
+            is_settled=~is_open.any() & ~is_fresh,
             stalled=pauses | (inner.stalled & ~is_fresh),
             inner=inner,
             multipliers=Multipliers(
                 jnp.where(updates, constraints.updated(c, state.multipliers), estimate),
-                jnp.where(is_slow | runs_out, constraints.tune[2] * penalty, penalty),
+                jnp.where(is_slow | runs_out, _GROWTH * penalty, penalty),
             ),
             residual=jnp.where(updates, residual, state.residual),
             raises=jnp.where(updates, is_slow.any() * (state.raises + 1), state.raises),
@@ -169,7 +170,7 @@ class AugmentedLagrangian:
         )
 
     def feasibility(self, state: LagrangianState, point: Point, region: Region) -> Feasibility:
-        """Judge `point`, by terms Σ |∂c/∂x| |x| + |c|. Only a zero is judged by where x has been."""
+        """Judge `point` by the terms |∂c/∂x| |x| + |c|, and an x of zero by where it has been."""
         x, (plain, c, multipliers) = point.x, point.evaluation.aux
         scale = abs(x) + feasible_within(x) ** 0.5 * jnp.minimum(state.reach, 1)
         terms = jnp.nan_to_num(self._slopes(x, scale), posinf=0) + abs(c)
@@ -188,7 +189,16 @@ class AugmentedLagrangian:
 
     def restart(self, state: LagrangianState, here: Point, restart: Restart) -> LagrangianState:
         inner = self.inner(self.objective).restart(state.inner, here, restart)
-        return state._replace(trial=inner.trial, inner=inner, raises=jnp.int32(0))
+        # Penalties that were raised at a saddle of L were raised in vain.
+        is_undone = restart.sure.any() & (state.raises >= _MOST_RAISES)
+        share = jnp.where(is_undone, float(_GROWTH) ** -_MOST_RAISES, 1).astype(state.trial.dtype)
+        return state._replace(
+            trial=inner.trial,
+            inner=inner,
+            multipliers=Multipliers(*(share * each for each in state.multipliers)),
+            residual=jnp.where(is_undone, jnp.inf, state.residual),
+            raises=jnp.int32(0),
+        )
 
     def bears(self, x: Array, evaluation: Evaluation, state: LagrangianState) -> Array:
         return self.inner(self.objective).bears(x, evaluation, state.inner)
@@ -196,9 +206,8 @@ class AugmentedLagrangian:
     def _slopes(self, x: Array, scale: Array) -> Array:
         """Return about the norm of each constraint's gradient, in these units of `x`."""
         rng = np.random.default_rng(0)
-        moves = scale * (rng.choice([-1, 1], len(x)) * rng.uniform(0.7, 1.3, len(x))).astype(
-            x.dtype
-        )
+        signed = rng.choice([-1, 1], len(x)) * rng.uniform(0.7, 1.3, len(x))
+        moves = scale * signed.astype(x.dtype)
 
         def moved(shares: Array) -> Array:
             return self.objective.constrained(x + jnp.resize(shares, x.shape) * moves)
@@ -206,12 +215,14 @@ class AugmentedLagrangian:
         return _norm(self.objective.jacobian(moved)(jnp.zeros(min(len(x), _GROUPS), x.dtype)))
 
 
-RO = 10
+def _taken(inner: MethodState) -> str:
+    """Return the name of the flag under which a method accepts its trial as it is."""
+    return "is_fresh" if hasattr(inner, "is_fresh") else "is_sure"
 
 
 def _aimed(state: LagrangianState) -> Any:
-    """Return the inner state, which takes a fresh trial as it is."""
-    name = "is_fresh" if hasattr(state.inner, "is_fresh") else "is_sure"
+    """Return the inner state, for the trial of `state`."""
+    name = _taken(state.inner)
     is_taken = getattr(state.inner, name) | state.is_fresh
     return state.inner._replace(trial=state.trial, **{name: is_taken})
 
