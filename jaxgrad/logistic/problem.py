@@ -17,12 +17,10 @@ from jaxgrad.runtime import memory
 _PROBE_ROWS, _LEAST_PROBE_ROWS, _PROBE_CELLS = 31, 5, 1 << 18
 # Centring fills a sparse column, so only one that lies this far from zero is centred.
 _FAR_SPREADS = 100
-# A sparse table of so few cells is made dense, and its whole fit is then one compiled loop.
+# A sparse table of so few cells is made dense, as SciPy's overhead would outweigh the zeros.
 _DENSE_CELLS = 1 << 20
-# A table of so few is laid out in one way whatever its type and weights, to share its programs.
-_TINY_CELLS = 1 << 15
-# Measured on wide, sparse data. Most are the pairs of L-BFGS, which "gd" sets up for its gap.
-_COEFFICIENT_COPIES = {"auto": 100, "gd": 100, "sgd": 60}
+# Measured on wide, sparse data. "gd" ends with the default solver's gap.
+_COEFFICIENT_COPIES = {"auto": 40, "gd": 40, "sgd": 60}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +45,8 @@ class LogisticProblem:
     @property
     def free_coefficients(self) -> int:
         """How many the probabilities depend on."""
-        return (self.classes - 1) * (self.source.width + int(self.design.constant))
+        columns = self.source.width - (self.design.fixed is not None)
+        return (self.classes - 1) * (columns + int(self.design.constant))
 
     @property
     def weighted_rows(self) -> int:
@@ -73,11 +72,13 @@ class LogisticProblem:
     def centred(self, coef: np.ndarray, intercept: np.ndarray) -> np.ndarray:
         """Return the user's coefficients as the stepper's vector."""
         shifted = (intercept + coef @ self.design.center) * self.design.constant
-        return np.column_stack([coef, shifted]).ravel()
+        x, fixed = np.column_stack([coef, shifted]).ravel(), self.design.fixed
+        return x if fixed is None else np.append(x[:-1] * (1 - fixed[:-1]), x[-1] - fixed[-1])
 
     def uncentred(self, x: Floats) -> tuple[np.ndarray, np.ndarray]:
         """Return the stepper's vector as the user's coefficients and intercepts."""
-        coefs = np.array(x).reshape(self.shape)
+        fixed = self.design.fixed
+        coefs = np.array(x).reshape(self.shape) + (0 if fixed is None else fixed)
         return coefs[:, :-1].copy(), coefs[:, -1] - coefs[:, :-1] @ self.design.center
 
 
@@ -92,24 +93,30 @@ def check_memory(columns: int, classes: int, solver: str, kept_fits: int = 0) ->
 
 
 def prepare(
-    source: Source, classes: int, *, intercept: bool, centre: bool = True
+    source: Source, classes: int, *, intercept: bool, centre: bool = True, offset: int | None = None
 ) -> LogisticProblem:
-    """Lay out the rows. They are centred, unless no intercept could make up for that."""
-    (labels, weights), cells = source.targets, source.count * source.width
+    """Lay out the rows. They are centred, unless no intercept could make up for that.
+
+    `offset` is the column whose coefficient is 1, in a model of two classes.
+    """
+    weights, cells = source.targets[1], source.count * source.width
     if is_sparse(source.whole) and cells <= _DENSE_CELLS:
         source = source.map(lambda matrix: matrix.toarray())
     total = source.count if weights is None else float(source.shares.sum(weights.sum()))
     probe, center = _probe(source, weights if total else None), np.zeros(source.width, source.dtype)
+    fixed = None
+    if offset is not None:
+        fixed = np.zeros(source.width + 1)
+        fixed[offset], fixed[-1] = 1, -np.median(probe[:, offset]) if intercept and centre else 0
+        probe[:, offset] = 0
     if intercept and centre:
         if source.is_sparse:
             source, center = _centre_sparse(source, probe)
         else:
-            center = np.sort(probe, axis=0)[len(probe) // 2]
-    laid = source
-    if isinstance(source.whole, np.ndarray) and cells <= _TINY_CELLS:
-        ones = np.ones(source.count) if weights is None else weights
-        laid = Source.of(source.whole.astype(float)).with_targets(labels, ones)
-    design = Design(laid.laid_out(), center, np.float64(intercept))
+            center = _centre_dense(probe)
+    rows = source if source.suits_numpy else source.laid_out()
+    free = None if fixed is None else fixed[:-1] == 0
+    design = Design(rows, center, np.float64(intercept), fixed, free)
     return LogisticProblem(source, classes, float(total), design, probe)
 
 
@@ -126,6 +133,13 @@ def _probe(source: Source, weights: Vector | None) -> np.ndarray:
     own = source.at(indices)
     own = own.toarray() if source.is_sparse else np.asarray(own)
     return np.concatenate(shares.gather(own), dtype=source.dtype)
+
+
+def _centre_dense(probe: np.ndarray) -> np.ndarray:
+    """Return the medians, or zeros if all are within their columns' spread: that spares a copy."""
+    ordered = np.sort(probe, axis=0)
+    low, median, high = ordered[[len(probe) // 8, len(probe) // 2, -1 - len(probe) // 8]]
+    return median * (abs(median) / 2 > high / 2 - low / 2).any()
 
 
 def _centre_sparse(source: Source, probe: np.ndarray) -> tuple[Source, np.ndarray]:
