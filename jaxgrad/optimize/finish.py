@@ -66,7 +66,7 @@ def finish(problem: Problem, start: Array, run: Run, is_near: bool = False) -> R
     if constraints := objective.constraints:
         (x, (value, grad, aux, _)), estimate = kkt.differentiable(*solution)
         multipliers = constraints.layout.unflatten(0 - objective.sign * estimate)
-        violation = largest(fixed.objective.constraints.excess(point.evaluation.aux.values))
+        violation = jax.lax.stop_gradient(largest(constraints.excess(point.evaluation.aux.values)))
     else:
         x, (value, grad, aux, _) = implicit.differentiable(*solution)
 

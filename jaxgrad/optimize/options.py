@@ -260,7 +260,7 @@ def make_loss(name: Any, scale: Any, dtype: np.dtype) -> Loss | None:
         raise ValueError("loss_scale has no use in plain least squares. Pass loss='huber' too.")
     if name is not None and (not isinstance(name, str) or name not in LOSSES):
         raise ValueError(f"loss is {name!r}. Pass one of {', '.join(map(repr, LOSSES))}, or None.")
-    return name and Loss(name, scale)
+    return None if name is None else Loss(name, scale)
 
 
 def make_tolerances(

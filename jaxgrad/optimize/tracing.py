@@ -160,6 +160,7 @@ def _traced_constraints(
     given: Any, call: Callable[..., Any], layout: Layout, operands: dict[int, Any]
 ) -> Constraints | None:
     """Trace a pytree of `Constraint` as one function, whose output is a pytree like it."""
+    structure: Any
     named, structure = jax.tree.flatten_with_path(given)
     if not named:
         return None
