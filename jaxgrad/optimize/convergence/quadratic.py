@@ -141,8 +141,7 @@ def diagonalise(model: Model, noise: Array, used: Array) -> Spectrum:
     shares, vectors = vectors**2, vectors * inverse
 
     errors = (inverse[:, None] * xp.minimum(noise[:, None], noise) * inverse) ** 2
-    errors = xp.sqrt((times(shares, errors) * shares).sum(axis=1)) + (vectors**2 * walls).sum(
-        axis=1
-    )
+    errors = xp.sqrt((times(shares, errors) * shares).sum(axis=1))
+    errors += (vectors**2 * walls).sum(axis=1)
     slopes, slope_noise = (vectors * model.slopes).sum(axis=1), (abs(vectors) * noise).sum(axis=1)
     return Spectrum(vectors, curvatures, slopes, errors + count * info.eps, slope_noise)

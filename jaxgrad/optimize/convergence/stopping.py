@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 
 from jaxgrad.optimize.branches import select
-from jaxgrad.optimize.constraints import unpenalised
+from jaxgrad.optimize.constraints import Penalised, unpenalised
 from jaxgrad.optimize.convergence.passes import LOOSE
 from jaxgrad.optimize.convergence.roots import ROOT_ULPS
 from jaxgrad.optimize.linalg import dot, largest
@@ -127,10 +127,13 @@ class Stopping(NamedTuple):
             size, met = largest(x), self._is_met(before, run) & is_settled
         else:
             slope = self.region.projected_gradient(x, grad if model is None else model.slopes)
-            if hasattr(run.method, "multipliers") or (
-                model is not None and model.error is not None
-            ):
-                # With new multipliers or weights, earlier values no longer compare.
+            if isinstance(run.point.evaluation.aux, Penalised):
+                # With new multipliers, earlier values no longer compare.
+                high = jnp.full_like(value, jnp.inf)
+                renewed = stopping._replace(lowest_value=high, settled_value=high)
+                stopping = select(before.method.is_fresh, renewed, stopping)
+            elif model is not None and model.error is not None:
+                # Nor do they with new weights for the equations.
                 low = jnp.where(before.method.is_fresh, jnp.inf, stopping.lowest_value)
                 stopping = stopping._replace(lowest_value=low)
             stopping, size, rests = _after(stopping, run, value, slope)

@@ -6,7 +6,7 @@ The inner solves are inexact. λ is updated once the next step d promises little
 
 and the inner method keeps what it has learned. Penalties start at ρ = κ ‖∇f‖ / ‖∇c‖², in units of
 the start, so no function's scale matters. One is multiplied by 10 if its residual has not fallen by
-4 since the last update, or if a step that lowers L runs far out of the feasible set. All are
+4 since the last update, or if a step that lowers L adds a whole ‖∇c‖ to a violation. All are
 divided by 10 if an inner solve takes long, as a strong penalty on a curved constraint makes it do.
 """
 
@@ -26,7 +26,7 @@ from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Evaluation, MethodState, Point
 
-_FIRST_PENALTY = 3  # κ.
+_FIRST_PENALTY = 6  # κ.
 _INEXACTNESS = 1e-2  # η.
 _GROWTH = 10
 _FALL = 4
@@ -129,7 +129,7 @@ class AugmentedLagrangian:
 
         # Under too weak a penalty, L may have no bottom.
         room = abs(constraints.excess(here.evaluation.aux.values)) + state.first_slopes
-        runs_out = abs(constraints.excess(evaluation.aux.values)) > _GROWTH * room
+        runs_out = abs(constraints.excess(evaluation.aux.values)) > room
         runs_out &= (evaluation.value < here.evaluation.value) & ~state.is_fresh
         runs_out &= jnp.isfinite(here.evaluation.value) & (not self.objective.squares)
         inner = select(runs_out.any(), state.inner._replace(accepted=jnp.bool_(False)), inner)
