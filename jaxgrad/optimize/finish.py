@@ -16,6 +16,7 @@ from jaxgrad.optimize.convergence.roots import backward_error
 from jaxgrad.optimize.convergence.stopping import RUNAWAY
 from jaxgrad.optimize.covariance import covariance
 from jaxgrad.optimize.linalg import largest, tolerance
+from jaxgrad.optimize.methods.augmented_lagrangian import feasible_within
 from jaxgrad.optimize.methods.levenberg_marquardt import Linearisation
 from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.problem import Problem
@@ -45,7 +46,7 @@ def finish(problem: Problem, start: Array, run: Run, is_near: bool = False) -> R
     if objective.constraints and problem.tolerances.are_given:
         is_met = fixed.lagrangian.feasibility(
             run.method, point, fixed.region
-        ).violation <= tolerance(x0)
+        ).error <= feasible_within(x0)
         status = status_if((status == Status.CONVERGED) & ~is_met, Status.STALLED, status)
     vouched = (status == Status.CONVERGED) & (
         fixed.rule.is_level(point) if problem.tolerances.are_given else True

@@ -199,11 +199,11 @@ def _conclude(
     failed_at = xp.minimum(problem.rule.merit(run.point), stopping.failed_at)
     if met:
         # Until the constraints hold, progress is in their residuals and not in the value.
-        is_open = met.error > 2 * feasible_within(x)
+        is_open = met.error > feasible_within(x)
         is_stuck = xp.where(is_open, ~met.has_fallen, candidate.is_stuck)
         failures = is_stuck * stopping.failures + np.int32(1)
         failed_at = xp.where(is_open, np.inf, failed_at)
-        is_stationary &= ~is_open | (is_stuck & (met.error <= tolerance(x)))
+        is_stationary &= ~is_open
     is_over = (failures >= _MOST_FAILURES) | (test.outcome == PLATEAU)
     if problem.plan.method in FIXED_RATE_METHODS:
         # No step will ever take a fixed rate off a point with no slope.
@@ -215,9 +215,7 @@ def _conclude(
     is_enough = step_tol is not None or not problem.tolerances.are_given
     solved = Status.CONVERGED if is_enough else Status.STALLED
     if met:
-        status = status_if(
-            is_over & met.is_hopeless & (met.violation > tolerance(x)), Status.INFEASIBLE, status
-        )
+        status = status_if(is_over & is_open & met.is_hopeless, Status.INFEASIBLE, status)
     if error is None:
         status = status_if(is_stationary, solved, status)
     else:

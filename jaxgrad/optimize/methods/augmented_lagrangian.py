@@ -64,7 +64,6 @@ class Feasibility(NamedTuple):
     """The constraints at a candidate, each on the scale of its own terms."""
 
     error: Array  # The largest residual.
-    violation: Array  # The largest.
     is_hopeless: Array  # Whether no move nearby can halve the violation, to first order.
     has_fallen: Array  # Whether the residuals have halved since the last test.
     state: LagrangianState  # With the terms measured anew.
@@ -72,7 +71,7 @@ class Feasibility(NamedTuple):
 
 def feasible_within(x: Array) -> float:
     """Return the share of its terms that a residual should be under."""
-    return float(np.finfo(x.dtype).eps) ** (2 / 3)
+    return 2 * float(np.finfo(x.dtype).eps) ** (2 / 3)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -175,17 +174,14 @@ class AugmentedLagrangian:
         scale = abs(x) + feasible_within(x) ** 0.5 * jnp.minimum(state.reach, 1)
         terms = jnp.nan_to_num(self._slopes(x, scale), posinf=0) + abs(c)
         residual = self._constraints.residual(c, multipliers)
-        error, violation = (
-            largest(jnp.where(each == 0, 0, each / terms))
-            for each in (residual, self._constraints.excess(c))
-        )
+        error = largest(jnp.where(residual == 0, 0, residual / terms))
         worst = largest(residual / state.first_slopes)
         state, before = state._replace(terms=terms, tested_residual=worst), state.tested_residual
         # Farkas's certificate: the gradients of the violated constraints cancel.
         pull = region.projected_gradient(x, point.evaluation.grad - plain.grad)
         owed = dot(self._constraints.updated(c, multipliers), self._constraints.excess(c))
         is_hopeless = 2 * dot(abs(pull), abs(x) + state.reach) < owed
-        return Feasibility(error, violation, is_hopeless, 2 * worst < before, state)
+        return Feasibility(error, is_hopeless, 2 * worst < before, state)
 
     def restart(self, state: LagrangianState, here: Point, restart: Restart) -> LagrangianState:
         inner = self.inner(self.objective).restart(state.inner, here, restart)
