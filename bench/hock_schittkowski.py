@@ -16,8 +16,9 @@ import scipy.optimize
 
 import jaxgrad as jg
 
-# Those whose listed value no solver is known to reach from the listed start.
-_SKIPPED = "20 21MOD 33 34 35MOD 55 87 88 89 101 102 103 108"
+# Those whose listed value no solver is known to reach from the listed start; and 105, whose 235
+# terms are written out one by one, and take minutes and gigabytes to compile.
+_SKIPPED = "20 21MOD 33 34 35MOD 55 87 88 89 101 102 103 105 108"
 _FEASIBLE = 1e-6
 
 

@@ -127,7 +127,7 @@ def test_linear_programmes_are_solved_or_found_infeasible(dtype):
         if expected.success:
             np.testing.assert_allclose(result.x, expected.x, atol=2e-3)
             np.testing.assert_allclose(result.multipliers, expected.ineqlin.marginals, 1e-2, 1e-2)
-    assert len(seen) == 2
+    assert seen >= {Status.CONVERGED, Status.INFEASIBLE}
 
 
 def test_a_function_that_outruns_the_penalty_is_held_and_an_unbounded_one_diverges():
