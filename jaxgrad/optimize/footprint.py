@@ -9,8 +9,10 @@ from jaxgrad.optimize.problem import Problem, Schedule
 from jaxgrad.runtime import backend, memory
 
 # Vectors of n: the point, its stop rule and a method's memory, before and after a call.
-_VECTORS = {"lbfgs": 90}
+_VECTORS = {"lbfgs": 90, "matrix-free": 90}
 _USUAL_VECTORS = 45
+# Vectors of m in a matrix-free run: the probes' images, and the solver's own.
+_RESIDUALS = 16
 # The Jacobian, and the copies that its QR factorisation makes.
 _JACOBIANS = 3
 # Matrices of n × n: the triangles of two points, and the damped system of twice their size.
@@ -25,14 +27,18 @@ def check_memory(problem: Problem, schedule: Schedule, runs: int, traced: bool) 
     n, m = objective.layout.size, objective.count_residuals
     # A large batch is solved a chunk at a time, but every run's state is kept.
     at_once = min(runs, backend.tuning().vmap_chunk or runs)
-    vectors = _VECTORS.get(plan.method, _USUAL_VECTORS)
+    vectors = _VECTORS.get("matrix-free" if plan.is_matrix_free else plan.method, _USUAL_VECTORS)
     needs = [(runs * vectors * n, f"x0 has {n:,} entries, whose run", "Fit fewer parameters.")]
-    if plan.method == "lm" or (plan.covariance and objective.squares):
+    if plan.is_matrix_free:
+        work = f"There are {m:,} residuals, whose run"
+        needs.append((runs * _RESIDUALS * m, work, "Pass method='lbfgs', which keeps none."))
+    if (plan.method == "lm" and not plan.is_matrix_free) or (plan.covariance and objective.squares):
+        cure = "Pass method='lbfgs', which needs none."
         needs.append(
             (
                 at_once * _JACOBIANS * m * n + runs * _TRIANGLES * n * n,
                 f"x0 has {n:,} entries and there are {m:,} residuals, whose dense Jacobian",
-                "Pass method='lbfgs', which needs none, and leave covariance out.",
+                "Leave covariance out." if plan.covariance else cure,
             )
         )
     if plan.covariance:

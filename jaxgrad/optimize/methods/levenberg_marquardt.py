@@ -13,7 +13,7 @@ equilibrated: each is divided by the size of its terms, |rᵢ| + Σⱼ |Jᵢⱼ 
 again when those have far outgrown it.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +37,7 @@ from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Evaluation, Point
 
 # Relative to the squared length of each column of the Jacobian.
-_FIRST_DAMPING = 1e-3
+FIRST_DAMPING = 1e-3
 # The most that one good step divides the damping by.
 _MOST_FALL = 10
 # The share of the predicted decrease that a step must deliver.
@@ -49,7 +49,7 @@ _COLLAPSE = 1e-3
 # How fast damping forgets a column's length. Faster frees weak parameters to run away.
 _MEMORY = 0.7
 # An equation whose terms have grown by this factor outweighs the others, and steps only crawl.
-_OUTGROWN = 1e3
+OUTGROWN = 1e3
 
 
 class Linearisation(NamedTuple):
@@ -70,6 +70,10 @@ class Linearisation(NamedTuple):
         blur = eps + ((eps * self.lengths * x / self.norm) ** 2).sum()
         return (abs(diagonal(self.triangle)).min() > 16 * eps) & ((self.target**2).sum() <= blur)
 
+    def effect(self, move: Array) -> Array:
+        """Return the most that the residuals shift when x moves by this, with any signs."""
+        return dot(self.lengths, jnp.abs(move))
+
     def unit(self, x: Array) -> Array:
         """Return a factor under which the residuals near `x` can be squared."""
         xp = namespace(x)
@@ -85,6 +89,7 @@ class DampedState(NamedTuple):
     damping: Array
     lengths: Array  # D, with which damping ignores the units of `x`.
     weights: Array
+    krylov: Any = None  # What a matrix-free method adds.
 
     @property
     def stalled(self) -> Array:
@@ -98,7 +103,7 @@ class LevenbergMarquardt(NamedTuple):
     equations: int | None
 
     def init(self, x0: Array) -> DampedState:
-        damping = jnp.asarray(_FIRST_DAMPING, x0.dtype)
+        damping = jnp.asarray(FIRST_DAMPING, x0.dtype)
         weights = jnp.ones(self.equations or (), x0.dtype)
         no, yes = jnp.bool_(False), jnp.bool_(True)
         return DampedState(x0, no, yes, jnp.int32(0), damping, jnp.zeros_like(x0), weights)
@@ -118,33 +123,21 @@ class LevenbergMarquardt(NamedTuple):
         fresh = jnp.where(terms > jnp.finfo(x.dtype).tiny, 1 / terms, 1)
         weights = jnp.where(state.is_fresh, fresh, weights)
         model = _factor(jax.tree.map(lambda each: each * weights, rows), weights, error)
-        model = model._replace(is_outgrown=largest(weights * terms) > _OUTGROWN)
+        model = model._replace(is_outgrown=largest(weights * terms) > OUTGROWN)
         products = dots(rows, residuals)
         return Evaluation(products[-1], 2 * products[:-1], aux, model)
 
     def advance(self, state: DampedState, here: Point, evaluation: Evaluation) -> DampedState:
-        old, new, fresh = here.evaluation.curvature, evaluation.curvature, state.is_fresh
-        ratio = _gain_ratio(here.x, state.trial - here.x, old, new)
-        # A parameter thrown onto a plateau, such as the tail of an exponential, never comes back.
-        lost = (new.lengths < _COLLAPSE * old.lengths) & (old.lengths > _COLLAPSE * state.lengths)
-        accepted = (fresh | ((ratio > _DECREASE) & ~lost.any())) & _is_finite(new)
-        accepted |= fresh & jnp.isinf(here.evaluation.value) & (old.norm == 0)
-        x, model = select(accepted, (state.trial, new), (here.x, old))
-
-        rejections = jnp.where(accepted, 0, state.rejections + 1)
-        fall = jnp.maximum(1 / _MOST_FALL, 1 - (2 * ratio - 1) ** 3)
-        factor = jnp.where(accepted, fall, (1 << rejections).astype(fall.dtype))
-        least = jnp.finfo(factor.dtype).eps ** 2
-        damping = jnp.maximum(state.damping * jnp.where(fresh, 1, factor), least)
-        lengths = jnp.maximum(model.lengths, jnp.where(accepted, _MEMORY, 1) * state.lengths)
-        step = self._step(x, model, jnp.where(lengths > 0, lengths, 1), damping)
-        trial = self.region.clip(x + jnp.where(jnp.isfinite(step), step, 0))
-        after = DampedState(
-            trial, accepted, jnp.bool_(False), rejections, damping, lengths, model.weights
-        )
+        old, step = here.evaluation.curvature, state.trial - here.x
+        shift = dot(old.triangle, step * (old.lengths / old.norm))
+        after, model = judge(state, here, evaluation, -dot(shift, 2 * old.target + shift))
+        x, accepted, lengths = after.trial, after.accepted, after.lengths
+        step = self._step(x, model, jnp.where(lengths > 0, lengths, 1), after.damping)
+        after = after._replace(trial=self.region.clip(x + jnp.where(jnp.isfinite(step), step, 0)))
         if not self.equations:
             return after
-        return select(accepted & new.is_outgrown, self.init(x)._replace(accepted=accepted), after)
+        is_outgrown = accepted & evaluation.curvature.is_outgrown
+        return select(is_outgrown, self.init(x)._replace(accepted=accepted), after)
 
     def restart(self, state: DampedState, here: Point, restart: Restart) -> DampedState:
         """Start again with next to no damping, which may have been all that held the run."""
@@ -154,7 +147,7 @@ class LevenbergMarquardt(NamedTuple):
 
     def bears(self, x: Array, evaluation: Evaluation, state: DampedState) -> Array:
         """Whether the run can go on from `evaluation`, whose squares may have overflowed."""
-        return _is_finite(evaluation.curvature)
+        return is_finite(evaluation.curvature)
 
     def _step(self, x: Array, model: Linearisation, lengths: Array, damping: Array) -> Array:
         free = self.region.free(x, self.region.projected_gradient(x, model.slopes))
@@ -184,20 +177,46 @@ def _factor(rows: list[Array] | Array, weights: Array, error: Array | None) -> L
     return Linearisation(triangle, lengths, target, norm, slopes, weights, error)
 
 
-def _is_finite(model: Linearisation) -> Array:
+def is_finite(model: Linearisation) -> Array:
     return jnp.isfinite(model.norm + model.lengths.max())
 
 
-def _gain_ratio(x: Array, step: Array, before: Linearisation, after: Linearisation) -> Array:
-    """Return the decrease over `step` as a share of what the linear model predicted."""
-    shift = dot(before.triangle, step * (before.lengths / before.norm))
-    predicted, left = -dot(shift, 2 * before.target + shift), after.norm / before.norm
+def judge(
+    state: DampedState, here: Point, evaluation: Evaluation, predicted: Array
+) -> tuple[DampedState, Any]:
+    """Accept or reject a trial that should have removed the share `predicted` of ‖r‖².
+
+    Return the state with its new damping and the current point as its trial, and that point's model.
+    """
+    old, new, fresh = here.evaluation.curvature, evaluation.curvature, state.is_fresh
+    decrease = _decrease(here.x, state.trial - here.x, old, new)
+    ratio = jnp.where(predicted > 0, decrease / predicted, 0)
+    # A parameter thrown onto a plateau, such as the tail of an exponential, never comes back.
+    lost = (new.lengths < _COLLAPSE * old.lengths) & (old.lengths > _COLLAPSE * state.lengths)
+    accepted = (fresh | ((ratio > _DECREASE) & ~lost.any())) & is_finite(new)
+    accepted |= fresh & jnp.isinf(here.evaluation.value) & (old.norm == 0)
+    x, model = select(accepted, (state.trial, new), (here.x, old))
+
+    rejections = jnp.where(accepted, 0, state.rejections + 1)
+    fall = jnp.maximum(1 / _MOST_FALL, 1 - (2 * ratio - 1) ** 3)
+    factor = jnp.where(accepted, fall, (1 << rejections).astype(fall.dtype))
+    least = jnp.finfo(factor.dtype).eps ** 2
+    damping = jnp.maximum(state.damping * jnp.where(fresh, 1, factor), least)
+    lengths = jnp.maximum(model.lengths, jnp.where(accepted, _MEMORY, 1) * state.lengths)
+    after = DampedState(
+        x, accepted, jnp.bool_(False), rejections, damping, lengths, model.weights, state.krylov
+    )
+    return after, model
+
+
+def _decrease(x: Array, step: Array, before: Linearisation, after: Linearisation) -> Array:
+    """Return the share of ‖r‖² that `step` removed."""
+    left = after.norm / before.norm
     decrease = (1 - left) * (1 + left)
     # Where the values differ by rounding only, the slopes at both ends still tell. In a close
     # fit that is mostly the residuals' own rounding, which is that of the far larger model.
-    blur = jnp.finfo(x.dtype).eps * (NOISE_ULPS + dot(before.lengths, jnp.abs(x)) / before.norm)
+    blur = jnp.finfo(x.dtype).eps * (NOISE_ULPS + before.effect(x) / before.norm)
     by_slopes = -dot(step, before.slopes + left * after.slopes) / before.norm
     # They have rounding too, which would lead a run far along a direction that has no effect.
-    by_slopes -= jnp.finfo(x.dtype).eps * dot(before.lengths, jnp.abs(step)) / before.norm / 4
-    decrease = jnp.where(jnp.abs(decrease) <= blur, by_slopes, decrease)
-    return jnp.where(predicted > 0, decrease / predicted, 0)
+    by_slopes -= jnp.finfo(x.dtype).eps * before.effect(step) / before.norm / 4
+    return jnp.where(jnp.abs(decrease) <= blur, by_slopes, decrease)
