@@ -149,13 +149,23 @@ def least_squares(
 
 
 @_like_minimize
-def find_root(fun: Callable[..., Any], x0: Any, **options: Any) -> Result:
+def find_root(
+    fun: Callable[..., Any],
+    x0: Any,
+    *,
+    preconditioner: Callable[[Any], Any] | None = None,
+    **options: Any,
+) -> Result:
     """Solve `fun(x, *args) = 0`: `least_squares` that converges only where `fun` is zero.
 
     >>> round(float(find_root(lambda x: x**2 - 2, 1.0).x), 4)
     1.4142
+
+    Args:
+        preconditioner: For a large square system with the Jacobian J, a linear JAX function that
+            takes `v` in the form of `x0` and returns about J⁻¹v. It changes only the speed.
     """
-    return _run(find_root, fun, x0, options)
+    return _run(find_root, fun, x0, options | {"preconditioner": preconditioner})
 
 
 # What each solver makes of the function's output.

@@ -18,9 +18,11 @@ from jaxgrad.data.minibatches import steps_per_epoch
 from jaxgrad.data.validation import check_count, check_number
 from jaxgrad.optimize.carry import Carry
 from jaxgrad.optimize.convergence.stopping import Tolerances
+from jaxgrad.optimize.jacobian_products import is_matrix_free
 from jaxgrad.optimize.losses import LOSSES, Loss
 from jaxgrad.optimize.methods.adam import decaying_adam
 from jaxgrad.optimize.methods.optax import optax_method
+from jaxgrad.optimize.preconditioner import trace_preconditioner
 from jaxgrad.optimize.problem import Plan, Problem, Schedule
 from jaxgrad.optimize.pytrees import Layout, is_traced, key_bits, layout_of, unmasked
 from jaxgrad.optimize.region import Region
@@ -68,6 +70,7 @@ def prepare(
     sigma: Any = None,
     loss: Any = None,
     loss_scale: Any = 1.0,
+    preconditioner: Any = None,
 ) -> tuple[Problem, Any, Schedule]:
     """Check everything before any work is done; return the problem, the start and the schedule."""
     x0, layout = start.x, layout_of(start.x)
@@ -144,7 +147,9 @@ def prepare(
             is_bounded=is_bounded,
             is_stochastic=bool(stochastic),
         )
-    plan = Plan(name, batch_size, seeks_root, bool(covariance), bool(stochastic))
+    is_large = name == "lm" and is_matrix_free(objective, seeks_root)
+    plan = Plan(name, batch_size, seeks_root, bool(covariance), bool(stochastic), is_large)
+    inverse = trace_preconditioner(preconditioner, start, objective, name)
     is_given = max_steps is not None or epochs is not None
     schedule = Schedule(limit, is_given, is_planned, trace, bool(progress), resume)
     if data is not None and objective.data.is_joint:
@@ -158,7 +163,7 @@ def prepare(
                 "their options": (str(plan), region, tolerances, rate, optax, seed, limit, trace),
             }
         )
-    return Problem(plan, objective, region, tolerances, rate, optax, seed), x0, schedule
+    return Problem(plan, objective, region, tolerances, rate, optax, seed, inverse), x0, schedule
 
 
 def _check_training(data: Any, batched: Any, carry: Carry | None, covariance: bool) -> None:

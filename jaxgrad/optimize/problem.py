@@ -12,15 +12,18 @@ from jaxgrad.optimize.carry import Carried, Carrying
 from jaxgrad.optimize.convergence.stopping import Stopping, Tolerances
 from jaxgrad.optimize.methods import FIXED_RATE_METHODS
 from jaxgrad.optimize.methods.descent import Descent
+from jaxgrad.optimize.methods.gauss_newton_krylov import GaussNewtonKrylov
 from jaxgrad.optimize.methods.gd import GradientDescent, SteepestDescent
 from jaxgrad.optimize.methods.lbfgs import bfgs
 from jaxgrad.optimize.methods.levenberg_marquardt import LevenbergMarquardt
 from jaxgrad.optimize.methods.newton import Newton
+from jaxgrad.optimize.methods.newton_krylov import NewtonKrylov
 from jaxgrad.optimize.methods.optax import OptaxMethod
 from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.stepper import Evaluation, Method
+from jaxgrad.runtime.capture import Captured
 
 # Shows the user a result, of which some fields are known and the rest are made on demand, and
 # returns whether to stop.
@@ -39,6 +42,7 @@ class Plan:
     covariance: bool
     # Whether each step sees another function: that of a minibatch, or of a new carry.
     is_stochastic: bool
+    is_matrix_free: bool = False  # For "lm".
 
 
 class Schedule(NamedTuple):
@@ -64,6 +68,7 @@ class Problem(NamedTuple):
     rate: Array | None
     optax: OptaxMethod | None
     seed: Array | None
+    preconditioner: Captured | None = None
 
     def evaluate(self, state: Any, count: Array) -> Evaluation:
         if self.plan.is_stochastic:
@@ -97,14 +102,18 @@ class Problem(NamedTuple):
         return Stopping(self.tolerances, self.region, self.plan.is_stochastic)
 
     @property
-    def _levenberg_marquardt(self) -> LevenbergMarquardt:
+    def _levenberg_marquardt(self) -> LevenbergMarquardt | GaussNewtonKrylov:
         data, equations = self.objective.data, None
         if self.plan.seeks_root:
             rows = self.objective.rows
             if data is not None and not self.objective.batches:  # Padding has equations too.
                 rows = len(jax.tree.leaves(data.whole()[0])[0])
             equations = rows * self.objective.outputs
-        return LevenbergMarquardt(self.region, equations)
+        if not self.plan.is_matrix_free:
+            return LevenbergMarquardt(self.region, equations)
+        if equations:
+            return NewtonKrylov(self.objective, self.region, equations, self.preconditioner)
+        return GaussNewtonKrylov(self.objective, self.region, None)
 
     @property
     def method(self) -> Method:

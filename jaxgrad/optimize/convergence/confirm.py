@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxgrad.optimize.branches import namespace, only_if, select
-from jaxgrad.optimize.convergence import newton_cg, passes, quadratic, roots, stationarity
+from jaxgrad.optimize.convergence import newton_cg, passes, quadratic, roots, solves, stationarity
 from jaxgrad.optimize.convergence.newton_cg import Search
 from jaxgrad.optimize.convergence.passes import (
     LOOSE,
@@ -57,6 +57,7 @@ def confirm_traced(problem: Problem, run: Run) -> Run:
         test,
     )
     error = _root_error(problem, run.point) if problem.plan.seeks_root else None
+    test, error = solves.review(run, test, error)
     after = select(is_candidate, _conclude(problem, run, candidate, test, made, error), run)
     return after._replace(method=_restarted(_restart, problem, run, after, test))
 
@@ -83,8 +84,9 @@ def confirm_eagerly(problem: Problem, run: Run, chunks: Callable[[], Iterator[in
     while test.outcome == OPEN:
         test = _pass(_evaluate_on_host, problem, host.point, candidate, test)
     error = np.asarray(_root_error_eagerly(problem, run.point)) if problem.plan.seeks_root else None
-    after = _conclude(problem, host, candidate, test, made, error)
     host = host._replace(method=run.method)
+    test, error = solves.review(host, test, error)
+    after = _conclude(problem, host, candidate, test, made, error)
     method = _restarted(_restart_eagerly, problem.bare(), host, after, test)
     return after._replace(point=run.point, method=method)
 
@@ -165,7 +167,9 @@ def _go_on_searching(
 
 
 def _root_error(problem: Problem, point: Point) -> Array:
-    return roots.backward_error(problem.objective, problem.region, point.x, jnp.abs(point.x))
+    is_large = problem.plan.is_matrix_free
+    scale = point.evaluation.curvature.equations.scale if is_large else jnp.abs(point.x)
+    return roots.backward_error(problem.objective, problem.region, point.x, scale)
 
 
 def _conclude(

@@ -133,6 +133,8 @@ class Stopping(NamedTuple):
                 # A badly conditioned system has a small backward error well short of its root.
                 is_short = largest(run.method.trial - x) <= eps**0.5 / 64 * size
                 met = model.error <= eps * jnp.where(candidate, ROOT_ULPS, is_short)
+                if run.method.krylov is not None:
+                    met = run.method.krylov.root.is_root
 
         vast = eps**-_UNBOUNDED_POWER
         diverged = (size > vast * (1 + stopping.first_size)) | (
