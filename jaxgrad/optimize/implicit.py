@@ -16,6 +16,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 
+from jaxgrad.optimize import root_derivative
 from jaxgrad.optimize.derivatives import Modes
 from jaxgrad.optimize.linalg import (
     FLAT_ULPS,
@@ -98,11 +99,17 @@ def _derivative(primals: Any, tangents: Any) -> tuple[Point, Point]:
         pushed += jax.jvp(lambda x: evaluate(x, moving).grad, (x,), (carried,))[1]
     solve = _solver(objective, product, x, free, is_root)
 
-    step = jax.lax.stop_gradient(solve(grad))
+    step = jax.lax.stop_gradient(solve(jnp.where(known == 0, grad, 0)))
     explained = largest(jnp.where(free, product(step), 0) - grad) <= largest(grad) / 2
     stationary = (known == 1) | ((known == 0) & explained & (abs(step) <= _NEAR * scale).all())
 
-    dx = carried - solve(jnp.where(free, pushed, 0))
+    if len(x) > _DENSE_SIZE and unit is not None and root_derivative.applies(objective, unit[1]):
+        _, pushed = jax.jvp(
+            lambda at: scaled(with_leaves(primals[0], at)[0]).residuals(x)[0], (moving,), (rates,)
+        )
+        dx = root_derivative.root_rate(objective, x, pushed)
+    else:
+        dx = carried - solve(jnp.where(free, pushed, 0))
     _, (total, *_) = jax.jvp(at, (x, moving), (dx, rates))
     if region.l1 is None:
         # The free coordinates do not move the value, so it has a slope where `x` is not unique.

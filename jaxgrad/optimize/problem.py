@@ -86,7 +86,7 @@ class Problem(NamedTuple):
 
     def _evaluate(self, objective: Objective, state: Any) -> Evaluation:
         if self.plan.method == "lm":
-            return self._levenberg_marquardt.evaluate(objective, state)
+            return self._levenberg_marquardt(objective).evaluate(objective, state)
         return objective.evaluate(state.trial)
 
     def bare(self) -> "Problem":
@@ -107,8 +107,7 @@ class Problem(NamedTuple):
     def rule(self) -> Stopping:
         return Stopping(self.tolerances, self.region, self.plan.is_stochastic)
 
-    @property
-    def _levenberg_marquardt(self) -> LevenbergMarquardt | GaussNewtonKrylov:
+    def _levenberg_marquardt(self, objective: Objective) -> LevenbergMarquardt | GaussNewtonKrylov:
         data, equations = self.objective.data, None
         if self.plan.seeks_root:
             rows = self.objective.rows
@@ -118,8 +117,8 @@ class Problem(NamedTuple):
         if not self.plan.is_matrix_free:
             return LevenbergMarquardt(self.region, equations)
         if equations:
-            return NewtonKrylov(self.objective, self.region, equations, self.preconditioner)
-        return GaussNewtonKrylov(self.objective, self.region, None)
+            return NewtonKrylov(objective, self.region, equations, self.preconditioner)
+        return GaussNewtonKrylov(objective, self.region, None)
 
     @property
     def method(self) -> Method:
@@ -139,7 +138,7 @@ class Problem(NamedTuple):
             case "newton":
                 return Descent(Newton(objective), self.region)
             case "lm":
-                return self._levenberg_marquardt
+                return self._levenberg_marquardt(objective)
             case "gd":
                 return Descent(SteepestDescent(), self.region)
             case "fixed_gd":
