@@ -15,7 +15,7 @@ from bench.timing import clock, race
 from jaxgrad.runtime import backend
 
 # Each job is a module whose CASES maps a name to a function from a size factor to a `Case`.
-_CPU_JOBS = ["optimize", "large_systems", "training", "logistic", "modes"]
+_CPU_JOBS = ["optimize", "large_systems", "landscapes", "training", "logistic", "modes"]
 
 
 def main() -> None:

@@ -63,3 +63,61 @@ def test_solutions_are_ranked_with_their_penalty():
 
     found = jg.multistart(jg.minimize, fun, [10, 2], l1=0.5)
     np.testing.assert_allclose([each.x for each in found], [0.75, 8.75], rtol=1e-3)
+
+
+def rastrigin(x):
+    return (x**2 + 10 - 10 * jnp.cos(2 * np.pi * x)).sum()
+
+
+def test_generations_find_the_minimum_of_rastrigin_and_compile_nothing_more(compiled):
+    def search(**options):
+        box = {"lower": np.full(10, -4.0), "upper": 6}
+        return jg.multistart(jg.minimize, rastrigin, 64, **box, **options)
+
+    assert search()[0].value > 5
+    compiled.clear()
+    found = search(generations=15, seed=1)
+    assert found[0].converged
+    np.testing.assert_allclose(found[0].x, 0, atol=1e-7)
+    assert not compiled
+    assert len(np.unique(np.round([each.x for each in found]), axis=0)) == len(found)
+    values = [[each.value for each in search(generations=2, seed=seed)] for seed in (1, 1, 2)]
+    assert values[0] == values[1] != values[2]
+
+
+def test_a_count_takes_the_form_of_the_bounds_and_fills_them_evenly():
+    found = jg.multistart(
+        jg.find_root, lambda p: jnp.sin(p["angle"]), 32, lower=0.5, upper={"angle": 26}
+    )
+    np.testing.assert_allclose([each.x["angle"] for each in found], np.pi * np.arange(1, 9))
+
+
+def test_the_tip_of_a_cone_comes_first_with_a_warning():
+    def fun(x):
+        return jnp.minimum(jnp.linalg.norm(x - 0.3) ** 0.5, ((x - 3) ** 2).sum() + 1)
+
+    with pytest.warns(jg.ConvergenceWarning, match="first result has the best value.*STALLED"):
+        tip, smooth = jg.multistart(jg.minimize, fun, 16, lower=[-1, -1], upper=4)
+    np.testing.assert_allclose([tip.x, smooth.x], [[0.3, 0.3], [3, 3]], atol=1e-5)
+    assert smooth.converged
+
+
+def test_given_starts_are_bred_within_constraints():
+    far_out = jg.Constraint(lambda x: x[0], lower=1.5)
+    starts = np.random.default_rng(0).uniform(-4, 4, (16, 2))
+    found = jg.multistart(jg.minimize, rastrigin, starts, generations=6, constraints=far_out)
+    np.testing.assert_allclose(found[0].x, [1.99, 0], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"lower": 0}, "starts is a count.*finite lower and upper"),
+        ({"lower": [0, -np.inf], "upper": 1}, "starts is a count.*finite lower and upper"),
+        ({"lower": 0, "upper": 1, "generations": 0}, "generations"),
+        ({"lower": 0, "upper": 1, "seed": -1}, "seed"),
+    ],
+)
+def test_a_count_without_a_box_or_with_bad_options_is_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        jg.multistart(jg.minimize, wells, 8, **options)

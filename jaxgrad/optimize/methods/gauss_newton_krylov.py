@@ -4,7 +4,7 @@ The step s = argmin ‖J s + r‖² + λ ‖D s‖² and the rule for λ are tho
 with the columns' lengths D estimated by probes. A solve is truncated by Nash and Sofer's rule: at
 the iteration k that adds ΔQ to a decrease Q of ‖r‖² = 1, once
 
-    k ΔQ <= 0.1 min(Q, 1 - Q).
+    k ΔQ <= min(0.1, √Q) min(Q, 1 - Q).
 
 Truncation and damping both hide weak directions, along which the minimum may still be far off. So
 a solve that finds next to nothing is not truncated, and a point passes the convergence test only if
@@ -133,7 +133,9 @@ class GaussNewtonKrylov:
 
         def is_enough(now: krylov.Descent) -> Array:
             worth = jnp.minimum(now.gain, 1 - now.gain)
-            has_slowed = now.steps * now.last_gain <= _TRUNCATION * worth
+            has_slowed = (
+                now.steps * now.last_gain <= jnp.minimum(_TRUNCATION, now.gain**0.5) * worth
+            )
             return jnp.logical_not(is_needed) | (has_slowed & (now.gain > rounding) & ~is_thorough)
 
         step, is_whole = krylov.cgls(

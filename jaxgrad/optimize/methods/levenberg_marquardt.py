@@ -186,7 +186,7 @@ def judge(
 ) -> tuple[DampedState, Any]:
     """Accept or reject a trial that should have removed the share `predicted` of ‖r‖².
 
-    Return the state with its new damping and the current point as its trial, and that point's model.
+    Return the state, with its new damping and the current point as its trial, and the model there.
     """
     old, new, fresh = here.evaluation.curvature, evaluation.curvature, state.is_fresh
     decrease = _decrease(here.x, state.trial - here.x, old, new)
