@@ -152,8 +152,12 @@ def prepare(
             is_bounded=is_bounded,
             is_stochastic=bool(stochastic),
         )
+    is_bracketed = seeks_root and layout.size == objective.count_residuals == 1 and name == "lm"
+    is_bracketed &= lower is not None and upper is not None and not tolerances.run_every_step
     is_large = name == "lm" and is_matrix_free(objective, seeks_root)
-    plan = Plan(name, batch_size, seeks_root, bool(covariance), bool(stochastic), is_large)
+    plan = Plan(
+        name, batch_size, seeks_root, bool(covariance), bool(stochastic), is_bracketed, is_large
+    )
     inverse = trace_preconditioner(preconditioner, start, objective, name)
     is_given = max_steps is not None or epochs is not None
     schedule = Schedule(limit, is_given, is_planned, trace, bool(progress), resume)
