@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax import Array
 
 from jaxgrad.data.sources import Operand
@@ -71,6 +72,8 @@ class Problem(NamedTuple):
     optax: OptaxMethod | None
     seed: Array | None
     preconditioner: Captured | None = None
+    # Whether a traced run ends as `STOPPED` where it comes to rest. Only `multistart` sets it.
+    skips_test: np.bool_ | None = None
 
     def evaluate(self, state: Any, count: Array) -> Evaluation:
         if self.plan.is_stochastic:

@@ -28,9 +28,10 @@ from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.resume import restore, saved
 from jaxgrad.optimize.score_test import warn_if_far
 from jaxgrad.optimize.status import CANDIDATE, RUNNING, Status
-from jaxgrad.optimize.stepper import Evaluation, Run, is_running
+from jaxgrad.optimize.stepper import Evaluation, Run, is_running, status_if
 from jaxgrad.reporting import progress_bar, warn_unconverged
-from jaxgrad.runtime.programs import batch_size, jitted, outermost, unshared_programs
+from jaxgrad.runtime import backend
+from jaxgrad.runtime.programs import added_options, batch_size, jitted, outermost, unshared_programs
 
 UNKNOWN_LENGTH = "multistart returns a list of unknown length. Under jit, vmap the solver."
 
@@ -42,7 +43,8 @@ _finish_near = outermost(functools.wraps(finish)(functools.partial(finish, is_ne
 def solve(problem: Problem, x0: Any, schedule: Schedule) -> Result:
     """Return the result, and outside a trace warn of a failure."""
     check_memory(problem, schedule, batch_size((problem, x0)), is_traced((problem, x0)))
-    return _solve(problem, x0, schedule)
+    with added_options(backend.product_options() if problem.plan.is_matrix_free else None):
+        return _solve(problem, x0, schedule)
 
 
 def _solve(problem: Problem, x0: Any, schedule: Schedule) -> Result:
@@ -208,6 +210,9 @@ def _outer_loop(
         run, rows = loops.run_traced(problem, run, max_steps, record, rows)
         if not problem.is_tested:
             return run, rows
+        if problem.skips_test is not None:
+            ends = problem.skips_test & (run.status == CANDIDATE)
+            run = run._replace(status=status_if(ends, Status.STOPPED, run.status))
         run = confirm.confirm_traced(problem, run)
         return run, loops.with_row(record, rows, run.steps, run)
 

@@ -142,6 +142,11 @@ def quick_options() -> dict[str, str | int]:
     return {"xla_cpu_use_fusion_emitters": False} if is_there else {}
 
 
+def product_options() -> dict[str, str | int]:
+    """Return the options that suit a loop of products with the Jacobian of a user's function."""
+    return _ONLY_PRODUCTS if on_cpu() else {}
+
+
 def resident_bytes() -> int:
     """Return the size up to which a host table is copied to the device for good.
 

@@ -97,6 +97,21 @@ def unshared_programs() -> Iterator[None]:
         _private_cache.reset(token)
 
 
+_added_options: contextvars.ContextVar[CompilerOptions | None] = contextvars.ContextVar(
+    "options", default=None
+)
+
+
+@contextlib.contextmanager
+def added_options(options: CompilerOptions | None) -> Iterator[None]:
+    """Give these options too to the outermost programs that the block compiles."""
+    token = _added_options.set(options)
+    try:
+        yield
+    finally:
+        _added_options.reset(token)
+
+
 def jitted(
     function: Callable[..., Any],
     static: Sequence[str] = (),
@@ -148,7 +163,8 @@ def outermost(
     def options(leaves: list[Any]) -> CompilerOptions:
         cells = (math.prod(getattr(each, "shape", ())) for each in leaves)
         is_quick = not is_foreign or sum(cells) <= _FEW_CELLS
-        return backend.tuning().loop_options | (backend.quick_options() if is_quick else {})
+        usual = backend.tuning().loop_options | (backend.quick_options() if is_quick else {})
+        return usual | (_added_options.get() or {})
 
     return jitted(function, static, options)
 
