@@ -11,7 +11,7 @@ import numpy as np
 from jaxgrad.data.validation import check_count
 from jaxgrad.optimize import breeding
 from jaxgrad.optimize.api import GOALS, find_root, run_solver
-from jaxgrad.optimize.footprint import check_memory
+from jaxgrad.optimize.breeding import Box
 from jaxgrad.optimize.linalg import tolerance
 from jaxgrad.optimize.problem import Problem, Schedule
 from jaxgrad.optimize.pytrees import is_number_list, is_traced, layout_of
@@ -21,6 +21,10 @@ from jaxgrad.optimize.start import Start, read_start
 from jaxgrad.optimize.status import Status
 from jaxgrad.reporting import warn_unconverged
 
+# Bred solutions are the same within this share of the box, or one would fill the population.
+_RESOLUTION = 1e-5
+# A bred run has twice the steps that nine in ten of the first took, and at least these.
+_LEAST_STEPS = 20
 _UNBOUNDED = (
     "starts is a count, so they are drawn between the bounds. Pass a finite lower and upper for "
     "every entry, at least one of them in the form of x; or pass the starts themselves."
@@ -30,6 +34,7 @@ _UNBOUNDED = (
 class _Runs(NamedTuple):
     """Where runs ended, one in each row."""
 
+    starts: np.ndarray
     places: np.ndarray
     tolerances: np.ndarray
     values: np.ndarray
@@ -67,7 +72,7 @@ def multistart(
         starts: A list of them, one `x0` with a new leading axis, or a count. So many are then
             drawn evenly between `lower` and `upper`, which give the form of `x`.
         generations: How many times to solve so many starts. After the first, they are bred from
-            the best solutions so far.
+            the best solutions so far. At most so many of the best are returned.
         **options: The solver's own. `seed` picks the starts that are drawn or bred.
     """
     if solver not in [*GOALS]:
@@ -89,11 +94,19 @@ def multistart(
     seed = check_count("seed", options.pop("seed", 0), least=0) if is_random else 0
 
     def solve_all(problem: Problem, _: Any, schedule: Schedule) -> Any:
-        check_memory(problem, schedule, count * generations, traced=True)
-        return [*_generations(problem, schedule, given, count, generations, seed)]
+        if is_traced(problem):
+            raise TypeError(UNKNOWN_LENGTH)
+        problem, rng = problem._replace(skips_test=np.False_), np.random.default_rng(seed)
+        rows = _drawn(problem, count, rng) if given is None else given
+        if generations == 1:
+            return _solve_from(rows, problem, schedule)
+        box = _box(problem, rows)
+        rows, distinct = _evolve(rows, problem, schedule, generations, box, rng)
+        batch, runs = _solve_from(rows, problem, schedule, box)
+        return batch, _Runs(*(each[:distinct] for each in runs))
 
     solved: Any = run_solver(solver, fun, first, options, solve_all)
-    batches, runs = [batch for batch, _ in solved], _joined_runs([ends for _, ends in solved])
+    batch, runs = solved
     kept = [*runs.distinct(runs.statuses == Status.CONVERGED)]
     if solver is find_root:
         kept.sort(key=lambda index: tuple(runs.places[index]))
@@ -102,62 +115,84 @@ def multistart(
     elif kept:
         _warn_of_better(runs, kept[0], is_random)
     if not kept:
-        warn_unconverged(dataclasses.replace(batches[0], status=runs.statuses).message)
-    flat = [jax.tree.leaves(batch) for batch in batches]
-    structure = jax.tree.structure(batches[0])
-    rows = ([leaf[at % count] for leaf in flat[at // count]] for at in kept)
-    return [first.complete(jax.tree.unflatten(structure, row)) for row in rows]
+        warn_unconverged(dataclasses.replace(batch, status=runs.statuses).message)
+    leaves, structure = jax.tree.flatten(batch)
+    return [
+        first.complete(jax.tree.unflatten(structure, [leaf[at] for leaf in leaves])) for at in kept
+    ]
 
 
-def _generations(
+def _solve_from(
+    starts: np.ndarray, problem: Problem, schedule: Schedule, box: Box | None = None
+) -> tuple[Result, _Runs]:
+    """Solve from each row. Ends are told apart no more finely than suits a `box`."""
+    layout = problem.objective.layout
+    batch: Any = solve_each(layout.unflatten(starts.astype(layout.dtype)), problem, schedule)
+    (state,), places = batch.state.values(), _rows(batch.x)
+    with np.errstate(all="ignore"):
+        losses = problem.region.penalised(places, problem.objective.sign * batch.value)  # type: ignore[arg-type]
+    if batch.violation is not None:
+        losses = np.where(batch.converged | (batch.violation <= tolerance(places)), losses, np.inf)  # type: ignore
+    tolerances = state["solution_tolerance"]
+    if box is not None:
+        tolerances = np.maximum(tolerances, _RESOLUTION * (box[1] - box[0]))
+    return batch, _Runs(starts, places, tolerances, batch.value, np.asarray(losses), batch.status)
+
+
+def _evolve(
+    starts: np.ndarray,
     problem: Problem,
     schedule: Schedule,
-    given: np.ndarray | None,
-    count: int,
     generations: int,
-    seed: int,
-) -> Iterator[tuple[Result, _Runs]]:
-    """Yield the results of each generation, all of which one program solves."""
-    layout, rng = problem.objective.layout, np.random.default_rng(seed)
-    if is_traced(problem):
-        raise TypeError(UNKNOWN_LENGTH)
-    low, high = problem.region.bounds or np.full((2, layout.size), [[-np.inf], [np.inf]])
-    if given is None:
-        if not np.isfinite([low, high]).all():
-            raise ValueError(_UNBOUNDED)
-        given = breeding.draw(count, (np.asarray(low), np.asarray(high)), rng)
-    # Where there is no bound, the starts tell how far to look.
-    inside = np.nan_to_num(given.clip(low, high), posinf=0, neginf=0)
-    box = (
+    box: Box,
+    rng: np.random.Generator,
+) -> tuple[np.ndarray, int]:
+    """Return the starts of the best distinct solutions, repeated to as many, and their number.
+
+    A parent need not be exact. So runs skip the convergence test, which is most of their cost, and
+    the slowest are cut short. Under constraints the test is part of the method, and stays.
+    """
+    count, is_rough = len(starts), not problem.objective.constraints
+    problem, elite = problem._replace(skips_test=np.bool_(is_rough)), None
+    low, high = _bounds(problem)
+    for _ in range(generations):
+        batch, pool = _solve_from(starts, problem, schedule, box)
+        if elite is not None:
+            pool = _Runs(*map(np.concatenate, zip(elite, pool, strict=True)))
+        elif is_rough and not schedule.trace:  # The length of a trace is part of the program.
+            most = max(2 * int(np.quantile(batch.steps, 0.9)), _LEAST_STEPS)
+            schedule = schedule._replace(max_steps=min(most, schedule.max_steps))
+        best = pool.distinct(np.isfinite(pool.losses) & (pool.statuses != Status.DIVERGED))[:count]
+        elite = _Runs(*(each[best] for each in pool))
+        starts = breeding.breed(elite.places, count, box, rng)
+        starts = np.where(
+            (low <= starts) & (starts <= high), starts, rng.uniform(*box, starts.shape)
+        )
+    if elite is None or not len(elite.starts):
+        return starts, count
+    return np.resize(elite.starts, starts.shape), len(elite.starts)
+
+
+def _bounds(problem: Problem) -> Box:
+    far = np.full(problem.objective.layout.size, np.inf)
+    low, high = problem.region.bounds or (-far, far)
+    return np.asarray(low), np.asarray(high)
+
+
+def _drawn(problem: Problem, count: int, rng: np.random.Generator) -> np.ndarray:
+    if not np.isfinite(_bounds(problem)).all():
+        raise ValueError(_UNBOUNDED)
+    return breeding.draw(count, _bounds(problem), rng)
+
+
+def _box(problem: Problem, starts: np.ndarray) -> Box:
+    """Return where to look: between the bounds, and where there are none, among the starts."""
+    low, high = _bounds(problem)
+    inside = np.nan_to_num(starts.clip(low, high), posinf=0, neginf=0)
+    return (
         np.where(np.isfinite(low), low, inside.min(axis=0)),
         np.where(np.isfinite(high), high, inside.max(axis=0)),
     )
-    starts, elite = given, []
-    for left in reversed(range(generations)):
-        batch = solve_each(layout.unflatten(starts.astype(layout.dtype)), problem, schedule)
-        ends = _ends(problem, batch)
-        yield batch, ends
-        if left:
-            pool = _joined_runs([*elite, ends])
-            best = pool.distinct(np.isfinite(pool.losses) & (pool.statuses != Status.DIVERGED))
-            elite = [_Runs(*(each[best[:count]] for each in pool))]
-            starts = breeding.breed(elite[0].places, count, box, rng)
-            starts = np.where(
-                (low <= starts) & (starts <= high), starts, rng.uniform(*box, starts.shape)
-            )
-
-
-def _ends(problem: Problem, batch: Result) -> _Runs:
-    (state,), places = batch.state.values(), _rows(batch.x)
-    with np.errstate(all="ignore"):
-        losses = problem.region.penalised(places, problem.objective.sign * batch.value)
-    if batch.violation is not None:
-        losses = np.where(batch.converged | (batch.violation <= tolerance(places)), losses, np.inf)
-    return _Runs(places, state["solution_tolerance"], batch.value, losses, batch.status)  # type: ignore[arg-type]
-
-
-def _joined_runs(parts: list[_Runs]) -> _Runs:
-    return _Runs(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _form_of_bounds(options: dict[str, Any]) -> Start:

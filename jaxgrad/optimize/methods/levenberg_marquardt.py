@@ -43,7 +43,7 @@ _MOST_FALL = 10
 # The share of the predicted decrease that a step must deliver.
 _DECREASE = 1e-4
 # Each rejection doubles the factor that damping rises by, so this many span every useful size.
-_MOST_REJECTIONS = 16
+MOST_REJECTIONS = 16
 # No step may shrink a column of the Jacobian to this share of its length.
 _COLLAPSE = 1e-3
 # How fast damping forgets a column's length. Faster frees weak parameters to run away.
@@ -93,7 +93,7 @@ class DampedState(NamedTuple):
 
     @property
     def stalled(self) -> Array:
-        return self.rejections >= _MOST_REJECTIONS
+        return self.rejections >= MOST_REJECTIONS
 
 
 class LevenbergMarquardt(NamedTuple):

@@ -29,7 +29,13 @@ from jaxgrad.optimize.convergence.solves import loose
 from jaxgrad.optimize.jacobian_products import PROBES, Products, length, probe, products_at
 from jaxgrad.optimize.linalg import largest, tolerance
 from jaxgrad.optimize.methods.gauss_newton_krylov import GaussNewtonKrylov, Sketch
-from jaxgrad.optimize.methods.levenberg_marquardt import FIRST_DAMPING, OUTGROWN, DampedState, judge
+from jaxgrad.optimize.methods.levenberg_marquardt import (
+    FIRST_DAMPING,
+    MOST_REJECTIONS,
+    OUTGROWN,
+    DampedState,
+    judge,
+)
 from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.stepper import Evaluation, Point
 from jaxgrad.runtime.capture import Captured
@@ -155,6 +161,9 @@ class NewtonKrylov(GaussNewtonKrylov):
             distance,
             is_small & (distance <= tolerance(x)),
         )
+        # The residuals are rounding and no solve can tell how far the root is, so steps only crawl.
+        is_lost = is_small & solves & ~is_newton & ~is_whole
+        after = after._replace(rejections=jnp.where(is_lost, MOST_REJECTIONS, after.rejections))
         after = self._aimed(products, after, model, step, is_whole)
         after = select(reweighs, self.init(x)._replace(accepted=accepted), after)
         return after._replace(krylov=after.krylov._replace(root=root))
