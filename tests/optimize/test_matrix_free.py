@@ -86,6 +86,17 @@ def test_the_verdict_holds_for_shuffled_singular_unsolvable_and_ill_scaled_syste
         assert not solve(gap=1.001 * (plain == 7)).converged
 
 
+def test_noise_in_the_function_ends_the_run_soon_and_a_kink_is_no_root():
+    def fun(x, offset, gap):
+        return jnp.where(gap > 0, abs(x - TRUTH) + gap, (x + offset) ** 2 - offset**2 - 3 * TRUTH)
+
+    noisy = jg.find_root(fun, np.ones(SIZE), args=(30.0, 0.0))
+    np.testing.assert_allclose(noisy.x, np.sqrt(900 + 3 * TRUTH) - 30, rtol=1e-11)
+    assert noisy.steps < 12
+    with pytest.warns(jg.ConvergenceWarning):
+        jg.find_root(fun, np.ones(SIZE), args=(0.0, 1e-11), max_steps=100)
+
+
 def test_a_preconditioner_solves_what_is_too_badly_conditioned_without():
     rng = np.random.default_rng(0)
     left, right = np.linalg.qr(rng.normal(size=(2, SIZE, SIZE)))[0]

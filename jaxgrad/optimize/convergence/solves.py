@@ -10,7 +10,13 @@ from jax import Array
 
 from jaxgrad.optimize.branches import namespace
 from jaxgrad.optimize.convergence.passes import FAILED, LOOSE, NOISY, PASSED, PLATEAU, Scalar, Test
+from jaxgrad.optimize.linalg import tolerance
 from jaxgrad.optimize.stepper import Run
+
+
+def tight(x: Array) -> float:
+    """Return the error of a root that is always enough."""
+    return tolerance(x) / 64
 
 
 def loose(x: Array) -> float:
@@ -27,5 +33,7 @@ def review(run: Run, test: Test, error: Scalar) -> tuple[Test, Scalar]:
     outcome = xp.where(has_passed & (norm < xp.asarray(solves.solved_above)), FAILED, test.outcome)
     if error is not None:
         error = xp.maximum(error, xp.asarray(solves.root.distance))
+        # Each further round would cost a solve, to gain digits that the function's noise hides.
+        error = xp.where(error <= tight(norm), 0, error)
         outcome = xp.where((error <= loose(norm)) & (outcome != PLATEAU), NOISY, outcome)
     return test._replace(outcome=outcome), error

@@ -25,7 +25,7 @@ from jax import Array
 
 from jaxgrad.optimize import krylov
 from jaxgrad.optimize.branches import select
-from jaxgrad.optimize.convergence.solves import loose
+from jaxgrad.optimize.convergence.solves import loose, tight
 from jaxgrad.optimize.jacobian_products import PROBES, Products, length, probe, products_at
 from jaxgrad.optimize.linalg import largest, tolerance
 from jaxgrad.optimize.methods.gauss_newton_krylov import GaussNewtonKrylov, Sketch
@@ -120,7 +120,7 @@ class NewtonKrylov(GaussNewtonKrylov):
         amplification = jnp.where(state.is_fresh, 0, root.amplification)
         is_small = model.error <= _ROOT_ULPS * eps
         is_sure = is_small & (amplification > 0)
-        is_sure &= amplification * model.norm <= tolerance(x) / 64 * model.effect(x)
+        is_sure &= amplification * model.norm <= tight(x) * model.effect(x)
         is_sure |= model.error == 0
         refines = ~is_small & known.is_uneven & (model.norm <= _ROOT_ULPS * known.noise)
         reweighs = accepted & ~state.is_fresh & (known.is_outgrown | refines)
@@ -150,6 +150,16 @@ class NewtonKrylov(GaussNewtonKrylov):
         distance = jnp.where(is_sure, 0, jnp.where(backtracks, root.distance, distance))
         seen = jnp.where(is_solved | is_whole, model.effect(step) / model.norm, 0)
         step = jnp.where(backtracks, root.step / (1 << after.rejections), step)
+        # Steps only crawl once they no longer halve ‖r‖ for noise, or no solve can tell how far off
+        # the root is. The test decides.
+        stalls = (
+            solves
+            & ~state.is_fresh
+            & (fall > 0.5)
+            & (jnp.fmax(distance, root.distance) <= tight(x))
+        )
+        stalls |= solves & is_small & ~is_newton & ~is_whole
+        after = after._replace(rejections=jnp.where(stalls, MOST_REJECTIONS, after.rejections))
         root = RootState(
             root.origin,
             root.is_fine | (reweighs & refines) | (state.damping == 0),
@@ -161,9 +171,6 @@ class NewtonKrylov(GaussNewtonKrylov):
             distance,
             is_small & (distance <= tolerance(x)),
         )
-        # The residuals are rounding and no solve can tell how far the root is, so steps only crawl.
-        is_lost = is_small & solves & ~is_newton & ~is_whole
-        after = after._replace(rejections=jnp.where(is_lost, MOST_REJECTIONS, after.rejections))
         after = self._aimed(products, after, model, step, is_whole)
         after = select(reweighs, self.init(x)._replace(accepted=accepted), after)
         return after._replace(krylov=after.krylov._replace(root=root))
