@@ -18,14 +18,10 @@ from jax import Array
 from jaxgrad.optimize.differences import Function
 from jaxgrad.optimize.linalg import FLAT_ULPS, dot
 
-# Rounding makes a solve take more products than there are unknowns.
+# BiCGStab has failed after this many products for each unknown.
 _PRODUCTS_EACH = 8
 # A grid of a million unknowns takes about a quarter of this.
 _MOST_PRODUCTS = 20_000
-
-
-def _most_products(unknowns: int) -> int:
-    return min(_PRODUCTS_EACH * unknowns, _MOST_PRODUCTS)
 
 
 def _share(part: Array, whole: Array) -> Array:
@@ -47,7 +43,7 @@ class _Cycle(NamedTuple):
 
 def bicgstab(product: Function, target: Array, goal: Array | float) -> tuple[Array, Array]:
     """Return the best x found for a `target` of length 1, and if its residual is within `goal`."""
-    eps = jnp.finfo(target.dtype).eps
+    eps, most = jnp.finfo(target.dtype).eps, min(_PRODUCTS_EACH * len(target), _MOST_PRODUCTS)
 
     def cycle(now: _Cycle) -> _Cycle:
         rho = dot(target, now.residual)
@@ -81,7 +77,7 @@ def bicgstab(product: Function, target: Array, goal: Array | float) -> tuple[Arr
 
     zeros, one = jnp.zeros_like(target), jnp.ones((), target.dtype)
     last = jax.lax.while_loop(
-        lambda now: (now.least > goal**2) & (now.products < _most_products(len(target))),
+        lambda now: (now.least > goal**2) & (now.products < most),
         cycle,
         _Cycle(zeros, target, zeros, one, 0 * one, zeros, one, jnp.int32(0)),
     )
@@ -123,12 +119,16 @@ def cgls(
         x, residual = now.x + length * now.direction, now.residual - length * image
         gradient = backward(residual) - damping * x
         slope, gain = dot(gradient, gradient), length * now.slope
-        direction = gradient + slope / now.slope * now.direction
+        # The gradient is normal to the last direction until it is all rounding. Then CGLS diverges.
+        is_rounding = 2 * jnp.abs(dot(gradient, now.direction)) > now.slope
+        direction, slope = (
+            gradient + slope / now.slope * now.direction,
+            jnp.where(is_rounding, 0, slope),
+        )
         return Descent(x, residual, direction, slope, now.gain + gain, gain, now.steps + 1)
 
     def goes_on(now: Descent) -> Array:
-        has_room = 2 * now.steps < _most_products(len(gradient))
-        return (now.slope > goal) & has_room & ~is_enough(now)
+        return (now.slope > goal) & (2 * now.steps < _MOST_PRODUCTS) & ~is_enough(now)
 
     zero = jnp.zeros_like(slope)
     first = Descent(jnp.zeros_like(gradient), target, gradient, slope, zero, zero, jnp.int32(0))

@@ -148,6 +148,15 @@ def test_bundle_adjustment_reaches_scipys_minimum_despite_its_gauge_freedom():
     np.testing.assert_allclose(result.value, 2 * peer.cost, rtol=1e-8)
 
 
+def test_a_badly_conditioned_fit_in_float32_is_solved_before_it_is_claimed():
+    rng = np.random.default_rng(0)
+    left, right = (np.linalg.qr(rng.normal(size=(rows, 520)))[0] for rows in (600, 520))
+    matrix, y = left * np.logspace(0, -3, 520) @ right, rng.normal(size=600)
+    result = jg.least_squares(lambda x: matrix @ x - y, jnp.zeros(520))
+    expected = np.linalg.lstsq(matrix, y)[0]
+    np.testing.assert_allclose(result.x, expected, atol=1e-3 * abs(expected).max())
+
+
 def test_rows_and_bounds_in_float32_give_the_clipped_group_means():
     groups = np.arange(3 * SIZE) % SIZE
     values = np.random.default_rng(0).normal(size=3 * SIZE).astype("float32")

@@ -24,6 +24,7 @@ from jaxgrad.optimize.jacobian_products import PROBES, Products, length, probe, 
 from jaxgrad.optimize.linalg import dot, tolerance
 from jaxgrad.optimize.methods.descent import Restart
 from jaxgrad.optimize.methods.levenberg_marquardt import (
+    MOST_REJECTIONS,
     DampedState,
     LevenbergMarquardt,
     Linearisation,
@@ -86,7 +87,11 @@ class GaussNewtonKrylov:
         after, model = judge(state, here, evaluation, state.krylov.predicted)
         products = products_at(self.objective, after.trial)
         step, is_whole = self._damped_step(products, after, model, state.damping == 0, _UNEXPLAINED)
-        return self._aimed(products, after, model, step, is_whole)
+        after = self._aimed(products, after, model, step, is_whole)
+        # Whole steps that gain nothing visible and no longer shrink are rounding. The test decides.
+        gain, eps = after.krylov.predicted, jnp.finfo(step.dtype).eps
+        stalls = is_whole & ~state.is_fresh & (gain <= eps) & (2 * gain > state.krylov.predicted)
+        return after._replace(rejections=jnp.where(stalls, MOST_REJECTIONS, after.rejections))
 
     def restart(self, state: DampedState, here: Point, restart: Restart) -> DampedState:
         """Start again with a whole solve and no damping."""
