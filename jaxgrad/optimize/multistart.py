@@ -132,7 +132,8 @@ def _solve_from(
     with np.errstate(all="ignore"):
         losses = problem.region.penalised(places, problem.objective.sign * batch.value)  # type: ignore[arg-type]
     if batch.violation is not None:
-        losses = np.where(batch.converged | (batch.violation <= tolerance(places)), losses, np.inf)  # type: ignore
+        is_feasible = batch.converged | (batch.violation <= tolerance(batch.violation))
+        losses = np.where(is_feasible, losses, np.inf)  # type: ignore[assignment]
     tolerances = state["solution_tolerance"]
     if box is not None:
         tolerances = np.maximum(tolerances, _RESOLUTION * (box[1] - box[0]))
@@ -254,7 +255,8 @@ def _joined(starts: list[Start]) -> Start:
 
 def _better(runs: _Runs, best: int) -> np.ndarray:
     """Return which runs reached a clearly better value than the `best` solution, elsewhere."""
-    is_lower = runs.losses < runs.losses[best] - tolerance(runs.losses) * abs(runs.losses[best])
+    tight = np.finfo(runs.losses.dtype).eps ** 0.5
+    is_lower = runs.losses < runs.losses[best] - tight * abs(runs.losses[best])
     is_apart = np.abs(runs.places - runs.places[best]) > 2 * runs.tolerances[best]
     return is_lower & is_apart.any(axis=1)
 

@@ -50,7 +50,8 @@ class Sketch(NamedTuple):
     error: Array | None = None
     equations: Any = None  # For a root, what `newton_krylov.py` knows of each.
 
-    unit = Linearisation.unit
+    def unit(self, x: Array) -> Array:
+        return Linearisation.unit(self, x)  # type: ignore[arg-type]
 
     def is_least(self, x: Array) -> np.bool_:
         """Never: no rank is known without the matrix."""
