@@ -41,7 +41,7 @@ def wide_fit(model):
         (lambda: jg.least_squares(jnp.sin, np.ones(200_000)), "x0 has 200,000 entries"),
         (lambda: jg.least_squares(jnp.sin, np.ones(3000), covariance=True), "Leave covariance out"),
         (lambda: jax.jit(lambda x: jg.find_root(jnp.sin, x))(np.ones(10**6)), "1,000,000 entries"),
-        (lambda: jg.least_squares(jnp.subtract, np.ones(99), data=np.ones(9999)), "Jacobian"),
+        (lambda: jg.least_squares(jnp.subtract, np.ones(99), data=np.ones(4999)), "Jacobian"),
         (lambda: jg.multistart(jg.find_root, jnp.sin, np.ones((900, 99))), "for 900 starts"),
         (lambda: jg.minimize(gap, np.ones(9000), covariance=True), "Leave covariance out"),
         (lambda: jg.minimize(gap, np.ones(10**6)), "x0 has 1,000,000 entries"),
