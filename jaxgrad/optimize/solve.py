@@ -44,7 +44,8 @@ _finish_near = outermost(functools.wraps(finish)(functools.partial(finish, is_ne
 def solve(problem: Problem, x0: Any, schedule: Schedule) -> Result:
     """Return the result, and outside a trace warn of a failure."""
     check_memory(problem, schedule, batch_size((problem, x0)), is_traced((problem, x0)))
-    with added_options(backend.product_options() if problem.plan.is_matrix_free else None):
+    is_large_fit = problem.plan.is_matrix_free and not problem.plan.seeks_root
+    with added_options(backend.product_options() if is_large_fit else None):
         return _solve(problem, x0, schedule)
 
 
