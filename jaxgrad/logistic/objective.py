@@ -16,13 +16,19 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxgrad.logistic.likelihood import Floats, Terms, diagonal_terms, gradient_terms, hessian_terms
+from jaxgrad.logistic.likelihood import (
+    Floats,
+    Terms,
+    diagonal_terms,
+    gradient_terms,
+    hessian_terms,
+    upper_pairs,
+)
 from jaxgrad.logistic.passes import Design
 from jaxgrad.optimize.linalg import Vector
 from jaxgrad.optimize.methods.descent import NOISE_ULPS
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Evaluation, MethodState
-from jaxgrad.runtime.programs import outermost
 
 
 class Penalty(NamedTuple):
@@ -63,11 +69,16 @@ class Moments(NamedTuple):
     def means(self) -> Floats:
         """Return the columns' means under each output's curvature, or 0 if no intercept is free."""
         weight = self.edge[:, -1:]
-        return self.edge / (weight + (weight == 0)) * (weight > 0) * self.is_slope()
+        return self.edge / np.where(weight > 0, weight, np.inf) * self.is_slope()
 
     def is_slope(self) -> np.ndarray:
         """Return true for each column, and false for the intercept."""
         return np.arange(self.edge.shape[1]) < self.edge.shape[1] - 1
+
+
+def moments_of(sums: Terms) -> Moments:
+    """Return the moments among the sums of `moment_terms`, or of terms that include them."""
+    return Moments(sums.first[-len(sums.square) :], sums.square, sums.total[1])
 
 
 @jax.tree_util.register_dataclass
@@ -94,24 +105,19 @@ class PenalisedLoss:
         loss, grad = sums.total, sums.first[: len(coefs)]
         curvature: Moments | Floats | None = None
         if self.terms is diagonal_terms:
-            loss, corner = sums.total
-            curvature = Moments(sums.first[len(coefs) :], sums.square, corner)
+            loss, curvature = sums.total[0], moments_of(sums)
         elif self.terms is hessian_terms:
             curvature = _assemble(sums.outer, len(coefs))
         if len(coefs) > 1:
             grad = grad - grad.mean(axis=0)  # Zero but for rounding, which no step could remove.
-        return Evaluation(
-            loss + (self.l2 * x * x).sum() / 2, grad.ravel() + self.l2 * x, loss, curvature
-        )
-
-
-# Outside a compiled loop, on rows that are one chunk.
-_at = outermost(PenalisedLoss.at)
+        pull = self.l2 * x
+        return Evaluation(loss + (pull * x).sum() / 2, grad.ravel() + pull, loss, curvature)
 
 
 def evaluate(objective: PenalisedLoss, x: Floats) -> Evaluation:
     """Return one evaluation as NumPy arrays."""
-    return objective.at(x) if objective.design.on_host else jax.device_get(_at(objective, x))
+    with np.errstate(all="ignore"):
+        return objective.at(x)
 
 
 def noise(design: Design) -> float:
@@ -133,7 +139,9 @@ def centre_over_classes(vector: Vector, outputs: int, l1: Floats | None) -> Vect
 
 def _assemble(blocks: Floats, outputs: int) -> Floats:
     """Return the matrix whose upper triangle is made of these symmetric blocks."""
+    if outputs == 1:
+        return blocks[0]
     which = np.zeros((outputs, outputs), int)
-    which[np.triu_indices(outputs)] = np.arange(len(blocks))
+    which[upper_pairs(outputs)] = np.arange(len(blocks))
     size = outputs * blocks.shape[1]
     return blocks[np.maximum(which, which.T)].transpose(0, 2, 1, 3).reshape(size, size)

@@ -204,7 +204,8 @@ def _check_constrained(
         raise ValueError(f"constraints cannot be judged on noisy steps. Leave {stochastic} out.")
     if method in FIXED_RATE_METHODS:
         raise ValueError(
-            "constraints need a method that finds its own steps. Leave method and learning_rate out."
+            "constraints need a method that finds its own steps. Leave out method, and any "
+            "learning_rate."
         )
     if region.l1 is not None:
         raise ValueError(
@@ -266,7 +267,7 @@ def make_loss(name: Any, scale: Any, dtype: np.dtype) -> Loss | None:
         raise ValueError("loss_scale has no use in plain least squares. Pass loss='huber' too.")
     if name is not None and (not isinstance(name, str) or name not in LOSSES):
         raise ValueError(f"loss is {name!r}. Pass one of {', '.join(map(repr, LOSSES))}, or None.")
-    return name and Loss(name, scale)
+    return None if name is None else Loss(name, scale)
 
 
 def make_tolerances(

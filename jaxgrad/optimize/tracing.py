@@ -36,7 +36,6 @@ from jaxgrad.runtime.capture import capture
 # A NumPy array this large is moved to the device once, not on each entry to the compiled loop.
 _UPLOAD_BYTES = 1 << 14
 
-TUNE = np.array([10, 1e-2, 10, 4, 10, 40])
 _NOT_TRACEABLE = (
     jax.errors.TracerArrayConversionError,
     jax.errors.ConcretizationTypeError,
@@ -161,6 +160,7 @@ def _traced_constraints(
     given: Any, call: Callable[..., Any], layout: Layout, operands: dict[int, Any]
 ) -> Constraints | None:
     """Trace a pytree of `Constraint` as one function, whose output is a pytree like it."""
+    structure: Any
     named, structure = jax.tree.flatten_with_path(given)
     if not named:
         return None
@@ -190,7 +190,7 @@ def _traced_constraints(
         ends.append(make_ends(each.lower, each.upper, own, f"the output of {name}"))
     lower, upper = map((jnp if is_traced(ends) else np).concatenate, zip(*ends, strict=True))
     flat = dataclasses.replace(layout_of(outputs), dtype=layout.dtype)
-    return Constraints(function, flat, lower, upper, TUNE.astype(layout.dtype))
+    return Constraints(function, flat, lower, upper)
 
 
 def _untraceable(name: str) -> str:

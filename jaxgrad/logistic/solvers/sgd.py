@@ -38,6 +38,7 @@ from jaxgrad.logistic.solvers.preconditioners import (
     measure_spread,
 )
 from jaxgrad.logistic.solvers.sample import Sample, draw, is_whole, usual_size
+from jaxgrad.optimize.branches import namespace
 from jaxgrad.optimize.loops import run_compiled, run_on_host
 from jaxgrad.optimize.methods.gd import UpdateState
 from jaxgrad.optimize.status import Status
@@ -225,7 +226,7 @@ def _epoch(setup: EpochSetup, state: SgdState, snapshot: Snapshot, trust: float)
                 spread = spread_at(np.asarray(state.average))
                 ridge = penalty.l2 / spread.weight
                 decorrelation = None if rate else spread.decorrelation(design, ridge)
-                scaling = keep((Preconditioner(spread.moments(design), decorrelation), ridge))
+                scaling = keep(Preconditioner.of(spread.moments(design), ridge, decorrelation))
                 until_renewal = int(state.steps) + _FIRST_RENEWAL
             steps = min(left, until_renewal)
             taken, left, until_renewal = taken + steps, left - steps, until_renewal - steps
@@ -280,7 +281,7 @@ class MinibatchGradient:
 
     design: Design
     penalty: Penalty  # Over the total weight.
-    scaling: tuple[Preconditioner, Array]  # P, and the ridge in it.
+    scaling: Preconditioner
     snapshot: Snapshot
     weight: float  # Of a batch, on average.
     size: int = dataclasses.field(metadata={"static": True})
@@ -298,18 +299,18 @@ class MinibatchGradient:
         loss, change, *_ = design.sweep(_svrg_terms, beside_x(snapshot.x), snapshot.known)
         loss_grad = change.ravel() / weight + xp.asarray(snapshot.grad)
         grad, direction = _precondition(self.penalty, self.scaling, x, loss_grad)
-        along = design.sweep(_curvature_terms, beside_x(direction)).total / weight
+        both = beside_x(direction)
+        along = design.sweep(_curvature_terms, both, directions=len(both) // 2).total / weight
         curvature = _relative_curvature(self.penalty, along, grad, direction)
         return Evaluation(loss, grad, None, (direction, curvature))
 
 
 @outermost
 def _precondition(
-    penalty: Penalty, scaling: tuple[Preconditioner, Array], x: Array, loss_grad: Array
+    penalty: Penalty, scaling: Preconditioner, x: Array, loss_grad: Array
 ) -> tuple[Array, Array]:
-    preconditioner, ridge = scaling
     grad = penalty.region.projected_gradient(x, loss_grad + penalty.l2 * x)
-    return grad, preconditioner.solve(ridge, grad)
+    return grad, scaling.solve(grad)
 
 
 @outermost
@@ -320,13 +321,14 @@ def _relative_curvature(penalty: Penalty, along: Array, grad: Array, direction: 
 
 def _curvature_terms(margins: Array, labels: Array, weights: Array, _: None) -> Terms:
     """Σ p (u - u[y])² for the margins u of d: dᵀHd, overstated for a row that is far wrong."""
-    here, step = jnp.split(margins, 2)
+    xp, (here, step) = namespace(margins), margins.reshape(2, -1, len(labels))
     step = logits(step)
-    own = jnp.where(jnp.arange(len(step))[:, None] == labels, step, 0).sum(axis=0)
-    return Terms((weights * jnp.exp(log_probabilities(here)) * jnp.square(step - own)).sum())
+    own = xp.where(xp.arange(len(step))[:, None] == labels, step, 0).sum(axis=0)
+    return Terms((weights * xp.exp(log_probabilities(here)) * xp.square(step - own)).sum())
 
 
 def _svrg_terms(margins: Array, labels: Array, weights: Array, known: Array) -> Terms:
     """The loss at one point, and its gradient less that at a `known` snapshot."""
-    here, there = (gradient_terms(each, labels, weights) for each in jnp.split(margins, 2))
-    return Terms(here.total, here.first - jnp.where(known, there.first, 0))
+    xp = namespace(margins)
+    here, there = (gradient_terms(each, labels, weights) for each in xp.split(margins, 2))
+    return Terms(here.total, here.first - xp.where(known, there.first, 0))
