@@ -18,10 +18,12 @@ from jaxgrad.data.validation import check_count, check_number
 from jaxgrad.optimize.bounds import make_region
 from jaxgrad.optimize.carry import Carry
 from jaxgrad.optimize.convergence.stopping import Tolerances
+from jaxgrad.optimize.jacobian_products import is_matrix_free
 from jaxgrad.optimize.losses import LOSSES, Loss
 from jaxgrad.optimize.methods import FIXED_RATE_METHODS
 from jaxgrad.optimize.methods.adam import decaying_adam
 from jaxgrad.optimize.methods.optax import optax_method
+from jaxgrad.optimize.preconditioner import trace_preconditioner
 from jaxgrad.optimize.problem import Plan, Problem, Schedule
 from jaxgrad.optimize.pytrees import is_traced, key_bits, layout_of
 from jaxgrad.optimize.region import Region
@@ -70,6 +72,7 @@ def prepare(
     sigma: Any = None,
     loss: Any = None,
     loss_scale: Any = 1.0,
+    preconditioner: Any = None,
 ) -> tuple[Problem, Any, Schedule]:
     """Check everything before any work is done; return the problem, the start and the schedule."""
     x0, layout = start.x, layout_of(start.x)
@@ -151,7 +154,11 @@ def prepare(
         )
     is_bracketed = seeks_root and layout.size == objective.count_residuals == 1 and name == "lm"
     is_bracketed &= lower is not None and upper is not None and not tolerances.run_every_step
-    plan = Plan(name, batch_size, seeks_root, bool(covariance), bool(stochastic), is_bracketed)
+    is_large = name == "lm" and is_matrix_free(objective, seeks_root)
+    plan = Plan(
+        name, batch_size, seeks_root, bool(covariance), bool(stochastic), is_bracketed, is_large
+    )
+    inverse = trace_preconditioner(preconditioner, start, objective, name)
     is_given = max_steps is not None or epochs is not None
     schedule = Schedule(limit, is_given, is_planned, trace, bool(progress), resume)
     if data is not None and objective.data.is_joint:
@@ -165,7 +172,7 @@ def prepare(
                 "their options": (str(plan), region, tolerances, rate, optax, seed, limit, trace),
             }
         )
-    return Problem(plan, objective, region, tolerances, rate, optax, seed), x0, schedule
+    return Problem(plan, objective, region, tolerances, rate, optax, seed, inverse), x0, schedule
 
 
 def _check_training(data: Any, batched: Any, carry: Carry | None, covariance: bool) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax import Array
 
 from jaxgrad.data.sources import Operand
@@ -13,15 +14,18 @@ from jaxgrad.optimize.convergence.stopping import Stopping, Tolerances
 from jaxgrad.optimize.methods import FIXED_RATE_METHODS
 from jaxgrad.optimize.methods.augmented_lagrangian import AugmentedLagrangian
 from jaxgrad.optimize.methods.descent import Descent
+from jaxgrad.optimize.methods.gauss_newton_krylov import GaussNewtonKrylov
 from jaxgrad.optimize.methods.gd import GradientDescent, SteepestDescent
 from jaxgrad.optimize.methods.lbfgs import bfgs
 from jaxgrad.optimize.methods.levenberg_marquardt import LevenbergMarquardt
 from jaxgrad.optimize.methods.newton import Newton
+from jaxgrad.optimize.methods.newton_krylov import NewtonKrylov
 from jaxgrad.optimize.methods.optax import OptaxMethod
 from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.result import Result
 from jaxgrad.optimize.stepper import Evaluation, Method
+from jaxgrad.runtime.capture import Captured
 
 # Shows the user a result, of which some fields are known and the rest are made on demand, and
 # returns whether to stop.
@@ -41,6 +45,7 @@ class Plan:
     # Whether each step sees another function: that of a minibatch, or of a new carry.
     is_stochastic: bool
     is_bracketed: bool  # Whether it first looks for a change of sign.
+    is_matrix_free: bool = False  # For "lm".
 
 
 class Schedule(NamedTuple):
@@ -66,6 +71,9 @@ class Problem(NamedTuple):
     rate: Array | None
     optax: OptaxMethod | None
     seed: Array | None
+    preconditioner: Captured | None = None
+    # Whether a traced run ends as `STOPPED` where it comes to rest. Only `multistart` sets it.
+    skips_test: np.bool_ | None = None
 
     def evaluate(self, state: Any, count: Array) -> Evaluation:
         if self.plan.is_stochastic:
@@ -82,7 +90,7 @@ class Problem(NamedTuple):
 
     def _evaluate(self, objective: Objective, state: Any) -> Evaluation:
         if self.plan.method == "lm":
-            return self._levenberg_marquardt.evaluate(objective, state)
+            return self._levenberg_marquardt(objective).evaluate(objective, state)
         return objective.evaluate(state.trial)
 
     def bare(self) -> "Problem":
@@ -103,15 +111,18 @@ class Problem(NamedTuple):
     def rule(self) -> Stopping:
         return Stopping(self.tolerances, self.region, self.plan.is_stochastic)
 
-    @property
-    def _levenberg_marquardt(self) -> LevenbergMarquardt:
+    def _levenberg_marquardt(self, objective: Objective) -> LevenbergMarquardt | GaussNewtonKrylov:
         data, equations = self.objective.data, None
         if self.plan.seeks_root:
             rows = self.objective.rows
             if data is not None and not self.objective.batches:  # Padding has equations too.
                 rows = len(jax.tree.leaves(data.whole()[0])[0])
             equations = rows * self.objective.outputs
-        return LevenbergMarquardt(self.region, equations)
+        if not self.plan.is_matrix_free:
+            return LevenbergMarquardt(self.region, equations)
+        if equations:
+            return NewtonKrylov(objective, self.region, equations, self.preconditioner)
+        return GaussNewtonKrylov(objective, self.region, None)
 
     @property
     def method(self) -> Method:
@@ -131,7 +142,7 @@ class Problem(NamedTuple):
             case "newton":
                 return Descent(Newton(objective), self.region)
             case "lm":
-                return self._levenberg_marquardt
+                return self._levenberg_marquardt(objective)
             case "gd":
                 return Descent(SteepestDescent(), self.region)
             case "fixed_gd":
