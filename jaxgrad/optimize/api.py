@@ -100,10 +100,9 @@ def minimize(
 
 
 def _like_minimize(solver: Callable[..., Result]) -> Callable[..., Result]:
-    """Show the options of `minimize` in the signature of `solver`, before its own."""
-    own = inspect.signature(solver)
-    function, start, *extra, _ = own.parameters.values()
-    parameters = [function, start, *[*inspect.signature(minimize).parameters.values()][2:], *extra]
+    """Show the options of `minimize` in the signature of `solver`, after its own."""
+    own, shared = inspect.signature(solver), inspect.signature(minimize)
+    parameters = [*own.parameters.values()][:-1] + [*shared.parameters.values()][2:]
     solver.__signature__ = own.replace(parameters=parameters)  # type: ignore[attr-defined]
     return solver
 
@@ -282,10 +281,7 @@ def _unless_changed_by_x64(
     except Exception:  # Unless x64 was the cause, it is raised again without.
         return None
     objective = posed[0].objective
-    functions = [
-        objective.function,
-        *([objective.constraints.function] if objective.constraints else []),
-    ]
+    functions = [each.function for each in (objective, objective.constraints) if each]
     return posed if all(precision.suits_x64(each, objective.modes) for each in functions) else None
 
 

@@ -154,7 +154,7 @@ def prepare(
         )
     is_bracketed = seeks_root and layout.size == objective.count_residuals == 1 and name == "lm"
     is_bracketed &= lower is not None and upper is not None and not tolerances.run_every_step
-    is_large = name == "lm" and is_matrix_free(objective, seeks_root)
+    is_large = name == "lm" and not objective.constraints and is_matrix_free(objective, seeks_root)
     plan = Plan(
         name, batch_size, seeks_root, bool(covariance), bool(stochastic), is_bracketed, is_large
     )
