@@ -61,6 +61,10 @@ class Constraints:
         xp = namespace(c)
         return xp.maximum(c - self.upper + shift, 0) + xp.minimum(c - self.lower + shift, 0)
 
+    def distance(self, c: Array) -> Array:
+        """Return how far `c` is from its nearer end."""
+        return namespace(c).minimum(abs(c - self.lower), abs(c - self.upper))
+
     def updated(self, c: Array, multipliers: Multipliers) -> Array:
         """Return the first-order estimate of the multipliers, ρ e."""
         return multipliers.penalty * self.excess(c, multipliers.estimate / multipliers.penalty)

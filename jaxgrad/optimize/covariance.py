@@ -113,6 +113,8 @@ def _variance(
         psi, slopes = objective.loss.influence(residuals / share)
         mean, spread = slopes.mean(where=counts), slopes.var(where=counts)
         residuals, factor = share * psi, (1 + rank / count * spread / mean**2) / mean
+        # The fit itself makes p residuals small, so those say nothing of the curvature.
+        factor *= count * mean - rank >= jnp.minimum(rank + 1, (count - rank) / 2)
     elif objective.has_known_errors:
         return share, factor
     unit = _size(residuals)

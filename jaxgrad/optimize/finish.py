@@ -16,7 +16,6 @@ from jaxgrad.optimize.convergence.roots import backward_error
 from jaxgrad.optimize.convergence.stopping import RUNAWAY
 from jaxgrad.optimize.covariance import covariance
 from jaxgrad.optimize.linalg import largest, tolerance
-from jaxgrad.optimize.methods.augmented_lagrangian import feasible_within
 from jaxgrad.optimize.methods.levenberg_marquardt import Linearisation
 from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.problem import Problem
@@ -44,9 +43,9 @@ def finish(problem: Problem, start: Array, run: Run, is_near: bool = False) -> R
             is_root |= point.evaluation.value <= fixed.tolerances.target
         status = status_if((status == Status.CONVERGED) & ~is_root, Status.NO_ROOT, status)
     if objective.constraints and problem.tolerances.are_given:
-        is_met = fixed.lagrangian.feasibility(
-            run.method, point, fixed.region
-        ).error <= feasible_within(x0)
+        # The run was held to the terms as they were last measured, which may be too large.
+        method = run.method._replace(was_softened=jnp.bool_(True))
+        is_met = fixed.lagrangian.feasibility(method, point, fixed.region).holds
         status = status_if((status == Status.CONVERGED) & ~is_met, Status.STALLED, status)
     vouched = (status == Status.CONVERGED) & (
         fixed.rule.is_level(point) if problem.tolerances.are_given else True

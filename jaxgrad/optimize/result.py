@@ -31,7 +31,8 @@ _ADVICE = {
         "or pass lower and upper."
     ),
     Status.NOT_FINITE: (
-        "Start where the value and the gradient are finite, and check args and data for NaN."
+        "Start where the value and the gradient are finite, those of any constraints too, and "
+        "check args and data for NaN."
     ),
     Status.STALLED: (
         "No better point could be found, yet the stop rule does not hold. Loosen any tolerance you "
@@ -39,8 +40,9 @@ _ADVICE = {
         "and has a finite optimum."
     ),
     Status.NO_ROOT: (
-        "The function is not zero here. Tighten any tol or step_tol that you passed, try other "
-        "starts with multistart, or use least_squares if the nearest to zero will do."
+        "The function is not zero here, though it may jump across zero. Tighten any tol or "
+        "step_tol that you passed, try other starts with multistart, or use least_squares if the "
+        "nearest to zero will do."
     ),
     Status.FLAT: (
         "The function has stopped responding to a parameter, so it may be lower elsewhere. Start "

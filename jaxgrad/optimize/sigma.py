@@ -8,6 +8,8 @@ import numpy as np
 
 from jaxgrad.optimize.pytrees import as_arrays, is_traced
 
+_MATRIX = "For a covariance matrix, have fun solve by its Cholesky factor, and pass sigma=1."
+
 
 def check_sigma(sigma: Any) -> Any:
     """Return `sigma` as a pytree of arrays. A traced one is taken on trust."""
@@ -16,7 +18,8 @@ def check_sigma(sigma: Any) -> Any:
         if not is_traced(leaf) and (bad := np.flatnonzero(~(np.asarray(leaf) > 0))).size:
             raise ValueError(
                 f"sigma is {np.ravel(leaf)[bad[0]]} in entry {bad[0]}. Pass each residual's "
-                "standard deviation, above 0, or np.inf to leave a point out."
+                "standard deviation, above 0, or np.inf to leave a point out. "
+                f"{_MATRIX if np.ndim(leaf) == 2 else ''}".strip()
             )
     return sigma
 
@@ -48,5 +51,5 @@ def divided(residuals: Any, sigma: Any, is_by_rows: bool) -> Any:
         raise ValueError(
             f"sigma has the shape {jax.tree.map(jnp.shape, sigma)}, but the residuals have "
             f"{jax.tree.map(jnp.shape, residuals)}. Pass one standard deviation, or one for each. "
-            "For a covariance matrix, have fun solve by its Cholesky factor, and pass sigma=1."
+            + _MATRIX
         ) from None

@@ -179,8 +179,10 @@ def _traced_constraints(
 
     try:
         function, outputs = capture(call_all, layout.abstract(), operands)
-    except _NOT_TRACEABLE as error:
-        raise TypeError(_untraceable("A constraint")) from error
+    except (TypeError, *_NOT_TRACEABLE) as error:
+        cause = f"A constraint raised TypeError: {error}"
+        cause = _untraceable("A constraint") if isinstance(error, _NOT_TRACEABLE) else cause
+        raise TypeError(f"{cause}\nIt is called with x and all of args, as fun is.") from error
     if not jax.enable_x64.value:
         precision.refuse_lost_constants(function, call_all, layout, operands)
     ends = []

@@ -83,3 +83,13 @@ def test_bracketed_roots_have_derivatives_and_their_own_verdicts_under_vmap():
     assert result.status.tolist() == [Status.CONVERGED, Status.CONVERGED, Status.NO_ROOT]
     np.testing.assert_allclose(cubic(result.x[:2]), [0, 10], atol=1e-5)
     np.testing.assert_allclose(slopes[:2], 1 / (3 * result.x[:2] ** 2 - 2), rtol=1e-5)
+
+
+def test_far_bounds_lend_no_root_to_a_jump_or_an_underflow_and_lose_none():
+    def solve(fun, x0, lower, upper):
+        return jg.find_root(fun, x0, lower=lower, upper=upper)
+
+    assert not solve(lambda x: jnp.floor(x) - 2.5, 1.0, 0, 1e9).converged
+    np.testing.assert_allclose(solve(lambda x: (x - 2) * jnp.exp(-x * x), 1.9, -50, 50).x, 2)
+    np.testing.assert_allclose(solve(lambda x: jnp.sin(x) - 0.5, 0.42, -11, 14).x, np.pi / 6)
+    np.testing.assert_allclose(solve(lambda x: jnp.sin(x) / x - 0.5, -5.0, -5, 1).x, -1.895494267)

@@ -130,6 +130,24 @@ def test_linear_programmes_are_solved_or_found_infeasible(dtype):
     assert seen >= {Status.CONVERGED, Status.INFEASIBLE}
 
 
+@pytest.mark.parametrize(("offset", "gap"), [(1.7e9, 10), (1.7e9, 0.05), (1e-15, 3)])
+def test_a_first_penalty_that_is_far_too_weak_is_raised(offset, gap):
+    apart = Constraint(lambda x: x[1] - x[0], lower=gap)
+    start = offset * np.array([1, 1 + 1e-15])
+    result = jg.minimize(lambda x: jnp.square(x - offset).sum(), start, constraints=apart)
+    assert result.converged
+    np.testing.assert_allclose(result.value, gap**2 / 2, rtol=0.03)
+
+
+@precisions
+def test_a_first_penalty_that_is_far_too_strong_does_not_blur_the_multiplier(dtype):
+    for start, radius in (1, 200), (0.01, 3):
+        ball = Constraint(lambda x: x @ x, upper=3 * radius**2)
+        result = jg.minimize(jnp.sum, np.full(3, start, dtype), constraints=ball)
+        assert result.converged
+        np.testing.assert_allclose(result.multipliers, -0.5 / radius, rtol=1e-3)
+
+
 def test_a_function_that_outruns_the_penalty_is_held_and_an_unbounded_one_diverges():
     result = jg.minimize(lambda x: -(x**5), 0.1, constraints=Constraint(lambda x: x, upper=2))
     assert result.converged

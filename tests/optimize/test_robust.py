@@ -1,5 +1,7 @@
 """Known errors and robust losses give SciPy's fit, and the right error bars."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -110,3 +112,13 @@ def test_bad_errors_and_losses_are_refused(options, words):
         jg.least_squares(decay, [1, 1], args=(T, Y), **options)
     with pytest.raises(TypeError, match="is not an option"):
         jg.maximize(jnp.cos, 1, **options)
+
+
+def test_a_scale_under_nearly_every_residual_gives_no_error_bars_and_a_fill_value_no_false_fit():
+    options = {"loss": "huber", "covariance": True}
+    assert np.isnan(
+        jg.least_squares(decay, [1, 1], args=(T, Y), loss_scale=1e-5, **options).std_err
+    ).all()
+    with warnings.catch_warnings(action="ignore", category=jg.ConvergenceWarning):
+        fit = jg.least_squares(decay, [1, 1], args=(T, np.r_[Y[:-1], 1e37]), **options)
+    assert not fit.converged or abs(fit.x[0] - 3) < 0.5

@@ -27,7 +27,7 @@ from jaxgrad.optimize.convergence.passes import (
 from jaxgrad.optimize.convergence.stopping import IDLE_STEPS, RUN_OFF
 from jaxgrad.optimize.linalg import tolerance
 from jaxgrad.optimize.methods import FIXED_RATE_METHODS
-from jaxgrad.optimize.methods.augmented_lagrangian import Feasibility, feasible_within
+from jaxgrad.optimize.methods.augmented_lagrangian import Feasibility
 from jaxgrad.optimize.methods.descent import NOISE_ULPS, Restart, rounding
 from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.problem import Problem
@@ -203,11 +203,10 @@ def _conclude(
     failed_at = xp.minimum(problem.rule.merit(run.point), stopping.failed_at)
     if met:
         # Until the constraints hold, progress is in their residuals and not in the value.
-        is_open = met.error > feasible_within(x)
-        is_stuck = xp.where(is_open, ~met.has_fallen, candidate.is_stuck)
-        failures = is_stuck * stopping.failures + np.int32(1)
-        failed_at = xp.where(is_open, np.inf, failed_at)
-        is_stationary &= ~is_open
+        failures = xp.where(met.holds, candidate.is_stuck, met.is_stuck) * stopping.failures
+        failures += np.int32(1)
+        failed_at = xp.where(met.holds, failed_at, np.inf)
+        is_stationary &= met.holds
     is_over = (failures >= _MOST_FAILURES) | (test.outcome == PLATEAU)
     if problem.plan.method in FIXED_RATE_METHODS:
         # No step will ever take a fixed rate off a point with no slope.
@@ -219,7 +218,7 @@ def _conclude(
     is_enough = step_tol is not None or not problem.tolerances.are_given
     solved = Status.CONVERGED if is_enough else Status.STALLED
     if met:
-        status = status_if(is_over & is_open & met.is_hopeless, Status.INFEASIBLE, status)
+        status = status_if(is_over & met.is_hopeless, Status.INFEASIBLE, status)
     if error is None:
         status = status_if(is_stationary, solved, status)
     else:

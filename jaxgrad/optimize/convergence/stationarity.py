@@ -25,7 +25,7 @@ rounding x does to f, the point has converged when all three of these hold.
    is enough. A fixed rate cannot be given d, and is held to the first bound on it alone.
 
 A fit whose Jacobian has full rank is its own model: if Gauss-Newton's D is within ε f + R, the
-probes need only find no way down. A root whose backward error is a few ε needs no probes.
+probes need only find no slope and no way down. A root whose backward error is a few ε needs none.
 
 `passes.py` chooses the probes. For many parameters `newton_cg.py` chooses only three, so that no
 coordinate is probed alone. `confirm.py` turns the outcome into a status.
@@ -98,6 +98,8 @@ def advance(
         & (is_close | is_near)
     )
     is_fitted = candidate.is_fitted & ~now.is_concave.any() & ~(model.rises < -now.blur).any()
+    # One vast residual can hide all the others from that model.
+    is_fitted &= (abs(model.slopes) <= CLEAR * (model.own + now.noise)).all() & (test.passes == 0)
     outcome = xp.where(holds & is_close, PASSED, xp.where(holds | is_fitted, NOISY, OPEN))
     after = after._replace(outcome=xp.where(test.stage == AFAR, OPEN, outcome))
     return only_if(

@@ -8,6 +8,7 @@ and the inner method keeps what it has learned. Penalties start at ρ = κ ‖�
 the start, so no function's scale matters. One is multiplied by 10 if its residual has not fallen by
 4 since the last update, or if a step that lowers L adds a whole ‖∇c‖ to a violation. All are
 divided by 10 if an inner solve takes long, as a strong penalty on a curved constraint makes it do.
+One whose rounding would blur its multiplier at the solution is set afresh from the terms there.
 """
 
 import dataclasses
@@ -20,8 +21,9 @@ from jax import Array
 
 from jaxgrad.optimize.branches import select
 from jaxgrad.optimize.constraints import Constraints, Multipliers, Penalised
+from jaxgrad.optimize.convergence.passes import LOOSE
 from jaxgrad.optimize.linalg import dot, largest
-from jaxgrad.optimize.methods.descent import NOISE_ULPS, Restart, rounding
+from jaxgrad.optimize.methods.descent import Restart, rounding
 from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Evaluation, MethodState, Point
@@ -49,7 +51,9 @@ class LagrangianState(NamedTuple):
     raises: Array
     turns: Array  # Since the multipliers or the penalties changed.
     patience: Array  # How many turns are long.
-    first_slopes: Array  # ‖∇c‖ at the start.
+    was_softened: Array  # Whether a test has lowered penalties, which it does only once.
+    first_pressure: Array  # ‖∇f‖ at the start.
+    first_slopes: Array  # ‖∇c‖ there.
     terms: Array  # Of each constraint, when they were last measured.
     tested_residual: Array  # The largest at the last test, over `first_slopes`.
     reach: Array  # The largest size that each coordinate has had.
@@ -63,15 +67,10 @@ class LagrangianState(NamedTuple):
 class Feasibility(NamedTuple):
     """The constraints at a candidate, each on the scale of its own terms."""
 
-    error: Array  # The largest residual.
+    holds: Array  # Whether they are met, with multipliers that can be trusted.
     is_hopeless: Array  # Whether no move nearby can halve the violation, to first order.
-    has_fallen: Array  # Whether the residuals have halved since the last test.
+    is_stuck: Array  # Whether ample penalties have failed to halve it since the last test.
     state: LagrangianState  # With the terms measured anew.
-
-
-def feasible_within(x: Array) -> float:
-    """Return the share of its terms that a residual should be under."""
-    return 2 * float(np.finfo(x.dtype).eps) ** (2 / 3)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,9 +86,8 @@ class AugmentedLagrangian:
     def init(self, x0: Array) -> LagrangianState:
         (value, grad, *_), c = self.objective.evaluate(x0), self.objective.constrained(x0)
         scale = jnp.where(x0 != 0, abs(x0), 1)
-        distance = jnp.minimum(abs(c - self._constraints.lower), abs(c - self._constraints.upper))
-        slopes = _first_of(self._slopes(x0, scale), distance)
-        weight = _FIRST_PENALTY * _first_of(_norm(grad * scale), abs(value))
+        slopes = _first_of(self._slopes(x0, scale), self._constraints.distance(c))
+        pressure = _first_of(_norm(grad * scale), abs(value))
         zeros, no = jnp.zeros_like(c), jnp.bool_(False)
         return LagrangianState(
             trial=x0,
@@ -97,11 +95,13 @@ class AugmentedLagrangian:
             is_settled=no,
             stalled=no,
             inner=self.inner(self.objective).init(x0),
-            multipliers=Multipliers(zeros, weight / slopes / slopes),
+            multipliers=Multipliers(zeros, _FIRST_PENALTY * pressure / slopes / slopes),
             residual=zeros + jnp.inf,
             raises=jnp.int32(0),
             turns=jnp.int32(0),
             patience=jnp.int32(_PATIENCE + 2 * len(x0)),
+            was_softened=no,
+            first_pressure=pressure,
             first_slopes=slopes,
             terms=slopes,
             tested_residual=jnp.full_like(value, jnp.inf),
@@ -136,7 +136,7 @@ class AugmentedLagrangian:
         x, (_, grad, (_, c, _), _) = select(inner.accepted, Point(state.trial, evaluation), here)
         residual = constraints.residual(c, state.multipliers)
         eps = float(jnp.finfo(x.dtype).eps)
-        is_open = residual > max(eps ** (5 / 6), NOISE_ULPS * eps) * state.terms
+        is_open = residual > _last_digits(x) * state.terms
         gain, dual_gain = abs(dot(grad, inner.trial - x)), dot(penalty * residual, residual)
         is_last = state.raises >= _MOST_RAISES
         share = jnp.where(is_last, eps, _INEXACTNESS)
@@ -171,17 +171,46 @@ class AugmentedLagrangian:
     def feasibility(self, state: LagrangianState, point: Point, region: Region) -> Feasibility:
         """Judge `point` by the terms |∂c/∂x| |x| + |c|, and an x of zero by where it has been."""
         x, (plain, c, multipliers) = point.x, point.evaluation.aux
-        scale = abs(x) + feasible_within(x) ** 0.5 * jnp.minimum(state.reach, 1)
+        constraints, eps = self._constraints, float(jnp.finfo(x.dtype).eps)
+        scale = abs(x) + eps ** (1 / 3) * jnp.minimum(state.reach, 1)
         terms = jnp.nan_to_num(self._slopes(x, scale), posinf=0) + abs(c)
-        residual = self._constraints.residual(c, multipliers)
-        error = largest(jnp.where(residual == 0, 0, residual / terms))
+        residual, found = constraints.residual(c, multipliers), constraints.updated(c, multipliers)
         worst = largest(residual / state.first_slopes)
-        state, before = state._replace(terms=terms, tested_residual=worst), state.tested_residual
+        is_level = 2 * worst >= state.tested_residual
+        # More than the last digits is the function's noise once it and its multiplier stay put.
+        is_noise = is_level & (multipliers.penalty * residual <= LOOSE * abs(found))
+        is_feasible = (
+            residual <= jnp.where(is_noise, eps ** (2 / 3), 2 * _last_digits(x)) * terms
+        ).all()
+
+        # The rounding of c moves a multiplier by ρ ε terms, which must be small beside it.
+        pressure = jnp.maximum(_norm(plain.grad * scale), state.first_pressure)
+        usual = pressure / terms
+        is_stiff = eps * multipliers.penalty * terms > LOOSE * jnp.maximum(
+            usual, abs(multipliers.estimate)
+        )
+        is_stiff &= (
+            is_feasible & ~state.was_softened & (constraints.distance(c) <= eps**0.5 * terms)
+        )
+        penalty = jnp.where(is_stiff, _FIRST_PENALTY * usual / terms, multipliers.penalty)
+
         # Farkas's certificate: the gradients of the violated constraints cancel.
         pull = region.projected_gradient(x, point.evaluation.grad - plain.grad)
-        owed = dot(self._constraints.updated(c, multipliers), self._constraints.excess(c))
-        is_hopeless = 2 * dot(abs(pull), abs(x) + state.reach) < owed
-        return Feasibility(error, is_hopeless, 2 * worst < before, state)
+        is_hopeless = 2 * dot(abs(pull), abs(x) + state.reach) < dot(found, constraints.excess(c))
+        is_weak = LOOSE * dot(abs(found), terms) < pressure
+        is_stuck = ~is_feasible & ~is_weak & is_level
+        state = state._replace(
+            is_fresh=is_stiff.any(),
+            multipliers=state.multipliers._replace(penalty=penalty),
+            residual=jnp.where(is_stiff, jnp.inf, state.residual),
+            first_slopes=jnp.where(is_stiff, terms, state.first_slopes),
+            terms=terms,
+            tested_residual=worst,
+            was_softened=state.was_softened | is_stiff.any(),
+        )
+        return Feasibility(
+            is_feasible & ~is_stiff.any(), ~is_feasible & is_hopeless, is_stuck, state
+        )
 
     def restart(self, state: LagrangianState, here: Point, restart: Restart) -> LagrangianState:
         inner = self.inner(self.objective).restart(state.inner, here, restart)
@@ -189,7 +218,7 @@ class AugmentedLagrangian:
         is_undone = restart.sure.any() & (state.raises >= _MOST_RAISES)
         share = jnp.where(is_undone, float(_GROWTH) ** -_MOST_RAISES, 1).astype(state.trial.dtype)
         return state._replace(
-            trial=inner.trial,
+            trial=jnp.where(state.is_fresh, here.x, inner.trial),
             inner=inner,
             multipliers=Multipliers(*(share * each for each in state.multipliers)),
             residual=jnp.where(is_undone, jnp.inf, state.residual),
@@ -209,6 +238,11 @@ class AugmentedLagrangian:
             return self.objective.constrained(x + jnp.resize(shares, x.shape) * moves)
 
         return _norm(self.objective.jacobian(moved)(jnp.zeros(min(len(x), _GROUPS), x.dtype)))
+
+
+def _last_digits(x: Array) -> float:
+    """Return the share of its terms that a residual is brought under."""
+    return float(np.finfo(x.dtype).eps) ** (5 / 6)
 
 
 def _taken(inner: MethodState) -> str:

@@ -1,6 +1,6 @@
 """Safeguarded Newton: a root of one unknown, kept in a bracket.
 
-Plain Newton steps are taken while each halves |f|, so a root near the start is the one found. Then
+A few Newton steps are taken while each halves |f|, so a root near the start is the one found. Then
 the bounds are tried, until f is known on both sides of zero. With x at one end of that bracket,
 
     x' = x - f(x) / f'(x)    if that lies inside, and is under half of the step before last,
@@ -22,7 +22,11 @@ from jaxgrad.optimize.status import RUNNING, Status
 from jaxgrad.optimize.stepper import Evaluation, Point, Run, status_if
 
 # The turn by which the lower bound is tried. The upper one follows.
-_LOWER = 4
+_LOWER = 6
+# In a bracket, the phase after a trial at which f is NaN. A second in a row ends the search.
+_GAP = -1
+# Newton's method may near a root from one side only. A longer step crosses it.
+_OVERSHOOT = 1.1
 # Over this factor in the bracket's width, the rise of a continuous function at least halves.
 _SHRINKAGE = 1000
 
@@ -42,7 +46,7 @@ class Bracket(NamedTuple):
     last_step: Array
     older_step: Array
     wide_rise: Array  # Of f across the bracket, when that was last far from closed.
-    most_rise: Array
+    near_rise: Array  # The same, when it first was no wider than x is large; or 0.
 
     @property
     def accepted(self) -> Array:
@@ -79,9 +83,13 @@ class SafeguardedNewton(NamedTuple):
         old, new = (here.x, *here.evaluation.curvature), (state.trial, *evaluation.curvature)
         had_bracket, eps = ~jnp.isnan(state.other), float(jnp.finfo(here.x.dtype).eps)
         is_lower, crosses = abs(new[1]) < abs(old[1]), jnp.sign(new[1]) * jnp.sign(old[1]) < 0
-        is_lost = had_bracket & jnp.isnan(new[1])
-        follows = (had_bracket & ~is_lost) | ((state.phase < _LOWER) & is_lower) | (new[1] == 0)
-        moves = (state.phase == 0) | jnp.where(crosses, is_lower, follows)
+        is_gap = had_bracket & jnp.isnan(new[1])
+        # Outside a bracket, a zero with no slope may be an underflow.
+        is_zero = (new[1] == 0) & (had_bracket | (new[2] != 0))
+        follows = (had_bracket & ~is_gap) | ((state.phase < _LOWER) & is_lower) | is_zero
+        # XLA may compute f twice with different rounding, so an x at the root can lose its sign.
+        is_spent = had_bracket & ~(jnp.sign(old[1]) * jnp.sign(state.other_value) < 0)
+        moves = (state.phase == 0) | (jnp.where(crosses, is_lower, follows) & ~is_spent)
         (x, f, slope), left = select(moves, (new, old), (old, new))
         other, other_value = select(crosses, left[:2], (state.other, state.other_value))
         has_bracket, step = ~jnp.isnan(other), -f / slope
@@ -90,26 +98,30 @@ class SafeguardedNewton(NamedTuple):
         is_tiny = is_inside & (abs(step) <= eps ** (2 / 3) * abs(x))
         is_quick = is_tiny | (is_inside & (2 * abs(step) < state.older_step))
         middle = jnp.where(jnp.sign(x) * jnp.sign(other) < 0, 0, x / 2 + other / 2)
+        within = jnp.where(is_gap, (2 * x + other) / 3, jnp.where(is_quick, x + step, middle))
         has_halved = (state.phase == 0) | (2 * abs(new[1]) < abs(old[1]))
-        phase, beyond = self._without_bracket(state.phase + 1, x + step, has_halved)
-        trial = jnp.where(has_bracket, jnp.where(is_quick, x + step, middle), beyond)
+        phase, beyond = self._without_bracket(state.phase + 1, x + _OVERSHOOT * step, has_halved)
+        phase, trial = select(has_bracket, (jnp.where(is_gap, _GAP, 1), within), (phase, beyond))
 
         rise = abs(other_value - f)
-        most_rise = jnp.maximum(state.most_rise, jnp.where(jnp.isfinite(rise), rise, 0))
+        near_rise = jnp.where(abs(other - x) <= abs(x), jnp.fmax(rise, abs(slope * x)), 0)
+        near_rise = jnp.where(state.near_rise > 0, state.near_rise, near_rise)
         is_wide = abs(other - x) > _SHRINKAGE * eps * abs(x) + jnp.finfo(x.dtype).tiny / eps
         wide_rise = jnp.where(is_wide, rise, state.wide_rise)
         # Rounding makes small jumps in any function.
-        is_continuous = (2 * rise < wide_rise) | (rise <= eps**0.5 * most_rise)
+        is_continuous = (2 * rise < wide_rise) | (rise < eps**0.5 * near_rise)
         is_closed = (middle == x) | (middle == other)
         is_root = is_tiny & (state.last_step <= 2 * eps ** (2 / 3) * abs(x))
-        # Elsewhere a zero may be an underflow, which the usual test looks into.
-        is_root |= (f == 0) & (has_bracket | (state.phase >= _LOWER))
+        is_root |= (is_zero & ~is_spent) | (is_spent & (old[1] == 0))
+        is_lost = is_spent | (is_gap & (state.phase == _GAP))
         is_lost |= ~has_bracket & (~(abs(f) > 0) | (phase > _LOWER + 1) | jnp.isinf(trial))
         status = status_if(is_lost, Status.STALLED, status_if(is_closed, Status.NO_ROOT, RUNNING))
-        status = status_if(is_root | (is_closed & is_continuous), Status.CONVERGED, status)
+        status = status_if(
+            is_root | (is_closed & is_continuous & ~is_spent), Status.CONVERGED, status
+        )
         steps = jnp.where(has_bracket, abs(trial - x), jnp.inf), state.last_step
         return Bracket(
-            trial, moves, status, phase, other, other_value, *steps, wide_rise, most_rise
+            trial, moves, status, phase, other, other_value, *steps, wide_rise, near_rise
         )
 
     def bears(self, x: Array, evaluation: Evaluation, state: Bracket) -> Array:
