@@ -52,31 +52,20 @@ def find_blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 
-class _BlasLimit:
-    """The limit is the whole process's, so the first caller sets it and the last one lifts it."""
-
-    def __init__(self) -> None:
-        self._lock, self._callers, self._lift = threading.Lock(), 0, contextlib.ExitStack()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._callers:
-                self._lift.enter_context(find_blas().limit(limits=1))
-            self._callers += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._callers -= 1
-            if not self._callers:
-                self._lift.close()
+_blas_owner = threading.Lock()
 
 
-_blas_limit = _BlasLimit()
+@contextlib.contextmanager
+def serial_blas() -> Iterator[None]:
+    """Hold BLAS to one thread, as the idle spinning of more would slow the pool's.
 
-
-def serial_blas() -> contextlib.AbstractContextManager[None]:
-    """Return a context in which BLAS uses no threads, whose idle spinning would slow the pool's."""
-    return _blas_limit
+    Only the thread that set a limit can lift it, so one caller at a time does both.
+    """
+    with contextlib.ExitStack() as stack:
+        if _blas_owner.acquire(blocking=False):
+            stack.callback(_blas_owner.release)
+            stack.enter_context(find_blas().limit(limits=1))
+        yield
 
 
 @functools.cache

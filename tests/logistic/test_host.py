@@ -1,9 +1,11 @@
 """What a table on the host costs, and that no size threshold changes the model."""
 
+import contextlib
 import pathlib
 import subprocess
 import sys
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -93,14 +95,24 @@ def test_a_wide_fit_of_many_classes_holds_few_copies_of_its_coefficients(monkeyp
     assert peak < 32 * model.coef_.nbytes
 
 
-def test_the_threads_of_blas_come_back_when_the_last_caller_leaves():
-    def threads():
-        found = threadpoolctl.threadpool_info()
-        return {each["num_threads"] for each in found if each["user_api"] == "blas"}
+def blas_threads():
+    found = threadpoolctl.threadpool_info()
+    return {each["num_threads"] for each in found if each["user_api"] == "blas"}
 
+
+def test_the_threads_of_blas_come_back_when_the_outermost_caller_leaves():
     with threadpoolctl.threadpool_limits(2, "blas"):
-        before = threads()
+        before = blas_threads()
         with serial_blas():
             jg.LogisticRegression().fit(*tables.dense(50, 2))
-            assert threads() == {1}
-        assert threads() == before
+            assert blas_threads() == {1}
+        assert blas_threads() == before
+
+
+def test_the_threads_of_blas_come_back_when_another_thread_leaves_last():
+    before, later = blas_threads(), contextlib.ExitStack()
+    with ThreadPoolExecutor(1) as other:
+        with serial_blas():
+            other.submit(later.enter_context, serial_blas()).result()
+        other.submit(later.close).result()
+    assert blas_threads() == before
