@@ -8,7 +8,9 @@ from scipy import sparse, special
 
 import jaxgrad as jg
 from bench import tables
+from jaxgrad.data.sources import Source
 from jaxgrad.logistic.passes import Design
+from jaxgrad.logistic.problem import prepare
 from jaxgrad.logistic.solvers import lasso
 
 
@@ -73,6 +75,25 @@ def test_any_table_on_a_working_set_meets_the_optimality_conditions(seed, work):
     )
     assert_optimal(model.fit(X, y, weights), X, y, weights)
     assert work["times"]
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize("classes", [2, 4])
+def test_a_dense_working_set_forms_its_hessian_for_any_classes(classes, intercept, monkeypatch):
+    rng, count = np.random.default_rng(0), 1500
+    X, targets = (
+        rng.normal(1, size=(count, 6)),
+        (rng.integers(0, classes, count), rng.random(count)),
+    )
+    problem = prepare(Source.of(X).with_targets(*targets), classes, intercept=intercept)
+    mask = rng.random(problem.shape) < 0.6
+    mask[:, -1] = True
+    x, l2 = (mask * rng.normal(size=mask.shape)).ravel(), problem.penalty(2, 0.5).l2
+    formed = lasso.WorkingSet(lasso.Columns(problem), problem.design, l2, x, mask)
+    monkeypatch.setattr(lasso, "_DENSE_GRAM", 0)
+    free = lasso.WorkingSet(lasso.Columns(problem), problem.design, l2, x, mask)
+    np.testing.assert_allclose(formed.gram, [*map(free.times, np.eye(mask.sum()))], atol=1e-9)
+    np.testing.assert_allclose(formed.diagonal, free.diagonal)
 
 
 def test_the_active_set_method_minimises_a_quadratic_within_its_orthant():

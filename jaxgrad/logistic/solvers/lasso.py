@@ -11,6 +11,7 @@ solves by conjugate gradients, so a step costs in proportion to the entries of t
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -48,6 +49,8 @@ _BURST, _MOST_PRODUCTS = 5, 500
 # H is formed if that takes at most this many operations for each entry of its columns. With three
 # times as many, a sparse fit of tf-idf rows takes three times as long.
 _SPARSE_GRAM, _DENSE_GRAM = 10, 1000
+# A dense H is summed over blocks of this many rows.
+_GRAM_ROWS = 1024
 
 
 def sides(x: Any, pseudo_grad: Any, l1: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -145,15 +148,21 @@ class WorkingSet:
         self.means = edge / np.where(total > 0, total, np.inf)
         self.means[:, -1] = 0
         self.l2, self.edge = l2[self.places], edge * (self.means != 0)
-        self.gram = self._gram(own[0], total[0]) if len(own) == 1 and self.mask.all() else None
-        if self.gram is None:
-            diagonal = np.column_stack([own @ squares(cells), total])[self.mask] + self.l2
+        self.gram = self._sparse_gram(own, total) if sparse.issparse(cells) else self._gram(own)
+        if isinstance(self.gram, np.ndarray):
+            self.diagonal = self.gram.diagonal()
+        elif self.gram is None:
+            diagonal = np.column_stack([own @ squares(cells), total]) - self.edge * self.means
+            self.diagonal = diagonal[self.mask] + self.l2
         else:
-            diagonal, self.cells, self.transposed = self.gram.diagonal(), None, None
-        self.diagonal = diagonal - (self.edge * self.means)[self.mask]
+            self.diagonal = self.gram.diagonal() - self.edge[0] * self.means[0]
+        if self.gram is not None:
+            self.cells = self.transposed = None
 
     def times(self, vector: np.ndarray) -> np.ndarray:
         """Return H `vector`."""
+        if isinstance(self.gram, np.ndarray):
+            return self.gram @ vector
         if self.gram is not None:
             return self.gram @ vector - self.edge[0] * (self.means[0] @ vector)
         along: Any = self._margins(self.uncentred(vector))
@@ -181,23 +190,42 @@ class WorkingSet:
         sums = (self.transposed @ factors.T).T, factors.sum(axis=1, dtype=float) * self.constant
         return np.column_stack(sums)
 
-    def _gram(self, curvature: np.ndarray, total: np.ndarray) -> Matrix | None:
-        """Return H before its centring, which uses up the cells, unless they multiply quicker."""
+    def _gram(self, own: np.ndarray) -> np.ndarray | None:
+        """Return H of dense cells, unless they multiply quicker. `own` is each output's curvature."""
+        if len(self.places) > _DENSE_GRAM:
+            return None
+        (outputs, columns), gram = np.nonzero(self.mask), np.diag(self.l2)
+        spans = [slice(*pair) for pair in itertools.pairwise([0, *self.mask.sum(axis=1).cumsum()])]
+        means = (self.means[self.mask] * self.constant).astype(own.dtype)[:, None]
+        roots, shared = np.sqrt(own), self.p * np.sqrt(self.weights)
+        for start in range(0, own.shape[1], _GRAM_ROWS):
+            rows = slice(start, start + _GRAM_ROWS)
+            cells = self.transposed[:, rows]
+            Z = np.vstack([cells, np.full(cells.shape[1], self.constant, own.dtype)])[columns]
+            Z -= means
+            # Two outputs meet with the curvature -p p', and each meets itself with p (1 - p).
+            part = -_outer(Z * shared[outputs, rows]) if len(own) > 1 else np.empty_like(gram)
+            for span, root in zip(spans, roots[:, rows], strict=True):
+                part[span, span] = _outer(Z[span] * root)
+            gram += part
+        return gram
+
+    def _sparse_gram(self, own: np.ndarray, total: np.ndarray) -> Matrix | None:
+        """Return H of one output before its centring, unless the cells multiply quicker."""
         cells, (count, width) = self.cells, self.cells.shape
-        diagonal = self.l2 + np.append(np.zeros(width), total)
-        if isinstance(cells, np.ndarray):
-            if width > _DENSE_GRAM:
-                return None
-            cells *= np.sqrt(curvature)[:, None]
-            gram = np.diag(diagonal)
-            gram[:-1, :-1] += cells.T @ cells
-            return gram
+        if len(own) > 1 or not self.mask.all():
+            return None
         if np.square(np.bincount(cells.indices)).sum() > _SPARSE_GRAM * cells.nnz:
             return None
-        entries = cells.data * np.sqrt(curvature)[cells.indices]
+        diagonal = self.l2 + np.append(np.zeros(width), total)
+        entries = cells.data * np.sqrt(own[0])[cells.indices]
         starts = np.append(cells.indptr, cells.indptr[-1:])  # With an empty column at the end.
         scaled = sparse.csc_array((entries, cells.indices, starts), (count, width + 1))
         return scaled.T @ scaled + sparse.diags_array(diagonal)
+
+
+def _outer(factor: np.ndarray) -> np.ndarray:
+    return factor @ factor.T
 
 
 class ProximalNewton(NamedTuple):
