@@ -11,7 +11,7 @@ from bench import tables
 from jaxgrad.data.sources import Source
 from jaxgrad.logistic.passes import Design
 from jaxgrad.logistic.problem import prepare
-from jaxgrad.logistic.solvers import lasso
+from jaxgrad.logistic.solvers import auto, lasso
 
 
 @pytest.fixture
@@ -75,6 +75,18 @@ def test_any_table_on_a_working_set_meets_the_optimality_conditions(seed, work):
     )
     assert_optimal(model.fit(X, y, weights), X, y, weights)
     assert work["times"]
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_working_set_does_not_stall_on_sparse_columns_far_from_zero(seed, monkeypatch):
+    every = auto.stages
+    monkeypatch.setattr(auto, "stages", lambda *given: [next(every(*given))])
+    monkeypatch.setattr("jaxgrad.logistic.problem._DENSE_CELLS", 0)
+    rng = np.random.default_rng(seed)
+    X, y = tables.dense(150, 250, "correlated", seed=seed)
+    X = X / X.std(axis=0) + 10 ** rng.uniform(0, 3, 250) * (rng.random(250) < 0.3)
+    X = sparse.csr_array(X * 10 ** rng.uniform(-3, 5, 250))
+    assert jg.LogisticRegression(1, 1).fit(X, y).converged_
 
 
 @pytest.mark.parametrize("intercept", [True, False])

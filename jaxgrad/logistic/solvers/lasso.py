@@ -260,7 +260,12 @@ class ProximalNewton(NamedTuple):
         x, l1 = np.asarray(point.x), self.penalty.l1
         whole = np.asarray(self.penalty.region.projected_gradient(point.x, point.evaluation.grad))
         inverse, grad = np.where(held.diagonal > 0, 1 / held.diagonal, 0), held.centred(whole)
-        goal = max(share * (inverse * grad) @ grad, least)
+        assert l1 is not None
+        own = x[held.places]
+        side, movable = sides(own, whole[held.places], l1[held.places])
+        # Centring can turn a zero's gradient against its side. It starts pinned, and sets no goal.
+        movable &= (own != 0) | (grad * side <= 0)
+        goal = max(share * (movable * inverse * grad) @ grad, least)
 
         def solve(
             residual: np.ndarray, free: np.ndarray, leaves: Callable[[np.ndarray], bool]
@@ -276,11 +281,7 @@ class ProximalNewton(NamedTuple):
                 cg = following
             return cg.x, bool(cg.x.any() and cg.square <= goal)
 
-        assert l1 is not None
-        own = x[held.places]
-        found = orthant_step(
-            held.times, solve, own, grad, *sides(own, whole[held.places], l1[held.places])
-        )
+        found = orthant_step(held.times, solve, own, grad, side, movable)
         step = np.zeros_like(x)
         step[held.places] = held.uncentred(found)[held.mask]
         return centre_over_classes(step, self.outputs, l1)
