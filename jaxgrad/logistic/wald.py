@@ -59,18 +59,18 @@ def summarise(
     if not np.isfinite(hessian).all():
         raise FloatingPointError
     hessian = hessian[np.ix_(slots, slots)]
-    root, flat = _inverse_root(hessian, np.arange(len(slots)))
+    separation = None if request.firth else find_separation(basis, x)
+    finite = np.arange(len(slots))
+    if separation:
+        # Hold one coefficient for each direction to infinity. No finite estimate depends on which.
+        span = separation.span * np.tile(_sizes(basis), len(classes) - 1)
+        finite = linalg.qr(span, mode="r", pivoting=True)[1][len(span) :]
+    root, flat = _inverse_root(hessian, finite)
     if not np.square(root @ grad[slots]).sum() / 2 <= max(_STALE_NATS, _STALE_SHARE * loss):
         raise ValueError(
             "The coefficients are not at the optimum for X and y, so their errors would be wrong. "
             "Pass the rows and weights that were fitted, and fit with solver='auto'."
         )
-    separation = None if request.firth else find_separation(basis, x)
-    if separation:
-        # Hold one coefficient for each direction to infinity. No finite estimate depends on which.
-        span = separation.span * np.tile(_sizes(basis), len(classes) - 1)
-        order = linalg.qr(span, mode="r", pivoting=True)[1]
-        root, flat = _inverse_root(hessian, order[len(span) :])
 
     width, columns = design.width, coefficient_names(encoding, design.width - 1)
     free = np.ones(width - 1) if problem.design.free is None else problem.design.free

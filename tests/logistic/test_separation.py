@@ -149,3 +149,13 @@ def test_a_fit_that_is_not_separated_is_its_own_proof(monkeypatch):
 def test_a_small_gradient_does_not_pass_for_convergence_under_separation():
     options = {"solver": "gd", "tol": 1e-3, "max_iter": 1000}
     assert "separation" in fitted(FRAME, EVENT & (TOWN != "P"), **options)[2][0]
+
+
+@pytest.mark.parametrize("seed", [6, 20, 24])
+def test_summary_takes_a_fit_that_has_run_far_along_a_separation(seed):
+    random = np.random.default_rng(seed)
+    X = random.normal(size=(40, 2))
+    y = (10 * X @ random.normal(size=(2, 4)) + random.gumbel(size=(40, 4))).argmax(axis=1)
+    names, table = blamed(np.c_[X, random.random((40, 3)) < 0.1], y)
+    assert names
+    assert np.isnan(table.std_err).any()
