@@ -2,7 +2,7 @@
 
 Columns are collinear along v if the rounding of their own entries explains X v:
 
-    ‖X v‖² <= Σ v_j² e_j²,    e_j = 4 ε_j ‖x_j‖ + 32 ε ‖x_j - center‖.
+    ‖X v‖ <= Σ |v_j| e_j,    e_j = ε_j ‖x_j‖ / 2 + 32 ε ‖x_j - center‖.
 
 ε_j is the precision of column j, and ε that of this arithmetic. Rows are first scaled to one
 length, so that an outlier decides nothing. A Gram matrix resolves X v only to √ε of the columns.
@@ -25,9 +25,9 @@ from jaxgrad.logistic.working_set import Rows, column_means, dense, scaled
 # A difference under this share of its columns leaves a Hessian under half of its digits.
 FAINT = 1e-4
 _EPS32, _EPS64 = float(np.finfo(np.float32).eps), float(np.finfo(np.float64).eps)
-# In units of the last place: the error of a stored entry, which may come from a few operations,
-# and that of X v.
-_STORED_ULPS, _COMPUTED_ULPS = 4, 32
+# In units of ε: the most error of a stored entry, and that of X v. Errors seldom add up, which
+# leaves room for the few operations that an entry may come from.
+_STORED_ULPS, _COMPUTED_ULPS = 0.5, 32
 # A column is in doubt within this many times its own error, as those of the others add to it.
 _DOUBT = 100
 # Each step of iterative refinement gains the digits that `FAINT` leaves.
@@ -39,9 +39,7 @@ _LEAST_ERROR = 1e-100
 class Dependence(NamedTuple):
     """How the columns of a matrix depend on each other."""
 
-    null: (
-        np.ndarray
-    )  # A row for each v that passes the test, scaled so that Σ v_j² e_j² is about 1.
+    null: np.ndarray  # A row for each v that passes the test, scaled so that its bound is about 1.
     redundant: np.ndarray  # For each, a column that no other v has. The rest are independent.
     # For each column, the least real difference that it is part of, beside the largest part. Those
     # over `FAINT` may be given as 1.
@@ -64,7 +62,7 @@ def examine(problem: LogisticProblem) -> tuple[Dependence, Rows]:
         shrink = 1 / working_set.lengths(rows.cells, sizes)
         cells = scaled(rows.cells, shrink) * (modelled / sizes)
         errors = _errors(problem, rows, cells, np.linalg.norm(shrink) / sizes)
-        found = dependence(cells, errors, intercept=True)
+        found = dependence(cells, errors, norm=1, intercept=True)
         found = found._replace(null=found.null / sizes)
         # Other rows can only lower the nullity, and a random mix of the v shows those that would.
         mix = random.normal(size=len(found.null)) @ found.null * modelled
@@ -82,8 +80,8 @@ def examine(problem: LogisticProblem) -> tuple[Dependence, Rows]:
         return found._replace(null=found.null * np.linalg.norm(shrink)), rows
 
 
-def dependence(A: Matrix, errors: np.ndarray, *, intercept: bool = False) -> Dependence:
-    """Test the columns of `A`, whose `errors` are the e_j. An `intercept`, the last, is kept."""
+def dependence(A: Matrix, errors: np.ndarray, *, norm: int, intercept: bool = False) -> Dependence:
+    """Test ‖A v‖ against this `norm` of v_j e_j. An `intercept`, the last column, is kept."""
     gram = dense(A.T @ A)
     norms, errors = np.sqrt(gram.diagonal()), errors.clip(min=_LEAST_ERROR)
     units = np.maximum(FAINT * norms, _DOUBT * errors)
@@ -95,7 +93,7 @@ def dependence(A: Matrix, errors: np.ndarray, *, intercept: bool = False) -> Dep
     filled = norms[doubtful] > 0
     for _ in range(_REFINEMENTS * filled.any()):
         V[:, filled] -= cholesky.solve(A.T @ (A @ V[:, filled]))
-    V /= np.sqrt(errors**2 @ V**2)
+    V /= np.linalg.norm(errors[:, None] * V, norm, axis=0)
     U = A @ V[:, filled]
     is_large = np.linalg.norm(U, axis=0) > 1
     if not is_large.any():

@@ -160,7 +160,7 @@ def _nnls(rows: np.ndarray, target: np.ndarray) -> np.ndarray:
 
 def _null_space(A: Matrix, tie: float) -> np.ndarray:
     """Return orthonormal rows d for which every aᵀd is a tie."""
-    null = dependence(A, np.full(A.shape[1], tie)).null
+    null = dependence(A, np.full(A.shape[1], tie), norm=2).null
     return np.linalg.qr(null.T)[0].T
 
 

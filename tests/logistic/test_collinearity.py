@@ -86,6 +86,22 @@ def test_celsius_beside_fahrenheit_in_float32_is_collinear(mean, spread, beside,
         np.testing.assert_allclose(model.summary(form(X), y).std_err[3], truth.bse[2], rtol=1e-5)
 
 
+def test_a_difference_of_a_few_last_places_in_float32_is_fitted():
+    start = 1.7e9 + 1e6 * PLAIN[:, 1]
+    X = np.c_[start, start + 400 * AGE].astype(np.float32)
+    truth = sm.Logit(y, sm.add_constant(np.c_[X[:, 0] - 1.7e9, X[:, 1] - X[:, 0]].astype(float)))
+    table = jg.LogisticRegression(alpha=0).fit(X, y).summary(X, y)
+    assert table.log_likelihood == pytest.approx(truth.fit(disp=0).llf, abs=1e-3)
+
+
+@pytest.mark.parametrize("parts", [3, 12])
+def test_shares_that_sum_to_one_in_float32_are_collinear(parts):
+    X = np.random.default_rng(parts).lognormal(0, 0.5, (len(y), parts)).astype(np.float32)
+    X /= X.sum(axis=1, keepdims=True)
+    with pytest.warns(UserWarning, match="are collinear"):
+        jg.LogisticRegression(alpha=0).fit(X, y).summary(X, y)
+
+
 def test_columns_that_differ_in_a_few_of_many_rows_are_not_collinear():
     random = np.random.default_rng(1)
     x, labels = random.normal(size=30_000), random.integers(0, 2, 30_000)

@@ -191,7 +191,7 @@ class WorkingSet:
         return np.column_stack(sums)
 
     def _gram(self, own: np.ndarray) -> np.ndarray | None:
-        """Return H of dense cells, unless they multiply quicker. `own` is each output's curvature."""
+        """Return H of dense cells, unless they multiply quicker. `own` is s p (1 - p)."""
         if len(self.places) > _DENSE_GRAM:
             return None
         (outputs, columns), gram = np.nonzero(self.mask), np.diag(self.l2)
