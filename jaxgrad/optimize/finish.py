@@ -44,8 +44,7 @@ def finish(problem: Problem, start: Array, run: Run, is_near: bool = False) -> R
         status = status_if((status == Status.CONVERGED) & ~is_root, Status.NO_ROOT, status)
     if objective.constraints and problem.tolerances.are_given:
         # The run was held to the terms as they were last measured, which may be too large.
-        method = run.method._replace(was_softened=jnp.bool_(True))
-        is_met = fixed.lagrangian.feasibility(method, point, fixed.region).holds
+        is_met = fixed.lagrangian.feasibility(run.method, point, fixed.region).is_feasible
         status = status_if((status == Status.CONVERGED) & ~is_met, Status.STALLED, status)
     vouched = (status == Status.CONVERGED) & (
         fixed.rule.is_level(point) if problem.tolerances.are_given else True

@@ -51,7 +51,7 @@ class LagrangianState(NamedTuple):
     raises: Array
     turns: Array  # Since the multipliers or the penalties changed.
     patience: Array  # How many turns are long.
-    was_softened: Array  # Whether a test has lowered penalties, which it does only once.
+    was_softened: Array  # Whether a test has lowered penalties.
     first_pressure: Array  # ‖∇f‖ at the start.
     first_slopes: Array  # ‖∇c‖ there.
     terms: Array  # Of each constraint, when they were last measured.
@@ -67,9 +67,10 @@ class LagrangianState(NamedTuple):
 class Feasibility(NamedTuple):
     """The constraints at a candidate, each on the scale of its own terms."""
 
-    holds: Array  # Whether they are met, with multipliers that can be trusted.
+    is_feasible: Array
+    holds: Array  # Whether the multipliers can be trusted too.
     is_hopeless: Array  # Whether no move nearby can halve the violation, to first order.
-    is_stuck: Array  # Whether ample penalties have failed to halve it since the last test.
+    is_stuck: Array  # Whether the last change of the penalties has not helped.
     state: LagrangianState  # With the terms measured anew.
 
 
@@ -185,20 +186,16 @@ class AugmentedLagrangian:
 
         # The rounding of c moves a multiplier by ρ ε terms, which must be small beside it.
         pressure = jnp.maximum(_norm(plain.grad * scale), state.first_pressure)
-        usual = pressure / terms
-        is_stiff = eps * multipliers.penalty * terms > LOOSE * jnp.maximum(
-            usual, abs(multipliers.estimate)
-        )
-        is_stiff &= (
-            is_feasible & ~state.was_softened & (constraints.distance(c) <= eps**0.5 * terms)
-        )
-        penalty = jnp.where(is_stiff, _FIRST_PENALTY * usual / terms, multipliers.penalty)
+        size = jnp.maximum(pressure / terms, abs(multipliers.estimate))
+        is_stiff = eps * multipliers.penalty * terms > LOOSE * size
+        is_stiff &= is_feasible & (constraints.distance(c) <= eps**0.5 * terms)
+        penalty = jnp.where(is_stiff, _FIRST_PENALTY * pressure / terms**2, multipliers.penalty)
 
         # Farkas's certificate: the gradients of the violated constraints cancel.
         pull = region.projected_gradient(x, point.evaluation.grad - plain.grad)
         is_hopeless = 2 * dot(abs(pull), abs(x) + state.reach) < dot(found, constraints.excess(c))
         is_weak = LOOSE * dot(abs(found), terms) < pressure
-        is_stuck = ~is_feasible & ~is_weak & is_level
+        is_stuck = jnp.where(is_feasible, state.was_softened, ~is_weak & is_level)
         state = state._replace(
             is_fresh=is_stiff.any(),
             multipliers=state.multipliers._replace(penalty=penalty),
@@ -209,16 +206,18 @@ class AugmentedLagrangian:
             was_softened=state.was_softened | is_stiff.any(),
         )
         return Feasibility(
-            is_feasible & ~is_stiff.any(), ~is_feasible & is_hopeless, is_stuck, state
+            is_feasible, is_feasible & ~is_stiff.any(), ~is_feasible & is_hopeless, is_stuck, state
         )
 
     def restart(self, state: LagrangianState, here: Point, restart: Restart) -> LagrangianState:
         inner = self.inner(self.objective).restart(state.inner, here, restart)
+        # What the method has learned under a far stronger penalty would hold it back.
+        inner = select(state.is_fresh, self.inner(self.objective).init(here.x), inner)
         # Penalties that were raised at a saddle of L were raised in vain.
         is_undone = restart.sure.any() & (state.raises >= _MOST_RAISES)
         share = jnp.where(is_undone, float(_GROWTH) ** -_MOST_RAISES, 1).astype(state.trial.dtype)
         return state._replace(
-            trial=jnp.where(state.is_fresh, here.x, inner.trial),
+            trial=inner.trial,
             inner=inner,
             multipliers=Multipliers(*(share * each for each in state.multipliers)),
             residual=jnp.where(is_undone, jnp.inf, state.residual),
