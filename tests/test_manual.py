@@ -89,4 +89,5 @@ def test_the_api_page_gives_the_signature_of_the_code(name):
         assert not API[name]
     else:
         options = written(jg.minimize).removeprefix("(fun, x0, ")
+        options = options.removeprefix("*, ") if " *, " in API[name] else options
         assert written(member) in (API[name], API[name].replace("**options)", options))
