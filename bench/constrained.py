@@ -95,7 +95,9 @@ def many_unknowns(scale: float) -> Case:
 
     def ours() -> Any:
         limits = jg.Constraint(lambda x: rows @ x, lower, 0.5)
-        return jg.minimize(value, start, constraints=limits).x
+        result = jg.minimize(value, start, constraints=limits)
+        assert result.converged, result.message
+        return result.x
 
     def trust_constr() -> np.ndarray:
         return scipy.optimize.minimize(

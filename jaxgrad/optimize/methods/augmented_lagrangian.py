@@ -4,9 +4,9 @@ The inner solves are inexact. λ is updated once the next step d promises little
 
     |gᵀd| <= η Σ ρ r²,
 
-and the inner method keeps what it has learned. Penalties start at ρ = κ ‖∇f‖ / ‖∇c‖², in units of
-the start, so no function's scale matters. One is multiplied by 10 if its residual has not fallen by
-4 since the last update, or if a step that lowers L adds a whole ‖∇c‖ to a violation. All are
+and the inner method keeps what it has learned. Penalties start at ρ = κ ‖∇f‖ / (√n ‖∇c‖²), in units
+of the start, so no function's scale matters. One is multiplied by 10 if its residual is over a
+quarter of the largest at the last update, or if a step that lowers L leaves it far behind. All are
 divided by 10 if an inner solve takes long, as a strong penalty on a curved constraint makes it do.
 One whose rounding would blur its multiplier at the solution is set afresh from the terms there.
 """
@@ -28,13 +28,13 @@ from jaxgrad.optimize.objective import Objective
 from jaxgrad.optimize.region import Region
 from jaxgrad.optimize.stepper import Evaluation, MethodState, Point
 
-_FIRST_PENALTY = 6  # κ.
+_FIRST_PENALTY = 12  # κ.
 _INEXACTNESS = 1e-2  # η.
 _GROWTH = 10
 _FALL = 4
 # After so many raises in a row the point is tested, as it may be a saddle or infeasible.
 _MOST_RAISES = 4
-# An inner solve takes long after this many turns and two a parameter, and next time half more.
+# An inner solve takes long after one to three times so many turns, and next time half more.
 _PATIENCE = 40
 # Coordinates are moved in this many groups, which is exact for as many and near enough for more.
 _GROUPS = 8
@@ -47,7 +47,7 @@ class LagrangianState(NamedTuple):
     stalled: Array
     inner: Any
     multipliers: Multipliers
-    residual: Array  # At the last update.
+    residual: Array  # The largest at the last update, over `first_slopes`.
     raises: Array
     turns: Array  # Since the multipliers or the penalties changed.
     patience: Array  # How many turns are long.
@@ -55,7 +55,7 @@ class LagrangianState(NamedTuple):
     first_pressure: Array  # ‖∇f‖ at the start.
     first_slopes: Array  # ‖∇c‖ there.
     terms: Array  # Of each constraint, when they were last measured.
-    tested_residual: Array  # The largest at the last test, over `first_slopes`.
+    tested_residual: Array  # The same at the last test.
     reach: Array  # The largest size that each coordinate has had.
     is_unused: Array  # Which coordinates f had no slope by, at the start.
 
@@ -96,11 +96,11 @@ class AugmentedLagrangian:
             is_settled=no,
             stalled=no,
             inner=self.inner(self.objective).init(x0),
-            multipliers=Multipliers(zeros, _FIRST_PENALTY * pressure / slopes / slopes),
-            residual=zeros + jnp.inf,
+            multipliers=Multipliers(zeros, _fair_penalty(pressure, slopes, x0)),
+            residual=jnp.full_like(value, jnp.inf),
             raises=jnp.int32(0),
             turns=jnp.int32(0),
-            patience=jnp.int32(_PATIENCE + 2 * len(x0)),
+            patience=jnp.int32(_PATIENCE + 2 * min(len(x0), _PATIENCE)),
             was_softened=no,
             first_pressure=pressure,
             first_slopes=slopes,
@@ -128,7 +128,8 @@ class AugmentedLagrangian:
         inner = method.advance(aimed, here, evaluation)
 
         # Under too weak a penalty, L may have no bottom.
-        room = abs(constraints.excess(here.evaluation.aux.values)) + state.first_slopes
+        room = abs(constraints.excess(here.evaluation.aux.values))
+        room += len(here.x) ** 0.5 / 2 * state.first_slopes
         runs_out = abs(constraints.excess(evaluation.aux.values)) > room
         runs_out &= (evaluation.value < here.evaluation.value) & ~state.is_fresh
         runs_out &= jnp.isfinite(here.evaluation.value) & (not self.objective.squares)
@@ -147,7 +148,8 @@ class AugmentedLagrangian:
         is_done &= gain <= jnp.minimum(share * dual_gain, gained)
         is_due = is_open.any() & (is_done | inner.stalled)
         pauses, updates = is_due & is_last, is_due & ~is_last
-        is_slow = updates & is_open & (_FALL * residual > state.residual)
+        scaled = residual / state.first_slopes
+        is_slow = updates & is_open & (_FALL * scaled > state.residual)
         crawls = inner.accepted & ~is_due & (state.turns >= state.patience) & (dual_gain > 0)
         crawls &= state.raises == 0
         is_fresh = updates | runs_out.any() | crawls
@@ -162,7 +164,7 @@ class AugmentedLagrangian:
                 jnp.where(updates, constraints.updated(c, state.multipliers), estimate),
                 jnp.where(is_slow | runs_out, _GROWTH * penalty, penalty),
             ),
-            residual=jnp.where(updates, residual, state.residual),
+            residual=jnp.where(updates, scaled.max(), state.residual),
             raises=jnp.where(updates, is_slow.any() * (state.raises + 1), state.raises),
             turns=jnp.where(is_fresh, 0, state.turns + 1),
             patience=jnp.where(crawls, 3 * state.patience // 2, state.patience),
@@ -189,7 +191,7 @@ class AugmentedLagrangian:
         size = jnp.maximum(pressure / terms, abs(multipliers.estimate))
         is_stiff = eps * multipliers.penalty * terms > LOOSE * size
         is_stiff &= is_feasible & (constraints.distance(c) <= eps**0.5 * terms)
-        penalty = jnp.where(is_stiff, _FIRST_PENALTY * pressure / terms**2, multipliers.penalty)
+        penalty = jnp.where(is_stiff, _fair_penalty(pressure, terms, x), multipliers.penalty)
 
         # Farkas's certificate: the gradients of the violated constraints cancel.
         pull = region.projected_gradient(x, point.evaluation.grad - plain.grad)
@@ -199,7 +201,7 @@ class AugmentedLagrangian:
         state = state._replace(
             is_fresh=is_stiff.any(),
             multipliers=state.multipliers._replace(penalty=penalty),
-            residual=jnp.where(is_stiff, jnp.inf, state.residual),
+            residual=jnp.where(is_stiff.any(), jnp.inf, state.residual),
             first_slopes=jnp.where(is_stiff, terms, state.first_slopes),
             terms=terms,
             tested_residual=worst,
@@ -237,6 +239,11 @@ class AugmentedLagrangian:
             return self.objective.constrained(x + jnp.resize(shares, x.shape) * moves)
 
         return _norm(self.objective.jacobian(moved)(jnp.zeros(min(len(x), _GROUPS), x.dtype)))
+
+
+def _fair_penalty(pressure: Array, slopes: Array, x: Array) -> Array:
+    """Return κ times the curvature that would undo the gradient over a unit move of each entry."""
+    return _FIRST_PENALTY * pressure / len(x) ** 0.5 / slopes / slopes
 
 
 def _last_digits(x: Array) -> float:
