@@ -173,7 +173,7 @@ def run_eagerly(
         stepper, stage = bracketing.first_stage(problem), bracketing.enter(run)
         stage, rows = loops.run_compiled(stepper, stage, max_steps, record, report, (work, "first"))
         run, pieces = bracketing.leave(problem, run, stage), [rows]
-        if int(stage.status) != Status.STALLED:
+        if int(run.status) != RUNNING or int(stage.status) == RUNNING:
             return run, rows
     while True:
         run, rows = loops.run_compiled(problem, run, max_steps, record, report, work)

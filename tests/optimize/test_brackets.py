@@ -58,6 +58,7 @@ def test_a_cycle_of_newtons_method_is_left_and_can_be_traced_paused_and_resumed(
     assert part.status == Status.MAX_STEPS
     rest = jg.find_root(cubic, 0.0, resume=part, **options)
     np.testing.assert_array_equal(rest.trace.x, whole.trace.x)
+    assert jg.find_root(cubic, 0.0, resume=whole, tol=1e-6, **options).converged
     seen = []
     jg.find_root(cubic, 0.0, callback=lambda result: seen.append(result.x), **options)
     np.testing.assert_array_equal(seen, whole.trace.x[1:])
