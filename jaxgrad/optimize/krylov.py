@@ -84,7 +84,7 @@ def bicgstab(product: Function, target: Array, goal: Array | float) -> tuple[Arr
     return last.best, last.least <= goal**2
 
 
-class Descent(NamedTuple):
+class CglsState(NamedTuple):
     """An iterate of CGLS."""
 
     x: Array
@@ -102,7 +102,7 @@ def cgls(
     target: Array,
     damping: Array,
     reduction: float,
-    is_enough: Callable[[Descent], Array],
+    is_enough: Callable[[CglsState], Array],
     gradient: Array,
 ) -> tuple[Array, Array]:
     """Return x for a `target` of length 1, and whether it also solves the undamped problem.
@@ -113,7 +113,7 @@ def cgls(
     slope = dot(gradient, gradient)
     goal = jnp.maximum(reduction**2 * slope, (FLAT_ULPS * jnp.finfo(slope.dtype).eps) ** 2)
 
-    def step(now: Descent) -> Descent:
+    def step(now: CglsState) -> CglsState:
         image = forward(now.direction)
         length = _share(now.slope, dot(image, image) + damping * dot(now.direction, now.direction))
         x, residual = now.x + length * now.direction, now.residual - length * image
@@ -125,12 +125,12 @@ def cgls(
             gradient + slope / now.slope * now.direction,
             jnp.where(is_rounding, 0, slope),
         )
-        return Descent(x, residual, direction, slope, now.gain + gain, gain, now.steps + 1)
+        return CglsState(x, residual, direction, slope, now.gain + gain, gain, now.steps + 1)
 
-    def goes_on(now: Descent) -> Array:
+    def goes_on(now: CglsState) -> Array:
         return (now.slope > goal) & (2 * now.steps < _MOST_PRODUCTS) & ~is_enough(now)
 
     zero = jnp.zeros_like(slope)
-    first = Descent(jnp.zeros_like(gradient), target, gradient, slope, zero, zero, jnp.int32(0))
+    first = CglsState(jnp.zeros_like(gradient), target, gradient, slope, zero, zero, jnp.int32(0))
     last = jax.lax.while_loop(goes_on, step, first)
     return last.x, (last.slope <= goal) & (damping**2 * dot(last.x, last.x) <= goal)

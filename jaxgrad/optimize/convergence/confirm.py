@@ -15,7 +15,6 @@ from jaxgrad.optimize.constraints import unpenalised
 from jaxgrad.optimize.convergence import newton_cg, passes, quadratic, roots, solves, stationarity
 from jaxgrad.optimize.convergence.newton_cg import Search
 from jaxgrad.optimize.convergence.passes import (
-    LOOSE,
     NOISY,
     OPEN,
     PASSED,
@@ -198,15 +197,15 @@ def _conclude(
 ) -> Run:
     """Return `run` with its status and its rule's state. `error` is that of a root."""
     x, stopping, steps, xp = run.point.x, run.rule, run.steps, namespace(run.point.x)
-    failures = candidate.is_stuck * stopping.failures + np.int32(1)
+    is_stuck = candidate.is_stuck
     is_stationary = (test.outcome == PASSED) | (test.outcome == NOISY)
     failed_at = xp.minimum(problem.rule.merit(run.point), stopping.failed_at)
     if met:
         # Until the constraints hold, progress is in their residuals and not in the value.
-        failures = xp.where(met.holds, candidate.is_stuck, met.is_stuck) * stopping.failures
-        failures += np.int32(1)
+        is_stuck = xp.where(met.holds, is_stuck, met.is_stuck)
         failed_at = xp.where(met.holds, failed_at, np.inf)
         is_stationary &= met.holds
+    failures = is_stuck * stopping.failures + np.int32(1)
     is_over = (failures >= _MOST_FAILURES) | (test.outcome == PLATEAU)
     if problem.plan.method in FIXED_RATE_METHODS:
         # No step will ever take a fixed rate off a point with no slope.
@@ -226,9 +225,7 @@ def _conclude(
         eps = float(np.finfo(x.dtype).eps)
         is_last = candidate.is_stuck | ~candidate.can_improve
         status = status_if(is_stationary & is_last, Status.NO_ROOT, status)
-        is_root = is_stationary & (
-            error <= xp.where(is_last, min(eps ** (1 / 3), LOOSE), NOISE_ULPS * eps)
-        )
+        is_root = is_stationary & (error <= xp.where(is_last, solves.loose(x), NOISE_ULPS * eps))
         is_root |= is_over & ~is_flat & (error <= roots.ROOT_ULPS * eps)
         status = status_if(is_root, solved, status)
     # A point that has not plainly passed is not the end of a run that was still on its way out.

@@ -22,6 +22,7 @@ from jax import Array
 from jaxgrad.optimize.branches import select
 from jaxgrad.optimize.constraints import Constraints, Multipliers, Penalised
 from jaxgrad.optimize.convergence.passes import LOOSE
+from jaxgrad.optimize.jacobian_products import length
 from jaxgrad.optimize.linalg import dot, largest
 from jaxgrad.optimize.methods.descent import Restart, rounding
 from jaxgrad.optimize.objective import Objective
@@ -88,7 +89,7 @@ class AugmentedLagrangian:
         (value, grad, *_), c = self.objective.evaluate(x0), self.objective.constrained(x0)
         scale = jnp.where(x0 != 0, abs(x0), 1)
         slopes = _first_of(self._slopes(x0, scale), self._constraints.distance(c))
-        pressure = _first_of(_norm(grad * scale), abs(value))
+        pressure = _first_of(length(grad * scale), abs(value))
         zeros, no = jnp.zeros_like(c), jnp.bool_(False)
         return LagrangianState(
             trial=x0,
@@ -187,7 +188,7 @@ class AugmentedLagrangian:
         ).all()
 
         # The rounding of c moves a multiplier by ρ ε terms, which must be small beside it.
-        pressure = jnp.maximum(_norm(plain.grad * scale), state.first_pressure)
+        pressure = jnp.maximum(length(plain.grad * scale), state.first_pressure)
         size = jnp.maximum(pressure / terms, abs(multipliers.estimate))
         is_stiff = eps * multipliers.penalty * terms > LOOSE * size
         is_stiff &= is_feasible & (constraints.distance(c) <= eps**0.5 * terms)
@@ -238,7 +239,7 @@ class AugmentedLagrangian:
         def moved(shares: Array) -> Array:
             return self.objective.constrained(x + jnp.resize(shares, x.shape) * moves)
 
-        return _norm(self.objective.jacobian(moved)(jnp.zeros(min(len(x), _GROUPS), x.dtype)))
+        return length(self.objective.jacobian(moved)(jnp.zeros(min(len(x), _GROUPS), x.dtype)).T)
 
 
 def _fair_penalty(pressure: Array, slopes: Array, x: Array) -> Array:
@@ -261,11 +262,6 @@ def _aimed(state: LagrangianState) -> Any:
     name = _taken(state.inner)
     is_taken = getattr(state.inner, name) | state.is_fresh
     return state.inner._replace(trial=state.trial, **{name: is_taken})
-
-
-def _norm(rows: Array) -> Array:
-    sizes = abs(rows).max(axis=-1)
-    return sizes * jnp.linalg.norm(rows / jnp.where(sizes > 0, sizes, 1)[..., None], axis=-1)
 
 
 def _first_of(size: Array, otherwise: Array) -> Array:

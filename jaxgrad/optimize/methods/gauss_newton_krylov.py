@@ -137,7 +137,7 @@ class GaussNewtonKrylov:
         norm = jnp.where(model.norm > 0, model.norm, 1)
         rounding = eps + (4 * eps * model.effect(x) / norm) ** 2
 
-        def is_enough(now: krylov.Descent) -> Array:
+        def is_enough(now: krylov.CglsState) -> Array:
             worth = jnp.minimum(now.gain, 1 - now.gain)
             has_slowed = (
                 now.steps * now.last_gain <= jnp.minimum(_TRUNCATION, now.gain**0.5) * worth
